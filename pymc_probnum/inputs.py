@@ -1,0 +1,87 @@
+"""What users pass, turned into arrays and tensors, or into an error that names the argument."""
+
+import datetime
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pytensor
+import pytensor.tensor as pt
+from pymc.distributions.distribution import support_point
+from pymc.pytensorf import rvs_in_graph, toposort_replace
+from pytensor.compile.mode import Mode
+from pytensor.graph import Constant, FunctionGraph, Variable, ancestors
+from pytensor.graph.traversal import explicit_graph_inputs
+from pytensor.tensor import TensorVariable
+from pytensor.xtensor.type import XTensorVariable
+
+_DATES = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64, pd.Period)
+
+
+def as_array(value: Any, name: str) -> np.ndarray:
+    """Return `value` as float64, with NaN wherever an entry is masked, None or pandas' NA."""
+    try:
+        array = np.asanyarray(value)
+    except ValueError as error:
+        raise ValueError(f"The rows of `{name}` differ in length; pad them with NaN.") from error
+    if array.dtype.kind in "mM" or (
+        array.dtype == object and any(isinstance(entry, _DATES) for entry in array.flat)
+    ):
+        raise TypeError(
+            f"`{name}` holds dates or durations, but numbers are needed. Convert them to the "
+            "model's unit, as in (dates - start) / np.timedelta64(1, 'D')."
+        )
+    if array.dtype.kind == "c":
+        raise TypeError(f"`{name}` is complex; pass its real and imaginary parts separately.")
+    if array.dtype == object:
+        array = np.where(pd.isna(array), np.nan, array)
+    try:
+        return np.array(np.ma.filled(array.astype(float), np.nan), order="C")
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"`{name}` must hold numbers, but {error}.") from error
+
+
+def is_symbolic(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(is_symbolic(entry) for entry in value)
+    return isinstance(value, Variable)
+
+
+def as_tensor(value: Any, name: str) -> TensorVariable:
+    """Return numbers, a tensor, or nested lists of both, as one float64 tensor."""
+    if not is_symbolic(value):
+        return pt.constant(as_array(value, name), dtype="float64")
+    if isinstance(value, XTensorVariable):
+        value = value.values
+    if isinstance(value, list | tuple):
+        return pt.stack([as_tensor(entry, name) for entry in value])
+    return pt.as_tensor(value).astype("float64")
+
+
+def is_fixed(tensor: Variable) -> bool:
+    """Whether `tensor` depends on constants alone, so that neither sampling nor data move it."""
+    return all(var.owner is not None or isinstance(var, Constant) for var in ancestors([tensor]))
+
+
+def current_value(tensor: TensorVariable) -> np.ndarray | None:
+    """Evaluate `tensor` with today's data and each random variable at its support point.
+
+    Returns None for a tensor that depends on an input with no value.
+    """
+    if isinstance(tensor, Constant):
+        return np.asarray(tensor.data)
+    graph = FunctionGraph(outputs=[tensor], clone=True)
+    while variables := rvs_in_graph(graph.outputs):
+        centres = [(rv, rv.type.filter_variable(support_point(rv))) for rv in variables]
+        toposort_replace(graph, centres, reverse=True)
+    if list(explicit_graph_inputs(graph.outputs)):
+        return None
+    return np.asarray(pytensor.function([], graph.outputs[0], mode=Mode("py", None))())
+
+
+def current_shape(tensor: TensorVariable) -> tuple[int, ...] | None:
+    """The shape that `tensor` has with today's data and dims, if that can be known."""
+    if None not in tensor.type.shape:
+        return tuple(tensor.type.shape)
+    shape = current_value(tensor.shape)
+    return None if shape is None else tuple(int(length) for length in shape)
