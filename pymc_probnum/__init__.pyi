@@ -4,3 +4,6 @@ from .noise import AdditiveNoise as AdditiveNoise
 from .noise import LocalErrorNoise as LocalErrorNoise
 from .noise import Noise as Noise
 from .noise import RandomSteps as RandomSteps
+from .estimators.quadrature import smolyak as smolyak
+from .estimators.problem import InverseProblem as InverseProblem
+from .fem.diffusion import Diffusion as Diffusion

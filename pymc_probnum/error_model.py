@@ -1,0 +1,240 @@
+"""Gaussian models of a solver's error at its outputs, shared by FEM and users' simulators."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+from pytensor.graph import vectorize_graph
+from pytensor.tensor import TensorVariable
+
+from pymc_probnum.forward import ForwardModel, Observe
+from pymc_probnum.innovations import innovations
+from pymc_probnum.inputs import as_tensor, current_shape, current_value
+from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
+
+# The standard deviation of what an error estimate misses, as a share of the estimate's size.
+REMAINDER = 0.2
+MAX_COVARIANCE_ENTRIES = 50_000_000
+
+
+@dataclass(frozen=True)
+class Gaussian:
+    """`mean + sum(z[k] * loadings[k]) + spread * w`, with standard normal `z` and `w`.
+
+    `spread` and each of `loadings` are shaped like `mean`. Their shapes are static.
+    """
+
+    mean: TensorVariable
+    loadings: TensorVariable
+    spread: TensorVariable
+
+    @property
+    def rank(self) -> int:
+        return self.loadings.type.shape[0]
+
+    @property
+    def size(self) -> int:
+        return int(np.prod(self.mean.type.shape))
+
+    def __add__(self, other: "Gaussian") -> "Gaussian":
+        """The sum of two independent variables."""
+        loadings = pt.concatenate([self.loadings, other.loadings])
+        return Gaussian(self.mean + other.mean, loadings, _root(self.spread**2 + other.spread**2))
+
+    def at(self, normals: TensorVariable) -> TensorVariable:
+        """The value for `rank + size` standard normal variables."""
+        z = pt.shape_padright(normals[: self.rank], self.mean.ndim)
+        w = normals[self.rank :].reshape(self.mean.type.shape)
+        return self.mean + (z * self.loadings).sum(axis=0) + self.spread * w
+
+    def flattened(self) -> "Gaussian":
+        loadings = self.loadings.reshape((self.rank, self.size))
+        mean, spread = (x.reshape((self.size,)) for x in (self.mean, self.spread))
+        return Gaussian(mean, loadings, spread)
+
+    def with_spread_as_loadings(self) -> "Gaussian":
+        _require_room(self.size * (self.size + self.rank))
+        units = np.eye(self.size).reshape(self.size, *self.mean.type.shape)
+        loadings = pt.concatenate([self.loadings, units * self.spread])
+        return Gaussian(self.mean, loadings, pt.zeros_like(self.mean))
+
+
+def _root(variance: TensorVariable) -> TensorVariable:
+    return pt.sqrt(variance + 1e-300)  # a finite gradient where the error is exactly zero
+
+
+def _require_room(entries: int) -> None:
+    if entries > MAX_COVARIANCE_ENTRIES:
+        raise ValueError(
+            f"This error model needs a matrix of {entries:,} entries, but the limit is "
+            f"{MAX_COVARIANCE_ENTRIES:,}. Observe fewer outputs, or use RandomSolution."
+        )
+
+
+def richardson(coarse: TensorVariable, fine: TensorVariable, order: float) -> TensorVariable:
+    """The exact result minus `coarse`, estimated from a result with half the step."""
+    return (fine - coarse) / (1 - 2.0**-order)
+
+
+def local_error(
+    solution: TensorVariable,
+    error: TensorVariable,
+    noise: LocalErrorNoise,
+    axis: int = 0,
+    crowding: Any = 1,
+) -> Gaussian:
+    """One random multiple of the estimated error, and a small independent remainder.
+
+    Args:
+        solution: The outputs.
+        error: Their estimated error.
+        noise: The multiple's mean and standard deviation.
+        axis: Along which the outputs are alike, so that their errors' sizes can be pooled.
+        crowding: How many outputs share each one's remainder. It does not average out among them.
+    """
+    scale = as_tensor(noise.scale, "scale")
+    if scale.ndim and current_shape(scale) != (1,):
+        raise ValueError(f"`scale` has shape {current_shape(scale)}, but must be one number here.")
+    scale = scale.sum()
+    squares = error**2
+    pooled = squares.mean(axis=axis, keepdims=True) if error.ndim else squares
+    spread = scale * REMAINDER * _root(crowding * (squares + pooled) / 2)
+    return Gaussian(solution + error if noise.centred else solution, scale * error[None], spread)
+
+
+def additive(
+    solution: TensorVariable, noise: AdditiveNoise, width: float, order: float
+) -> Gaussian:
+    """Noise of size `width**order`, added to the outputs."""
+    shape, n = solution.type.shape, int(np.prod(solution.type.shape))
+    size = width ** as_tensor(order if noise.exponent is None else noise.exponent, "exponent")
+    if (given := current_shape(as_tensor(noise.scale, "scale").ravel())) not in ((1,), (n,), None):
+        raise ValueError(
+            f"`scale` has {given} entries, but needs one, or {n}: one for each output."
+        )
+    if noise.cov is None or as_tensor(noise.cov, "cov").ndim < 2:
+        spread = size * noise.coloured(pt.constant(np.ones(n))).reshape(shape)
+        return Gaussian(solution, pt.constant(np.empty((0, *shape))), spread)
+    normals = pt.tensor(dtype="float64", shape=(n,))
+    loadings = vectorize_graph(noise.coloured(normals), {normals: pt.constant(np.eye(n))})
+    return Gaussian(solution, size * loadings.reshape((n, *shape)), pt.zeros_like(solution))
+
+
+def with_static_shape(tensor: TensorVariable) -> TensorVariable:
+    shape = current_shape(tensor)
+    if shape is None:
+        raise ValueError(
+            "The outputs' shape depends on an input with no value, but the error model needs it. "
+            "Declare it with pt.specify_shape."
+        )
+    return pt.specify_shape(tensor, shape)
+
+
+class GaussianErrorModel(ForwardModel):
+    """A forward model whose randomised outputs are jointly Gaussian, given its parameters."""
+
+    @abstractmethod
+    def randomised(self, noise: Noise) -> Gaussian:
+        """The distribution of the outputs under `noise`."""
+
+    def unsupported(self, noise: Noise, choices: str) -> TypeError:
+        name = type(self).__name__
+        return TypeError(f"{type(noise).__name__} cannot randomise a {name}. Use {choices}.")
+
+    def noise_shape(self, noise: Noise) -> tuple[int, ...]:
+        outputs = self.randomised(noise)
+        return (outputs.rank + outputs.size,)
+
+    def perturbed(self, noise: Noise, normals: TensorVariable) -> TensorVariable:
+        return self.randomised(noise).at(normals)
+
+    def marginal_logp(
+        self, noise: Noise, data: TensorVariable, sigma: TensorVariable, observe: Observe | None
+    ) -> TensorVariable:
+        measured = self._linearised(self.randomised(noise), observe).flattened()
+        present = ~pt.isnan(data.ravel())
+        residuals = pt.switch(present, pt.switch(present, data.ravel(), 0) - measured.mean, 0)
+        variances = pt.switch(present, pt.switch(present, sigma.ravel(), 1) ** 2, 1)
+        variances += pt.switch(present, measured.spread, 0) ** 2
+        if measured.rank:
+            _require_room(min(measured.rank, measured.size) ** 2)
+            loadings = pt.switch(present, measured.loadings, 0)
+            residuals, variances = innovations(loadings, variances, residuals)
+        terms = -(residuals**2 / variances + pt.log(2 * np.pi * variances)) / 2
+        terms = pt.switch(pt.isnan(terms), -np.inf, terms)
+        return pt.switch(present, terms, 0).reshape(data.shape)
+
+    def conditioned(
+        self,
+        noise: Noise,
+        data: TensorVariable,
+        sigma: TensorVariable,
+        observe: Observe | None,
+        times: Any = None,
+    ) -> TensorVariable:
+        if times is not None:
+            raise ValueError(f"A {type(self).__name__} has no `times`; leave that argument out.")
+        outputs = self.randomised(noise)
+        return self._given(outputs, lambda x: self.measured(x, observe), data, sigma)
+
+    @staticmethod
+    def _given(outputs: Gaussian, measure: Observe, data: Any, sigma: Any) -> TensorVariable:
+        """A draw given the data: an unconditional draw, corrected by kriging."""
+        _require_room(outputs.size**2)
+        mean, push = _tangent(measure, outputs.mean)
+        loadings = outputs.with_spread_as_loadings().loadings
+        rank = outputs.rank + outputs.size
+        present = ~pt.isnan(data.ravel())
+        seen = pt.switch(present, push(loadings).reshape((rank, -1)), 0)
+        sigma = pt.switch(present, pt.broadcast_to(sigma, data.shape).ravel(), 1)
+        normals = pm.Normal.dist(size=rank).astype("float64")
+        simulated = mean.ravel() + normals @ seen + sigma * pm.Normal.dist(size=sigma.shape)
+        misfit = pt.switch(present, data.ravel() - simulated, 0)
+        weights = pt.linalg.solve(seen.T @ seen + pt.diag(sigma**2), misfit, assume_a="pos")
+        return outputs.at(normals + seen @ weights)
+
+    def _linearised(self, outputs: Gaussian, observe: Observe | None) -> Gaussian:
+        """The distribution of what is measured, to first order in the error."""
+        if observe is None:
+            return outputs
+        mean, push = _tangent(lambda x: self.measured(x, observe), outputs.mean)
+        if not _keeps_entries_apart(lambda x: self.measured(x, observe), outputs.mean.type.shape):
+            outputs = outputs.with_spread_as_loadings()
+        return Gaussian(mean, push(outputs.loadings), push(outputs.spread[None])[0])
+
+
+def _tangent(function: Observe, at: TensorVariable) -> tuple[TensorVariable, Any]:
+    """The value of `function`, and the map of a stack of directions by its derivative."""
+    at = at.copy()  # `function` may also use what `at` is made of, and that must not vary
+    value = with_static_shape(function(at))
+    # The pullback is linear in its seed, and its own pullback is the derivative.
+    seed, direction = value.type(), at.type()
+    pulled = pytensor.grad(None, at, known_grads={value: seed})
+    slope = pytensor.grad(None, seed, known_grads={pulled: direction})
+
+    def push(directions: TensorVariable) -> TensorVariable:
+        slopes = vectorize_graph(slope, {seed: pt.zeros_like(value), direction: directions})
+        return pt.specify_shape(slopes, (directions.type.shape[0], *value.type.shape))
+
+    return value, push
+
+
+def _keeps_entries_apart(function: Observe, shape: tuple[int, ...]) -> bool:
+    """Whether `function` only picks and transforms single entries, each at most once.
+
+    Independent errors then stay independent, and no dense covariance is needed.
+    """
+    at, weights = np.random.default_rng(0).uniform(0.25, 0.75, (2, *shape))
+    _, push = _tangent(function, pt.constant(at))
+    slopes = current_value(push(pt.constant(np.stack([weights**0, weights, weights**2]))))
+    if slopes is None:
+        return False
+    # A row of the Jacobian averages `weights`. Their variance is zero if it has a single entry.
+    total, first, second = slopes.reshape(3, -1)
+    picked = np.sort(first[total != 0] / total[total != 0])
+    single = np.allclose(first**2, total * second, rtol=1e-12, atol=0)
+    return bool(single and np.all(np.diff(picked) > 1e-14))

@@ -1,0 +1,1 @@
+"""Finite element forward models: scikit-fem's meshes and elements, solved quickly and often."""

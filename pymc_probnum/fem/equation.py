@@ -1,0 +1,154 @@
+"""The spatial part of a diffusion problem, which steady and evolving problems share."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from pymc_probnum.fem.boundary import Condition, conditions
+from pymc_probnum.fem.sensors import Sensors, as_points
+from pymc_probnum.fem.solver import System
+from pymc_probnum.fem.space import Field, Space
+from pymc_probnum.fem.sparse import product
+
+
+@dataclass(frozen=True, eq=False)
+class Equation:
+    """`-div(a grad u) + c u = f`, its boundary conditions and its sensors, on one space.
+
+    Fields are stacks of rows: one row, or one for each of `times`.
+    """
+
+    space: Space
+    coefficient: Field
+    source: Field
+    reaction: Field
+    conditions: list[Condition]
+    point_sources: tuple[np.ndarray, Field] | None
+    sensors: Sensors
+
+    @classmethod
+    def of(
+        cls,
+        basis: Any,
+        *,
+        coefficient: Any,
+        source: Any,
+        reaction: Any,
+        point_sources: Any,
+        points: Any,
+        functionals: Any,
+        **boundary: Any,
+    ) -> "Equation":
+        space = Space.of(basis)
+        if point_sources is not None:
+            if not (isinstance(point_sources, tuple | list) and len(point_sources) == 2):
+                raise TypeError("`point_sources` must be a pair: (points, strengths).")
+            sites = as_points(point_sources[0], "point_sources", basis.mesh.dim())
+            point_sources = sites, Field("point_sources", point_sources[1], sites.shape[1], "point")
+        return cls(
+            space,
+            Field("coefficient", coefficient, basis.nelems, positive=True),
+            Field("source", source, basis.nelems),
+            Field("reaction", reaction, basis.nelems),
+            conditions(basis.mesh, **boundary),
+            point_sources,
+            Sensors(basis, points, functionals),
+        )
+
+    @cached_property
+    def refined(self) -> "Equation":
+        return replace(self, space=self.space.refined)
+
+    def _dofs(self, condition: Condition) -> np.ndarray:
+        return self.space.basis.get_dofs(self.space.boundary(condition.facets)).all()
+
+    @cached_property
+    def free(self) -> np.ndarray:
+        """Which degrees of freedom are unknown. Nodes that no element uses are not."""
+        free = np.zeros(self.space.basis.N, bool)
+        free[self.space.basis.element_dofs] = True
+        for condition in self.conditions:
+            if condition.prescribed:
+                free[self._dofs(condition)] = False
+        return free
+
+    @cached_property
+    def system(self) -> System:
+        return System(self.space.pattern, np.flatnonzero(self.free), self.space.basis.doflocs)
+
+    @cached_property
+    def readout(self) -> sparse.csr_array:
+        return self.sensors.matrix(self.space)
+
+    def observed(self, fields: TensorVariable) -> TensorVariable:
+        if self.sensors.whole_field and self.space.basis is self.space.root:
+            return fields
+        return product(fields, self.readout.T)
+
+    def require_unique_steady_state(self) -> None:
+        if not self.reaction.is_zero:
+            return
+        anchored = ~self.free
+        for condition in self.conditions:
+            if not condition.transfer.is_zero:
+                anchored[self._dofs(condition)] = True
+        _, piece = connected_components(self.space.pattern.graph(), directed=False)
+        if not np.isin(piece, piece[anchored]).all():
+            raise ValueError(
+                "The problem has no unique solution: with only Neumann conditions on the mesh, or "
+                "on a separate piece of it, any constant can be added. Give part of that boundary "
+                "a Dirichlet or Robin condition, or add a reaction term."
+            )
+
+    def operator(self, interior: Any = None) -> TensorVariable:
+        """The entries of the left-hand side. `interior` stands in for the space, off the boundary."""
+        interior = interior or self.space
+        entries = interior.stiffness(self.coefficient)
+        if not self.reaction.is_zero:
+            entries += interior.mass(self.reaction)
+        for condition in self.conditions:
+            if not condition.transfer.is_zero:
+                entries += self.space.mass(
+                    condition.transfer, self.space.on_facets(condition.facets)
+                )
+        return entries
+
+    def load(self, times: np.ndarray | None = None, interior: Any = None) -> TensorVariable:
+        """The right-hand side."""
+        interior = interior or self.space
+        load = interior.load(self.source, times=times)
+        for condition in self.conditions:
+            if not (condition.prescribed or condition.value.is_zero):
+                region = self.space.on_facets(condition.facets)
+                load += self.space.load(condition.value, region, times)
+        if self.point_sources is not None:
+            sites, field = self.point_sources
+            strengths = field.at(sites, times) if field.function else field.values
+            load += interior.point_load(sites, strengths * np.ones(sites.shape[1]))
+        return load
+
+    def prescribed(self, times: np.ndarray | None = None) -> TensorVariable | None:
+        """The field that has the Dirichlet values and is otherwise zero, if any is not zero."""
+        identity = sparse.eye_array(self.space.basis.N, format="csr")
+        taken, parts = np.empty(0, int), []
+        for condition in reversed(self.conditions):  # where two parts meet, the later one holds
+            if condition.prescribed:
+                dofs = np.setdiff1d(self._dofs(condition), taken)
+                taken = np.r_[taken, dofs]
+                if len(dofs) and not condition.value.is_zero:
+                    values = self.space.interpolated(condition.value, dofs, times)
+                    parts.append(product(values, identity[dofs]))
+        return pt.add(*parts) if parts else None
+
+    def steady_state(self, interior: Any = None) -> TensorVariable:
+        entries, load = self.operator(interior), self.load(interior=interior)
+        if (prescribed := self.prescribed()) is None:
+            return self.system.solve(entries, load)
+        load -= self.space.pattern.multiply(entries, prescribed)
+        return prescribed + self.system.solve(entries, load)

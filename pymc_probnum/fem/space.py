@@ -1,0 +1,265 @@
+"""A scikit-fem basis, with assembly turned into fixed linear maps of the equation's data."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+import skfem
+from pytensor.graph import Constant
+from pytensor.tensor import TensorVariable
+from scipy import sparse
+
+from pymc_probnum.fem.geometry import locate, refine, shape_functions
+from pymc_probnum.fem.sparse import Pattern, product
+from pymc_probnum.inputs import as_tensor, current_shape
+
+MAX_UNKNOWNS = 5_000_000
+
+
+class Field:
+    """A term of the equation as the user gave it: a scalar, a vector, or a function.
+
+    Args:
+        name: The argument's name, for messages.
+        value: What was passed.
+        length: How many entries a vector must have, if one is allowed.
+        unit: What each of those entries belongs to.
+        positive: Whether the term must be positive. Where it is not, it becomes NaN.
+    """
+
+    def __init__(
+        self, name: str, value: Any, length: int = 1, unit: str = "element", positive: bool = False
+    ) -> None:
+        self.name, self.positive = name, positive
+        self.function: Callable | None = value if callable(value) else None
+        if self.function is None:
+            values = as_tensor(value, name)
+            shape = current_shape(values) or (length,) * values.ndim
+            if shape not in ((), (1,), (length,)):
+                vector = f"one value for each of the {length} {unit}s, " * (length > 1)
+                raise ValueError(
+                    f"`{name}` has shape {shape}, but must be a scalar, {vector}"
+                    "or a function of the coordinates."
+                )
+            self.values = self._checked(values, shape)
+
+    @property
+    def is_zero(self) -> bool:
+        return (
+            not self.function and isinstance(self.values, Constant) and not self.values.data.any()
+        )
+
+    @property
+    def takes_time(self) -> bool:
+        if self.function is None:
+            return False
+        parameters = inspect.signature(self.function).parameters.values()
+        return sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters) == 2
+
+    def at(self, x: Any, times: np.ndarray | None = None) -> TensorVariable:
+        """The function at `x`, `(dim, n)`: one row or one for each time, of one value or `n`."""
+        assert self.function is not None
+        if self.takes_time and times is None:
+            raise TypeError(f"`{self.name}` takes two arguments, but must take only `x`.")
+        n = x.shape[1] if isinstance(x, np.ndarray) else x.type.shape[1]
+        x = x.copy() if isinstance(x, np.ndarray) else x
+        clock = [times[:, None]] if times is not None and self.takes_time else []
+        result = self.function(x, *clock)
+        if result is None:
+            raise TypeError(f"The function `{self.name}` returned None; it must return its values.")
+        values = as_tensor(result, self.name)
+        shape = current_shape(values) or (*values.type.shape[:-1], n)[: values.ndim]
+        rows, columns = (1, 1, *shape)[-2:]
+        if len(shape) > 2 or columns not in (1, n) or rows not in (1, *map(len, clock)):
+            raise ValueError(
+                f"The function `{self.name}` returned shape {shape}, but must return one value for "
+                f"each of the {n} columns of `x`. The coordinates are x[0], x[1] and x[2]."
+            )
+        return self._checked(values, shape)
+
+    def _checked(self, values: TensorVariable, shape: tuple[int, ...]) -> TensorVariable:
+        if isinstance(values, Constant):
+            valid = np.isfinite(values.data) & (values.data > 0 if self.positive else True)
+            if not valid.all():
+                raise ValueError(
+                    f"`{self.name}` must be finite{' and positive' * self.positive} everywhere, "
+                    f"but takes the value {values.data[~valid].flat[0]}."
+                )
+            return pt.constant(np.atleast_2d(values.data))
+        values = pt.atleast_2d(pt.specify_shape(values, shape))
+        return pt.switch(values > 0, values, np.nan) if self.positive else values
+
+
+@dataclass(frozen=True, eq=False)
+class Space:
+    """A finite element space: the user's own, or one derived from it.
+
+    Attributes:
+        basis: Its basis.
+        root: The user's basis, to which vectors of values and parts of the boundary refer.
+        cells: The element of the user's mesh in which each element lies.
+        facets: The same for each boundary facet.
+    """
+
+    basis: skfem.CellBasis
+    root: skfem.CellBasis
+    cells: np.ndarray
+    facets: np.ndarray
+
+    @classmethod
+    def of(cls, basis: Any) -> "Space":
+        if not isinstance(basis, skfem.CellBasis) or basis.tind is not None:
+            raise TypeError(
+                f"`basis` is a {type(basis).__name__}, but a scikit-fem basis on a whole mesh is "
+                "needed, such as skfem.Basis(mesh, skfem.ElementTriP1())."
+            )
+        if not _is_lagrange(basis.elem):
+            raise TypeError(
+                f"`basis` has the element {type(basis.elem).__name__}, but a continuous scalar "
+                "Lagrange element is needed, such as ElementLineP1, ElementTriP2 or ElementQuad1."
+            )
+        _require_size(basis.N)
+        return cls(basis, basis, np.arange(basis.nelems), np.arange(basis.mesh.facets.shape[1]))
+
+    @cached_property
+    def refined(self) -> "Space":
+        """The same element on a mesh with every edge halved."""
+        basis = self.basis
+        _require_size(basis.N * 2 ** basis.mesh.dim())
+        mesh, cells, facets = refine(basis.mesh)
+        fine = skfem.Basis(mesh, basis.elem, quadrature=basis.quadrature)
+        return Space(fine, self.root, self.cells[cells], self.facets[facets])
+
+    @property
+    def degree(self) -> int:
+        element = self.basis.elem
+        on_edge = element.interior_dofs, element.facet_dofs, element.edge_dofs
+        return 1 + on_edge[self.basis.mesh.dim() - 1]
+
+    @property
+    def width(self) -> float:
+        """The mesh's longest edge."""
+        return float(self.basis.mesh.param())
+
+    @cached_property
+    def _numbering(self) -> tuple[Pattern, np.ndarray]:
+        n, dofs = int(self.basis.N), self.basis.element_dofs.T.astype("int64")
+        i, j = (dofs[:, end] for end in np.tril_indices(self.basis.Nbfun))
+        keys, slots = np.unique(np.maximum(i, j) * n + np.minimum(i, j), return_inverse=True)
+        return Pattern(n, *np.divmod(keys, n)), slots.astype("int32")
+
+    @property
+    def pattern(self) -> Pattern:
+        return self._numbering[0]
+
+    @property
+    def slots(self) -> np.ndarray:
+        """Where in the pattern each element's pairs of basis functions lie."""
+        return self._numbering[1]
+
+    def on_facets(self, root_facets: np.ndarray) -> skfem.FacetBasis:
+        return self.basis.boundary(self.boundary(root_facets))
+
+    def boundary(self, root_facets: np.ndarray) -> np.ndarray:
+        """The facets that make up a part of the user's boundary."""
+        facets = self.basis.mesh.boundary_facets()
+        return facets[np.isin(self.facets[facets], root_facets)]
+
+    def probes(self, points: np.ndarray) -> sparse.csr_array:
+        """The matrix that evaluates a function of this space at `points`."""
+        return _probes(self.basis, points)
+
+    def interpolated(self, field: Field, dofs: np.ndarray, times: Any = None) -> TensorVariable:
+        """The values of `field` at some degrees of freedom."""
+        x = self.basis.doflocs[:, dofs]
+        values = field.at(x, times) if field.function else field.values
+        if values.type.shape[1] == 1:
+            return values * np.ones(len(dofs))
+        if field.function:
+            return values
+        return (
+            values[:, dofs] if self.basis is self.root else product(values, _probes(self.root, x).T)
+        )
+
+    def stiffness(self, field: Field) -> TensorVariable:
+        """The entries of the matrix of integrals of `field * grad(u) . grad(v)`."""
+        gradients = [function.grad for (function,) in self.basis.basis]
+        return self._matrix(field, self.basis, gradients)
+
+    def mass(self, field: Field, region: Any = None) -> TensorVariable:
+        """The same for `field * u * v`, over the domain or over a basis on facets."""
+        region = region or self.basis
+        return self._matrix(field, region, [np.asarray(f)[None] for (f,) in region.basis])
+
+    def load(self, field: Field, region: Any = None, times: Any = None) -> TensorVariable:
+        """The integrals of `field * v`: one row, or one for each time."""
+        region = region or self.basis
+        local = np.stack([np.asarray(f) * region.dx for (f,) in region.basis], axis=-1)
+        return self._integral(field, region, local, region.element_dofs.T, self.basis.N, times)
+
+    def point_load(self, points: np.ndarray, strengths: TensorVariable) -> TensorVariable:
+        return product(strengths, self.probes(points))
+
+    def _matrix(self, field: Field, region: Any, functions: list[np.ndarray]) -> TensorVariable:
+        pairs = np.transpose(np.tril_indices(len(functions)))
+        local = np.empty((region.nelems, region.dx.shape[1] if field.function else 1, len(pairs)))
+        subscripts = "deq,deq,eq->eq" if field.function else "deq,deq,eq->e"
+        for k, (i, j) in enumerate(pairs):
+            integral = np.einsum(subscripts, functions[i], functions[j], region.dx)
+            local[..., k] = integral.reshape(region.nelems, -1) / (2 if i == j else 1)
+        slots = self.slots if region is self.basis else self.slots[region.tind]
+        return self._integral(field, region, local, slots, len(self.pattern.rows), None)[0]
+
+    def _integral(
+        self, field: Field, region: Any, local: np.ndarray, slots: np.ndarray, size: int, times: Any
+    ) -> TensorVariable:
+        """Sum `field * local[element, point, k]` into `slots[element, k]`."""
+        if field.function:
+            x = np.asarray(region.global_coordinates())
+            values = field.at(x.reshape(len(x), -1), times)
+        else:
+            values = field.values
+        if values.type.shape[1] == 1:
+            total = np.bincount(slots.ravel(), local.sum(axis=1).ravel(), size)
+            return (
+                pt.constant(values.data * total) if isinstance(values, Constant) else values * total
+            )
+        if not field.function:
+            local = local.sum(axis=1, keepdims=True)
+            if self.basis.mesh is not self.root.mesh:
+                values = values[:, self.cells]
+        return product(values, spreading(local, slots, size))
+
+
+def spreading(weights: np.ndarray, slots: np.ndarray, size: int) -> sparse.csr_array:
+    """The matrix whose row `(element, point)` has `weights[element, point]` in `slots[element]`."""
+    columns = np.broadcast_to(slots[:, None], weights.shape).ravel()
+    starts = np.arange(0, weights.size + 1, weights.shape[2], dtype="int32")
+    return sparse.csr_array((weights.ravel(), columns, starts), shape=(len(starts) - 1, size))
+
+
+def _probes(basis: skfem.CellBasis, points: np.ndarray) -> sparse.csr_array:
+    cells, X = locate(basis.mesh, points)
+    values, _ = shape_functions(basis.elem, X)
+    return spreading(values.T[:, None], basis.element_dofs[:, cells].T, basis.N)
+
+
+def _is_lagrange(element: Any) -> bool:
+    if not isinstance(element, skfem.ElementH1) or element.nodal_dofs != 1:
+        return False
+    if not np.isfinite(element.doflocs).all():
+        return False
+    at_nodes, _ = shape_functions(element, element.doflocs.T)
+    return np.allclose(at_nodes, np.eye(len(at_nodes)))
+
+
+def _require_size(unknowns: int) -> None:
+    if unknowns > MAX_UNKNOWNS:
+        raise ValueError(
+            f"The problem has about {unknowns:,} unknowns, but a direct solver is limited to "
+            f"{MAX_UNKNOWNS:,}. Use a coarser mesh."
+        )
