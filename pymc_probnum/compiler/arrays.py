@@ -1,0 +1,393 @@
+"""Arrays of fixed shape in generated code.
+
+A small array is a NumPy array of `Value`s and numbers, so that it lives in registers and its
+zeros cost nothing. A large one lies in memory and is worked on by loops.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from . import assembly as asm
+from .assembly import POINTER, REAL, Value, Variable, active, count, real
+
+type Shape = tuple[Any, ...]
+type Array = np.ndarray | Block | Lazy | Scattered
+
+
+def is_small(shape: Shape) -> bool:
+    return math.prod(shape) <= 36 and max(shape, default=0) <= 12
+
+
+def _row_major(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """A strided view of memory. Its leading length may be a `Value`.
+
+    Attributes:
+        lanes: How far each lane's entry lies from the pointer; None if all lanes share one.
+    """
+
+    pointer: Value
+    shape: Shape
+    strides: Shape
+    lanes: Value | range | None = None
+
+    @classmethod
+    def over(cls, pointer: Value, shape: Shape) -> "Block":
+        return cls(pointer, tuple(shape), _row_major(shape))
+
+    @classmethod
+    def new(cls, shape: Shape, pointer: Value | None = None) -> "Block":
+        """Scratch memory, with the lanes of each entry side by side."""
+        lanes = active().module.lanes
+        pointer = asm.allocate(math.prod(shape) * lanes) if pointer is None else pointer
+        strides = tuple(stride * lanes for stride in _row_major(shape))
+        return cls(pointer, tuple(shape), strides, range(lanes) if lanes > 1 else None)
+
+    def __getitem__(self, position: Any) -> "Block":
+        """The view at a position along the leading axes."""
+        position = position if isinstance(position, tuple) else (position,)
+        pointer = asm.offset(self.pointer, sum(map(operator.mul, position, self.strides)))
+        return Block(
+            pointer, self.shape[len(position) :], self.strides[len(position) :], self.lanes
+        )
+
+    def __setitem__(self, position: Any, value: Any) -> None:
+        pointer, value = self[position].pointer, real(value)
+        if isinstance(self.lanes, Value):
+            wide = Value(asm.text(value, True), REAL, True)
+            self._each_lane("scatter", pointer, [wide], [])
+        else:
+            asm.store(pointer, value, wide=self.lanes is not None)
+
+    def at(self, *position: Any) -> Value:
+        pointer = self[position].pointer
+        if isinstance(self.lanes, Value):
+            return self._each_lane("gather", pointer, [], [Value("poison", REAL, True)])
+        return asm.load(pointer, wide=self.lanes is not None)
+
+    def _each_lane(self, verb: str, pointer: Value, before: list, after: list) -> Any:
+        source = f"getelementptr double, {asm.typed(pointer)}, {asm.typed(self.lanes)}"
+        everywhere = Value("splat (i1 true)", asm.FLAG, True)
+        operands = [*before, asm.emit(POINTER, source, True), Value("8", "i32"), everywhere, *after]
+        n = active().module.lanes
+        name = f"llvm.masked.{verb}.v{n}f64.v{n}p0"
+        return asm.call(REAL if after else "void", name, *operands, wide=bool(after))
+
+    def offsets(self) -> np.ndarray:
+        """Each entry's distance from the pointer."""
+        steps = (np.arange(n) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+        return np.asarray(sum(np.ix_(*steps)))
+
+    def view(self, offsets: np.ndarray) -> "Block | None":
+        """The entries at these distances from the pointer, if they are evenly spaced."""
+        first = int(offsets.flat[0])
+        strides = tuple(
+            int(offsets.take(min(1, n - 1), axis).flat[0]) - first
+            for axis, n in enumerate(offsets.shape)
+        )
+        view = Block(self.pointer, offsets.shape, strides, self.lanes)
+        if not np.array_equal(view.offsets() + first, offsets):
+            return None
+        return replace(view, pointer=asm.offset(self.pointer, first))
+
+    def memory(self) -> "Block":
+        """All that lies behind the pointer, to be indexed by distance."""
+        return Block(self.pointer, (None,), (1,), self.lanes)
+
+
+@dataclass(frozen=True, eq=False)
+class Lazy:
+    """An elementwise result that is computed inside the loop of whatever reads it."""
+
+    shape: Shape
+    function: Callable[..., Any]
+    operands: Sequence[Any]
+
+    def at(self, *position: Any) -> Any:
+        return self.function(*(_entry(operand, position) for operand in self.operands))
+
+
+@dataclass(frozen=True, eq=False)
+class Scattered:
+    """`base`, plus values added at flat positions. This is what the gradient of indexing is."""
+
+    base: Array
+    terms: list[tuple[Array, Array]]
+
+    @property
+    def shape(self) -> Shape:
+        return self.base.shape
+
+
+def is_constant(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and array.dtype != object
+
+
+def is_zero(array: Array) -> bool:
+    return isinstance(array, np.ndarray) and is_constant(array) and not array.any()
+
+
+def settled(entries: Any) -> np.ndarray:
+    """`entries` as an array: of numbers if they are all known, and otherwise of objects."""
+    array = np.asarray(entries, dtype=object)
+    return array if any(isinstance(x, Value) for x in array.flat) else array.astype(float)
+
+
+def unrolled(array: Array) -> np.ndarray:
+    """The entries as objects, read now."""
+    array = resolved(array)
+    if isinstance(array, np.ndarray):
+        return array.astype(float).astype(object) if is_constant(array) else array
+    entries = np.empty(array.shape, object)
+    for position in np.ndindex(*array.shape):
+        entries[position] = array.at(*position)
+    return entries
+
+
+def scalar(array: Array) -> Any:
+    return unrolled(array).item()
+
+
+def table(constant: np.ndarray) -> Block:
+    name = asm.external(np.array(constant, dtype=float, order="C"))
+    active().module.declarations[name] = f"@{name} = external constant [{constant.size} x double]"
+    return Block.over(Value(f"@{name}", POINTER), constant.shape)
+
+
+def copied(array: Array) -> Block:
+    block = Block.new(array.shape)
+    assign(block, array)
+    return block
+
+
+def in_memory(array: Array) -> Block:
+    if isinstance(array, Block):
+        return array
+    return table(array) if isinstance(array, np.ndarray) and is_constant(array) else copied(array)
+
+
+def packed(array: Array) -> Block:
+    """`array` in memory, laid out as `Block.new` does."""
+    if isinstance(array, Block):
+        fresh = Block.new(array.shape, array.pointer)
+        if (array.strides, array.lanes) == (fresh.strides, fresh.lanes):
+            return array
+    return copied(array)
+
+
+def resolved(array: Array) -> np.ndarray | Block:
+    """`array` with any work that was put off done."""
+    if isinstance(array, np.ndarray | Block):
+        return array
+    if isinstance(array, Scattered) and isinstance(array.base, np.ndarray):
+        if all(is_constant(at) and isinstance(values, np.ndarray) for at, values in array.terms):
+            entries = unrolled(array.base).flatten()
+            for at, values in array.terms:
+                np.add.at(entries, np.asarray(at, int), unrolled(values))
+            return settled(entries.reshape(array.shape))
+    return copied(array)
+
+
+def snapshot(array: Array) -> Array:
+    """`array`, in registers if it is small."""
+    return settled(unrolled(array)) if is_small(array.shape) else resolved(array)
+
+
+def _operand(array: Array) -> Any:
+    """Something that a loop can read at any position: a number, a Block or a Lazy."""
+    array = array if isinstance(array, Lazy) else resolved(array)
+    if math.prod(array.shape) == 1:
+        return scalar(array)
+    if not isinstance(array, np.ndarray):
+        return array
+    if is_constant(array) and array.size and (array == array.flat[0]).all():
+        return float(array.flat[0])
+    return in_memory(array)
+
+
+def _entry(operand: Any, position: Sequence[Any]) -> Any:
+    if not isinstance(operand, Block | Lazy):
+        return operand
+    trailing = position[len(position) - len(operand.shape) :]
+    return operand.at(*(0 if n == 1 else i for i, n in zip(trailing, operand.shape, strict=True)))
+
+
+def positions(shape: Shape) -> Iterator[tuple[Any, ...]]:
+    """Visit every position: one by one if there are few, and otherwise in nested loops."""
+    return np.ndindex(*shape) if is_small(shape) else _nested(shape)
+
+
+def _nested(shape: Shape) -> Iterator[tuple[Any, ...]]:
+    if not shape:
+        yield ()
+        return
+    for i in count(shape[0]):
+        for rest in _nested(shape[1:]):
+            yield (i, *rest)
+
+
+def elementwise(function: Callable[..., Any], *arrays: Array) -> Array:
+    shape = np.broadcast_shapes(*(array.shape for array in arrays))
+    if is_small(shape):
+        return _entry_by_entry(function, arrays)
+    return Lazy(shape, function, [_operand(array) for array in arrays])
+
+
+def _entry_by_entry(function: Callable[..., Any], arrays: Sequence[Array]) -> np.ndarray:
+    entries = np.broadcast_arrays(*map(unrolled, arrays))
+    results = [function(*operands) for operands in zip(*(x.flat for x in entries), strict=True)]
+    return settled(results).reshape(entries[0].shape)
+
+
+def _total(*terms: Any) -> Any:
+    return reduce(operator.add, terms)
+
+
+def add(*arrays: Array) -> Array:
+    """A sum that keeps sparse terms sparse."""
+    shape = np.broadcast_shapes(*(array.shape for array in arrays))
+    if any(array.shape != shape for array in arrays):
+        return elementwise(_total, *arrays)
+    terms = [term for array in arrays if isinstance(array, Scattered) for term in array.terms]
+    bases = [array.base if isinstance(array, Scattered) else array for array in arrays]
+    bases = [base for base in bases if not is_zero(base)] or bases[:1]
+    if len(bases) == 1:
+        total = bases[0]
+    elif all(isinstance(base, np.ndarray) for base in bases):
+        total = _entry_by_entry(_total, bases)
+    else:
+        total = elementwise(_total, *bases)
+    return Scattered(total, terms) if terms else total
+
+
+def assign(block: Block, array: Array, accumulate: bool = False) -> None:
+    """Store `array` in `block`, or add it to what is there."""
+    if isinstance(array, Scattered):
+        if block.strides != Block.new(block.shape, block.pointer).strides:
+            return assign(block, copied(array), accumulate)
+        assign(block, array.base, accumulate)
+        for at, values in array.terms:
+            scatter(block, at, values, accumulate=True)
+    elif isinstance(array, np.ndarray) and (not is_constant(array) or is_small(block.shape)):
+        entries = np.broadcast_to(unrolled(array), block.shape)
+        if not (accumulate or is_small(block.shape)) and not all(map(_is_unknown, entries.flat)):
+            assign(block, np.zeros(()))
+            accumulate = True
+        for position, entry in np.ndenumerate(entries):
+            if not accumulate or _is_unknown(entry) or entry != 0:
+                block[position] = block.at(*position) + entry if accumulate else entry
+    elif not (accumulate and is_zero(array)):
+        operand = _operand(array)
+        for position in positions(block.shape):
+            entry = _entry(operand, position)
+            block[position] = block.at(*position) + entry if accumulate else entry
+
+
+def _is_unknown(entry: Any) -> bool:
+    return isinstance(entry, Value)
+
+
+def gather(block: Block, offsets: Array) -> Array:
+    """The entries at these distances from the block's pointer; NaN where a distance is NaN."""
+    if isinstance(offsets, np.ndarray) and is_constant(offsets):
+        if offsets.size and (view := block.view(offsets)) is not None:
+            return snapshot(view)
+        return elementwise(lambda at: block.memory().at(asm.index(at)), offsets)
+
+    def read(at: Any) -> Any:
+        valid = asm.compare("eq", at, at)
+        entry = block.memory().at(asm.index(asm.select(valid, at, 0.0)))
+        return asm.select(valid, entry, math.nan)
+
+    return elementwise(read, offsets)
+
+
+def scatter(block: Block, at: Array, values: Array, accumulate: bool) -> None:
+    """Store or add `values` at flat positions of a packed block; a NaN position spoils it."""
+    lanes = active().module.lanes
+    if isinstance(at, np.ndarray) and is_constant(at):
+        if not at.size:
+            return
+        if (view := block.view(at * lanes)) is not None:
+            return assign(
+                view, resolved(values) if isinstance(values, Scattered) else values, accumulate
+            )
+    targets, entries, memory = _operand(at), _operand(values), block.memory()
+    for position in positions(at.shape):
+        target, entry = _entry(targets, position), _entry(entries, position)
+        if not is_constant(at):
+            valid = asm.compare("eq", target, target)
+            target, entry = asm.select(valid, target, 0.0), asm.select(valid, entry, math.nan)
+        target = asm.index(target) * lanes
+        memory[target] = memory.at(target) + entry if accumulate else entry
+
+
+def rearranged(array: Array, move: Callable[[np.ndarray], np.ndarray]) -> Array:
+    """Apply a NumPy function that only moves entries about."""
+    if isinstance(array, np.ndarray) or is_small(array.shape):
+        entries = unrolled(array).ravel()
+        return settled(entries[np.asarray(move(np.arange(entries.size).reshape(array.shape)), int)])
+    block = in_memory(resolved(array))
+    return gather(block, np.asarray(move(block.offsets()), int))
+
+
+def concatenated(arrays: Sequence[Array], axis: int) -> Array:
+    if all(isinstance(array, np.ndarray) for array in arrays):
+        return settled(np.concatenate([unrolled(array) for array in arrays], axis))
+    ends = np.cumsum([array.shape[axis] for array in arrays])
+    block = Block.new((*arrays[0].shape[:axis], int(ends[-1]), *arrays[0].shape[axis + 1 :]))
+    for array, end in zip(arrays, ends, strict=True):
+        start = asm.offset(block.pointer, int(end - array.shape[axis]) * block.strides[axis])
+        assign(replace(block, pointer=start, shape=array.shape), array)
+    return block
+
+
+def stacked(arrays: Sequence[Array]) -> Array:
+    return concatenated([rearranged(array, lambda at: at[None]) for array in arrays], 0)
+
+
+def free_sum(a: Any, b: Any) -> Any:
+    """A sum that LLVM may reorder, so that it can vectorise a reduction."""
+    if not (isinstance(a, Value) and isinstance(b, Value)):
+        return a + b
+    return asm.instruction(REAL, "fadd reassoc contract nsz {t} {0}, {1}", real(a), real(b))
+
+
+def reduced(
+    combine: Callable[[Any, Any], Any], start: float, array: Array, axes: Sequence[int]
+) -> Array:
+    """Fold `array` along `axes`. Its last axis makes the innermost loop."""
+    kept = [axis for axis in range(len(array.shape)) if axis not in axes]
+    shape = tuple(array.shape[axis] for axis in kept)
+    if isinstance(array, np.ndarray) or is_small(array.shape):
+        rows = unrolled(array).transpose(*kept, *axes).reshape(math.prod(shape), -1)
+        totals = [reduce(combine, row) if row.size else start for row in rows]
+        return settled(totals).reshape(shape)
+    operand, result = _operand(array), Block.new(shape)
+    assign(result, np.array(start))
+    for outer in _nested(array.shape[:-1]):
+        if len(outer) in axes:
+            target = tuple(outer[axis] for axis in kept)
+            total = Variable(result.at(*target))
+            for i in count(array.shape[-1]):
+                total.value = combine(total.value, _entry(operand, (*outer, i)))
+            result[target] = total.value
+        else:
+            for i in count(array.shape[-1]):
+                target = tuple((*outer, i)[axis] for axis in kept)
+                result[target] = combine(result.at(*target), _entry(operand, (*outer, i)))
+    return snapshot(result)
+
+
+def fold(combine: Callable[[Any, Any], Any], start: float, array: Array) -> Any:
+    return scalar(reduced(combine, start, array, range(len(array.shape))))

@@ -1,0 +1,412 @@
+"""Writes LLVM IR. Arithmetic on a `Value` appends to the routine that is being written.
+
+Constants are plain Python numbers and fold as they meet. A product with a constant zero is zero
+even if the other factor is not finite, which is what makes sparse Jacobians cheap.
+"""
+
+import operator
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partialmethod
+from typing import Any
+
+import numpy as np
+
+REAL, INDEX, FLAG, POINTER = "double", "i64", "i1", "ptr"
+
+# Without "nnan" or "ninf": failures travel as NaN.
+_FAST = "contract nsz arcp"
+
+
+class Unsupported(Exception):
+    """This graph has no direct translation; the caller takes a slower route."""
+
+
+@dataclass
+class Module:
+    """Routines that are compiled together.
+
+    Attributes:
+        lanes: How many independent problems a wide value holds, one in each vector lane.
+        externals: The tables and functions that the code refers to, by symbol.
+        memo: Routines already written, by whatever their authors key them with.
+    """
+
+    lanes: int = 1
+    routines: list["Routine"] = field(default_factory=list)
+    declarations: dict[str, str] = field(default_factory=dict)
+    externals: dict[str, Any] = field(default_factory=dict)
+    memo: dict[Any, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return "\n".join([*self.declarations.values(), *map(str, self.routines)])
+
+
+_ACTIVE: ContextVar["Routine"] = ContextVar("routine")
+active = _ACTIVE.get
+
+
+class Routine:
+    """One function, written inside a `with` block. It takes pointers and returns an integer.
+
+    Its first argument points to scratch memory, of which it needs `scratch` doubles.
+    """
+
+    def __init__(self, module: Module, n_arguments: int, export_as: str | None = None) -> None:
+        self.module = module
+        self.name = export_as or f"routine{len(module.routines)}"
+        self.linkage = "" if export_as else "internal"
+        self.work, *self.arguments = (Value(f"%a{i}", POINTER) for i in range(n_arguments + 1))
+        self.stack: list[str] = []
+        self.lines: list[str] = []
+        self.known: dict[str, Value] = {}
+        self.scratch = self.scratch_in_use = 0
+        self.has_loops = False
+        self._labels = 0
+
+    def __enter__(self) -> "Routine":
+        self.module.routines.append(self)
+        self._token = _ACTIVE.set(self)
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        _ACTIVE.reset(self._token)
+        if error[0] is not None:
+            self.lines.clear()
+
+    def __str__(self) -> str:
+        arguments = ", ".join(f"ptr noalias {a.name}" for a in [self.work, *self.arguments])
+        head = f"define {self.linkage} i64 @{self.name}({arguments}) nounwind {{"
+        return "\n".join([head, *self.stack, *self.lines, "ret i64 0", "}"])
+
+    def __call__(self, *pointers: "Value") -> "Value":
+        caller = active()
+        caller.scratch = max(caller.scratch, caller.scratch_in_use + self.scratch)
+        caller.has_loops |= self.has_loops
+        return self.call_with(offset(caller.work, caller.scratch_in_use), *pointers)
+
+    def call_with(self, work: "Value", *pointers: "Value") -> "Value":
+        arguments = ", ".join(typed(pointer) for pointer in [work, *pointers])
+        return emit(INDEX, f"call i64 @{self.name}({arguments})", pure=False)
+
+    def label(self) -> str:
+        self._labels += 1
+        return f"b{self._labels}"
+
+
+class Value:
+    """The result of an instruction."""
+
+    __slots__ = ("kind", "masked", "name", "wide")
+
+    def __init__(self, name: str, kind: str, wide: bool = False) -> None:
+        self.name, self.kind, self.wide = name, kind, wide
+        self.masked: tuple[Any, Any, Any] | None = None  # a selection between a value and zero
+
+    def __bool__(self) -> bool:
+        raise TypeError("A Value is not known until the code runs; use `when` or `select`.")
+
+    def __add__(self, other: Any) -> Any:
+        return self if _is(other, 0) else _arithmetic("add", self, other)
+
+    def __sub__(self, other: Any) -> Any:
+        return self if _is(other, 0) else _arithmetic("sub", self, other)
+
+    def __rsub__(self, other: Any) -> Any:
+        return _arithmetic("sub", other, self)
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __mul__(self, other: Any) -> Any:
+        if _is(other, 0) or _is(other, 1):
+            return self if other else other
+        if isinstance(other, Value) and other.masked and not self.masked:
+            return other * self
+        return self._scale(lambda x: _arithmetic("mul", x, other))
+
+    def __truediv__(self, other: Any) -> Any:
+        return self._scale(lambda x: _arithmetic("div", real(x), other))
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return 0.0 if _is(other, 0) else _arithmetic("div", other, real(self))
+
+    def _scale(self, scale: Callable[[Any], Any]) -> Any:
+        # The gradient of a switch is zero on the branch not taken, even where that branch is NaN.
+        if self.masked is None:
+            return scale(self)
+        condition, *branches = self.masked
+        return select(condition, *(0.0 if _is(x, 0) else scale(x) for x in branches))
+
+    def _compare(self, name: str, other: Any) -> Any:
+        return compare(name, self, other)
+
+    def _logic(self, name: str, other: Any) -> Any:
+        if not isinstance(other, Value):
+            return self if bool(other) == (name == "and") else bool(other)
+        return instruction(FLAG, name + " {t} {0}, {1}", flag(self), flag(other))
+
+    def __invert__(self) -> "Value":
+        return instruction(FLAG, "xor {t} {0}, {1}", flag(self), True)
+
+    __radd__, __rmul__ = __add__, __mul__
+    __lt__, __le__ = partialmethod(_compare, "lt"), partialmethod(_compare, "le")
+    __gt__, __ge__ = partialmethod(_compare, "gt"), partialmethod(_compare, "ge")
+    __and__ = __rand__ = partialmethod(_logic, "and")
+    __or__ = __ror__ = partialmethod(_logic, "or")
+
+
+NULL = Value("null", POINTER)
+
+
+def _is(x: Any, number: float) -> bool:
+    return not isinstance(x, Value) and x == number
+
+
+def kind_of(x: Any) -> str:
+    if isinstance(x, Value):
+        return x.kind
+    if isinstance(x, bool | np.bool_):
+        return FLAG
+    return INDEX if isinstance(x, int | np.integer) else REAL
+
+
+def is_wide(x: Any) -> bool:
+    return isinstance(x, Value) and x.wide
+
+
+def type_name(kind: str, wide: bool) -> str:
+    return f"<{active().module.lanes} x {kind}>" if wide else kind
+
+
+def text(x: Any, wide: bool = False) -> str:
+    """`x` as an operand, copied to every lane if it must be wide."""
+    kind = kind_of(x)
+    if wide and not is_wide(x):
+        vector = type_name(kind, True)
+        first = emit(kind, f"insertelement {vector} poison, {typed(x)}, i32 0", True).name
+        mask = f"{type_name('i32', True)} zeroinitializer"
+        return emit(kind, f"shufflevector {vector} {first}, {vector} poison, {mask}", True).name
+    if isinstance(x, Value):
+        return x.name
+    return "0x" + struct.pack(">d", x).hex().upper() if kind == REAL else str(int(x))
+
+
+def typed(x: Any, wide: bool = False) -> str:
+    return f"{type_name(kind_of(x), wide or is_wide(x))} {text(x, wide)}"
+
+
+def emit(kind: str, source: str, wide: bool = False, pure: bool = True) -> Value:
+    routine = active()
+    if pure and source in routine.known:
+        return routine.known[source]
+    value = Value(f"%v{len(routine.lines)}", kind, wide)
+    routine.lines.append(f"{value.name} = {source}")
+    if pure:
+        routine.known[source] = value
+    return value
+
+
+def instruction(kind: str, template: str, *operands: Any) -> Value:
+    """Fill in `template`, where {t} is the first operand's type and {r} the result's."""
+    wide = any(map(is_wide, operands))
+    types = {"t": type_name(kind_of(operands[0]), wide), "r": type_name(kind, wide)}
+    return emit(kind, template.format(*(text(x, wide) for x in operands), **types), wide)
+
+
+def real(x: Any) -> Any:
+    if not isinstance(x, Value):
+        return float(x)
+    if x.kind == REAL:
+        return x
+    return instruction(REAL, ("uitofp" if x.kind == FLAG else "sitofp") + " {t} {0} to {r}", x)
+
+
+def index(x: Any) -> Any:
+    if not isinstance(x, Value):
+        return int(x)
+    if x.wide:
+        raise Unsupported("an index that differs between lanes")
+    if x.kind == INDEX:
+        return x
+    return instruction(INDEX, ("zext" if x.kind == FLAG else "fptosi") + " {t} {0} to {r}", x)
+
+
+def flag(x: Any) -> Any:
+    return x if kind_of(x) == FLAG else compare("ne", x, 0)
+
+
+def _alike(a: Any, b: Any) -> tuple[Any, Any]:
+    return (a, b) if kind_of(a) == kind_of(b) == INDEX else (real(a), real(b))
+
+
+def _arithmetic(name: str, a: Any, b: Any) -> Value:
+    a, b = _alike(a, b)
+    opcode = f"{name} nsw" if kind_of(a) == INDEX else f"f{name} {_FAST}"
+    return instruction(kind_of(a), opcode + " {t} {0}, {1}", a, b)
+
+
+def compare(name: str, a: Any, b: Any) -> Any:
+    if not (isinstance(a, Value) or isinstance(b, Value)):
+        return bool(getattr(operator, name)(a, b))
+    a, b = _alike(a, b)
+    if kind_of(a) == INDEX:
+        opcode = f"icmp {name}" if name in ("eq", "ne") else f"icmp s{name}"
+    else:
+        opcode = "fcmp une" if name == "ne" else f"fcmp o{name}"
+    return instruction(FLAG, opcode + " {t} {0}, {1}", a, b)
+
+
+def negate(condition: Any) -> Any:
+    return ~condition if isinstance(condition, Value) else not condition
+
+
+def select(condition: Any, a: Any, b: Any) -> Any:
+    if not isinstance(condition, Value):
+        return a if condition else b
+    if a is b or (not isinstance(b, Value) and _is(a, b)):
+        return a
+    a, b = _alike(a, b)
+    wide = any(map(is_wide, (condition, a, b)))
+    operands = f"{typed(flag(condition))}, {typed(a, wide)}, {typed(b, wide)}"
+    result = emit(kind_of(a), f"select {operands}", wide)
+    if result.kind == REAL and (_is(a, 0) or _is(b, 0)):
+        result.masked = (condition, a, b)
+    return result
+
+
+def call(kind: str, name: str, *operands: Any, pure: bool = False, wide: bool = False) -> Any:
+    """Call a function of the C library, an LLVM intrinsic, or one of the module's externals."""
+    result = type_name(kind, wide)
+    types = ", ".join(type_name(kind_of(x), is_wide(x)) for x in operands)
+    promise = "speculatable willreturn memory(none)" if pure else ""
+    active().module.declarations[name] = f"declare {result} @{name}({types}) nounwind {promise}"
+    source = f"call {result} @{name}({', '.join(map(typed, operands))})"
+    return active().lines.append(source) if kind == "void" else emit(kind, source, wide, pure)
+
+
+def in_any_lane(condition: Any) -> Any:
+    if not is_wide(condition):
+        return condition
+    return call(FLAG, f"llvm.vector.reduce.or.v{active().module.lanes}i1", condition, pure=True)
+
+
+def offset(pointer: Value, doubles: Any) -> Value:
+    if _is(doubles, 0):
+        return pointer
+    return emit(POINTER, f"getelementptr inbounds double, {typed(pointer)}, {typed(doubles)}")
+
+
+def load(pointer: Value, kind: str = REAL, wide: bool = False) -> Value:
+    return emit(kind, f"load {type_name(kind, wide)}, {typed(pointer)}, align 8", wide, pure=False)
+
+
+def store(pointer: Value, x: Any, wide: bool = False) -> None:
+    if is_wide(x) and not wide:
+        raise Unsupported("a value that differs between lanes, where one is shared")
+    operand = typed(x, wide)
+    active().lines.append(f"store {operand}, {typed(pointer)}, align 8")
+
+
+def allocate(doubles: int) -> Value:
+    """Memory that lasts until the enclosing branch, loop or routine ends."""
+    routine = active()
+    if doubles <= 64 * routine.module.lanes:  # on the stack, LLVM can keep it in registers
+        pointer = Value(f"%s{len(routine.stack)}", POINTER)
+        routine.stack.append(f"{pointer.name} = alloca [{doubles} x double], align 8")
+        return pointer
+    pointer = offset(routine.work, routine.scratch_in_use)
+    routine.scratch_in_use += -(-doubles // 8) * 8
+    routine.scratch = max(routine.scratch, routine.scratch_in_use)
+    return pointer
+
+
+class Variable:
+    """A mutable scalar, of the kind of its first value."""
+
+    def __init__(self, value: Any, wide: bool = False) -> None:
+        self.kind, self.wide = kind_of(value), wide or is_wide(value)
+        self.pointer = allocate(active().module.lanes if self.wide else 1)
+        self.value = value
+
+    @property
+    def value(self) -> Any:
+        return load(self.pointer, self.kind, self.wide)
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        convert = {REAL: real, INDEX: index, FLAG: flag}.get(self.kind, lambda pointer: pointer)
+        store(self.pointer, convert(value), self.wide)
+
+
+@contextmanager
+def _scope() -> Iterator[Routine]:
+    routine = active()
+    n_known, in_use = len(routine.known), routine.scratch_in_use
+    yield routine
+    while len(routine.known) > n_known:
+        routine.known.popitem()
+    routine.scratch_in_use = in_use
+
+
+def _branch(condition: Any, taken: str, otherwise: str, resume_at: str) -> None:
+    if is_wide(condition):
+        raise Unsupported("a branch that differs between lanes")
+    operand = typed(flag(condition))
+    active().lines += [f"br {operand}, label %{taken}, label %{otherwise}", f"{resume_at}:"]
+
+
+@contextmanager
+def when(condition: Any) -> Iterator[None]:
+    """The block runs only if `condition` holds."""
+    with _scope() as routine:
+        body, end = routine.label(), routine.label()
+        _branch(condition, body, end, resume_at=body)
+        yield
+        routine.lines += [f"br label %{end}", f"{end}:"]
+
+
+@contextmanager
+def loop() -> Iterator[Callable[[Any], None]]:
+    """The block repeats. It is given a function that leaves the loop if its argument holds."""
+    with _scope() as routine:
+        start, end = routine.label(), routine.label()
+        routine.has_loops = True
+        routine.lines += [f"br label %{start}", f"{start}:"]
+
+        def leave_if(condition: Any) -> None:
+            onward = routine.label()
+            _branch(condition, end, onward, resume_at=onward)
+
+        yield leave_if
+        routine.lines += [f"br label %{start}", f"{end}:"]
+
+
+def count(stop: Any, start: Any = 0) -> Iterator[Any]:
+    """`for i in count(n)` writes its body once, inside a loop."""
+    if _is(stop, 1) and _is(start, 0):
+        yield 0
+        return
+    counter = Variable(start)
+    with loop() as leave_if:
+        i = counter.value
+        leave_if(i >= stop)
+        yield i
+        counter.value = i + 1
+
+
+def finish(result: Any) -> None:
+    """Return from the routine."""
+    routine = active()
+    routine.lines += [f"ret {typed(index(result))}", f"{routine.label()}:"]
+
+
+def external(thing: Any) -> str:
+    """A symbol for a table or a function that lives outside the module."""
+    externals = active().module.externals
+    name = f"pymc_probnum_external{len(externals)}"
+    externals[name] = thing
+    return name

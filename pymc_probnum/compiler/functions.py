@@ -1,0 +1,255 @@
+"""Graphs that are called from other graphs, so that each is differentiated and compiled once."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor.gradient import DisconnectedType, NullType
+from pytensor.graph import Apply, Variable
+from pytensor.graph.replace import _vectorize_node
+from pytensor.graph.traversal import ancestors, applys_between
+from pytensor.tensor import TensorVariable
+
+from . import arrays
+from .arrays import Array, Block
+from .assembly import Routine, Unsupported, active, count
+from .fallback import call_through_numba
+from .lowering import GeneratedOp, lower
+
+_INLINE_LINES = 300  # a longer routine is called rather than copied
+_UNROLL_NODES = 40_000  # the most graph nodes that an unrolled Map may translate
+
+
+def placeholder(*shape: int) -> TensorVariable:
+    return pt.tensor(dtype="float64", shape=shape)
+
+
+def like(var: Variable) -> TensorVariable:
+    return placeholder(*var.type.shape)
+
+
+def shaped(var: Any, shape: tuple[int, ...]) -> TensorVariable:
+    """`var` as a float64 tensor whose type states this shape."""
+    var = pt.as_tensor(var).astype("float64")
+    return var if var.type.shape == shape else pt.specify_shape(var, shape)
+
+
+def pull_back(
+    cotangents: dict[Variable, Variable], inputs: Sequence[Variable], **options: Any
+) -> list[TensorVariable]:
+    """Gradients with static shapes: zero where disconnected, and NaN where undefined."""
+    gradients = pytensor.grad(
+        None,
+        list(inputs),
+        known_grads=cotangents,
+        disconnected_inputs="ignore",
+        return_disconnected="disconnected",
+        null_gradients="return",
+        **options,
+    )
+    fills = {DisconnectedType: 0.0, NullType: np.nan}
+    return [
+        shaped(
+            pt.alloc(fills[type(g.type)], *x.type.shape) if type(g.type) in fills else g,
+            x.type.shape,
+        )
+        for g, x in zip(gradients, inputs, strict=True)
+    ]
+
+
+def _dense(cotangents: Sequence[Variable], outputs: Sequence[Variable]) -> list[Variable]:
+    return [
+        pt.zeros(output.type.shape) if isinstance(cotangent.type, DisconnectedType) else cotangent
+        for cotangent, output in zip(cotangents, outputs, strict=True)
+    ]
+
+
+class Function(GeneratedOp):
+    """A graph over float64 tensors of static shape, usable as an Op inside generated code."""
+
+    def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> None:
+        self.inputs, self.outputs = list(inputs), list(outputs)
+        self.primal: Function | None = None
+        self._jacobians: dict[int, Function] = {}
+
+    def make_node(self, *inputs: Any) -> Apply:
+        typed = [shaped(x, var.type.shape) for x, var in zip(inputs, self.inputs, strict=True)]
+        return Apply(self, typed, [like(var) for var in self.outputs])
+
+    def reads(self, position: int) -> bool:
+        return self.inputs[position] in ancestors(self.outputs)
+
+    @cached_property
+    def adjoint(self) -> "Function":
+        """Maps the inputs, then a cotangent for each output, to one for each input."""
+        cotangents = [like(var) for var in self.outputs]
+        # Copies keep outputs apart that are the same variable, or that feed one another.
+        known = {var.copy(): c for var, c in zip(self.outputs, cotangents, strict=True)}
+        adjoint = Function([*self.inputs, *cotangents], pull_back(known, self.inputs))
+        adjoint.primal = self
+        return adjoint
+
+    def pullback(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
+        return self.adjoint(*inputs, *_dense(cotangents, outputs), return_list=True)
+
+    def jacobian(self, position: int) -> "Function":
+        """The derivative of the one output, a vector, with respect to one input."""
+        if position not in self._jacobians:
+            mapped = (*[False] * len(self.inputs), True)
+            rows = Map(self.adjoint, mapped, stacked=(True,) * len(self.inputs))
+            basis = np.eye(*self.outputs[0].type.shape)
+            matrix = rows(*self.inputs, basis, return_list=True)[position]
+            self._jacobians[position] = Function(self.inputs, [matrix])
+        return self._jacobians[position]
+
+    def inline(self, arguments: Sequence[Array], used: Sequence[bool] | None = None) -> list[Any]:
+        """Write the body here and now."""
+        used = used or [True] * len(self.outputs)
+        given = dict(zip(self.inputs, map(arrays.snapshot, arguments), strict=True))
+        return _spread(lower(_kept(self.outputs, used), given), used)
+
+    def routine(self, used: Sequence[bool]) -> tuple[Routine, bool]:
+        """The body as a routine of its own, and whether it is loop-free and was lowered."""
+        module, key = active().module, (self, tuple(used))
+        if key not in module.memo:
+            outputs = _kept(self.outputs, used)
+            try:
+                module.memo[key] = self._write(outputs, used, through_numba=False)
+            except Unsupported:
+                if module.lanes > 1:
+                    raise
+                module.memo[key] = self._write(outputs, used, through_numba=True)
+        return module.memo[key]
+
+    def _write(
+        self, outputs: list, used: Sequence[bool], through_numba: bool
+    ) -> tuple[Routine, bool]:
+        variables = [*self.inputs, *outputs]
+        with Routine(active().module, len(variables)) as routine:
+            if through_numba:
+                call_through_numba(self.inputs, outputs, routine.arguments)
+                return routine, False
+            pairs = zip(variables, routine.arguments, strict=True)
+            blocks = [Block.new(var.type.shape, pointer) for var, pointer in pairs]
+            results = _kept(self.inline(blocks[: len(self.inputs)], used), used)
+            is_straight = not routine.has_loops
+            for block, result in zip(blocks[len(self.inputs) :], results, strict=True):
+                is_straight &= not isinstance(result, arrays.Lazy)
+                arrays.assign(block, result)
+        return routine, is_straight
+
+    def lower(self, arguments: Sequence[Array], used: Sequence[bool]) -> list[Any]:
+        routine, is_straight = self.routine(used)
+        if is_straight and len(routine.lines) <= _INLINE_LINES:
+            return self.inline(arguments, used)
+        results = [Block.new(var.type.shape) for var in _kept(self.outputs, used)]
+        routine(*(block.pointer for block in [*map(arrays.packed, arguments), *results]))
+        return _spread([arrays.snapshot(block) for block in results], used)
+
+    def evaluate(self, *arguments: Array) -> Any:
+        """Write a call for the first output."""
+        return self.lower(arguments, [i == 0 for i in range(len(self.outputs))])[0]
+
+
+def _kept(items: Sequence[Any], used: Sequence[bool]) -> list[Any]:
+    return [item for item, keep in zip(items, used, strict=True) if keep]
+
+
+def _spread(items: Sequence[Any], used: Sequence[bool]) -> list[Any]:
+    remaining = iter(items)
+    return [next(remaining) if keep else None for keep in used]
+
+
+class Map(GeneratedOp):
+    """Calls a function on each row of its `mapped` inputs; an output is `stacked`, or summed."""
+
+    def __init__(self, function: Function, mapped: Sequence[bool], stacked: Sequence[bool]) -> None:
+        self.function, self.mapped, self.stacked = function, tuple(mapped), tuple(stacked)
+
+    def make_node(self, *inputs: Any) -> Apply:
+        tensors = [pt.as_tensor(x) for x in inputs]
+        rows = next(x.type.shape[0] for x in _kept(tensors, self.mapped) if x.type.shape[0])
+        outputs = [
+            placeholder(*[rows] * is_stacked, *var.type.shape)
+            for var, is_stacked in zip(self.function.outputs, self.stacked, strict=True)
+        ]
+        return Apply(self, tensors, outputs)
+
+    def pullback(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
+        # Leaving out the unused outputs keeps their cotangents from ever being formed.
+        used = [not isinstance(cotangent.type, DisconnectedType) for cotangent in cotangents]
+        function = Function(self.function.inputs, _kept(self.function.outputs, used))
+        adjoint = Map(function.adjoint, [*self.mapped, *_kept(self.stacked, used)], self.mapped)
+        return adjoint(*inputs, *_kept(cotangents, used), return_list=True)
+
+    def lower(self, arguments: Sequence[Array], used: Sequence[bool]) -> list[Any]:
+        given = [arrays.resolved(array) for array in arguments]
+        n_rows = _kept(given, self.mapped)[0].shape[0]
+        n_nodes = len(
+            list(applys_between(self.function.inputs, _kept(self.function.outputs, used)))
+        )
+        is_straight = self.function.routine(used)[1]
+        if is_straight and n_rows * n_nodes <= _UNROLL_NODES:
+            return _spread(self._unrolled(given, used, n_rows), used)
+        return _spread(self._looped(given, used, n_rows), used)
+
+    def _unrolled(self, arguments: list, used: Sequence[bool], n_rows: int) -> list[Array]:
+        """Copies of the body fold the zeros of constant rows, so a sparse Jacobian is cheap."""
+        loaded = [
+            x if is_mapped or x.shape != (n_rows,) else arrays.settled(arrays.unrolled(x))
+            for x, is_mapped in zip(arguments, self.mapped, strict=True)
+        ]
+        calls = []
+        for row in range(n_rows):
+            picked = [
+                arrays.rearranged(x, lambda at, row=row: at[row]) if is_mapped else x  # type: ignore[misc]
+                for x, is_mapped in zip(loaded, self.mapped, strict=True)
+            ]
+            calls.append(_kept(self.function.inline(picked, used), used))
+        return [
+            arrays.stacked([arrays.resolved(part) for part in parts])
+            if is_stacked
+            else arrays.add(*parts)
+            for parts, is_stacked in zip(
+                zip(*calls, strict=True), _kept(self.stacked, used), strict=True
+            )
+        ]
+
+    def _looped(self, arguments: list, used: Sequence[bool], n_rows: int) -> list[Array]:
+        blocks = [
+            arrays.in_memory(x) if is_mapped else arrays.packed(x)
+            for x, is_mapped in zip(arguments, self.mapped, strict=True)
+        ]
+        stacked = _kept(self.stacked, used)
+        results = [
+            Block.new((n_rows, *var.type.shape))
+            if is_stacked
+            else arrays.copied(np.zeros(var.type.shape))
+            for var, is_stacked in zip(_kept(self.function.outputs, used), stacked, strict=True)
+        ]
+        for row in count(n_rows):
+            picked = [x[row] if m else x for x, m in zip(blocks, self.mapped, strict=True)]
+            parts = _kept(self.function.lower(picked, used), used)
+            for result, part, is_stacked in zip(results, parts, stacked, strict=True):
+                arrays.assign(result[row] if is_stacked else result, part, not is_stacked)
+        return [arrays.snapshot(result) for result in results]
+
+
+@_vectorize_node.register(Function)
+def _vectorize_call(op: Function, node: Apply, *inputs: TensorVariable) -> list[Variable]:
+    mapped = [new.ndim > old.ndim for new, old in zip(inputs, node.inputs, strict=True)]
+    if not any(mapped):
+        return op(*inputs, return_list=True)
+    if op.primal is not None and len(op.primal.outputs) == 1 and not any(mapped[:-1]):
+        # Many cotangents of one call: a product with its Jacobian beats a call for each.
+        *point, cotangents = inputs
+        return [
+            pt.tensordot(cotangents, op.primal.jacobian(i)(*point), 1)
+            if x.ndim > 1
+            else pt.dot(cotangents, op.primal.jacobian(i)(*point))
+            for i, x in enumerate(point)
+        ]
+    return Map(op, mapped, [True] * len(op.outputs))(*inputs, return_list=True)

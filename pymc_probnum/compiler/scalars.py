@@ -1,0 +1,165 @@
+"""PyTensor's scalar operations on `Value`s. Integers and booleans are held as doubles."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+from pytensor import scalar as ps
+from pytensor.tensor.math import MulWithoutZeros
+
+from .assembly import (
+    FLAG,
+    REAL,
+    Unsupported,
+    Value,
+    active,
+    call,
+    compare,
+    emit,
+    flag,
+    instruction,
+    is_wide,
+    negate,
+    real,
+    select,
+    text,
+    type_name,
+    typed,
+)
+
+
+def intrinsic(name: str, *operands: Any) -> Value:
+    wide = any(map(is_wide, operands))
+    suffix = f"v{active().module.lanes}f64" if wide else "f64"
+    alike = [Value(text(real(x), wide), REAL, wide) for x in operands]
+    return call(REAL, f"llvm.{name}.{suffix}", *alike, pure=True, wide=wide)
+
+
+def _c_library(name: str, *operands: Any) -> Value:
+    if not any(map(is_wide, operands)):
+        return call(REAL, name, *map(real, operands), pure=True)
+    result = Value("poison", REAL, wide=True)
+    vector = type_name(REAL, True)
+    for lane in range(active().module.lanes):
+        entries = [
+            emit(REAL, f"extractelement {typed(real(x), True)}, i32 {lane}") for x in operands
+        ]
+        entry = typed(_c_library(name, *entries))
+        result = emit(REAL, f"insertelement {vector} {result.name}, {entry}, i32 {lane}", True)
+    return result
+
+
+absolute, floor, sqrt, exp = (partial(intrinsic, name) for name in ("fabs", "floor", "sqrt", "exp"))
+maximum, minimum = partial(intrinsic, "maximum"), partial(intrinsic, "minimum")
+_log1p = partial(_c_library, "log1p")
+
+
+def larger(a: Any, b: Any) -> Any:
+    """A faster `maximum`, which passes on a NaN only from `a`."""
+    return select(a < b, b, a)
+
+
+def smaller(a: Any, b: Any) -> Any:
+    return select(b < a, b, a)
+
+
+def fast_maximum(a: Any, b: Any) -> Value:
+    """The maximum of two numbers that are not NaN, in a form that LLVM vectorises."""
+    is_larger = instruction(FLAG, "fcmp nnan nsz ogt {t} {0}, {1}", real(a), real(b))
+    return emit(REAL, f"select nnan nsz {typed(is_larger)}, {typed(real(a))}, {typed(real(b))}")
+
+
+def is_finite(x: Any) -> Any:
+    return absolute(x) < math.inf
+
+
+def power(x: Any, exponent: Any) -> Any:
+    if isinstance(exponent, Value) or abs(exponent) > 16 or (2 * exponent) % 1:
+        return intrinsic("pow", x, exponent)
+    if exponent < 0:
+        return _divide(1.0, power(x, -exponent))
+    if exponent < 2:
+        return (x if exponent >= 1 else 1.0) * (sqrt(x) if exponent % 1 else 1.0)
+    return power(x * x, exponent // 2) * power(x, exponent % 2)
+
+
+def _divide(a: Any, b: Any) -> Any:
+    if isinstance(a, Value) or isinstance(b, Value):
+        return a / b
+    with np.errstate(all="ignore"):
+        return float(np.divide(a, b))
+
+
+def _floor_divide(a: Any, b: Any) -> Value:
+    # An exact division: a product with the reciprocal can fall just short of a whole number.
+    return floor(instruction(REAL, "fdiv {t} {0}, {1}", real(a), real(b)))
+
+
+_RULES: dict[type, Callable[..., Any]] = {
+    ps.Add: lambda *terms: reduce(operator.add, terms),
+    ps.Mul: lambda *factors: reduce(operator.mul, factors),
+    ps.Sub: operator.sub,
+    ps.Neg: operator.neg,
+    ps.TrueDiv: _divide,
+    ps.Reciprocal: partial(_divide, 1.0),
+    ps.IntDiv: _floor_divide,
+    ps.Mod: lambda a, b: a - b * _floor_divide(a, b),
+    ps.Pow: power,
+    ps.Sqr: lambda x: x * x,
+    ps.Identity: lambda x: x,
+    ps.Second: lambda _, x: x,
+    ps.Switch: select,
+    ps.Maximum: lambda *entries: reduce(maximum, entries),
+    ps.Minimum: lambda *entries: reduce(minimum, entries),
+    ps.Clip: lambda x, low, high: select(x < low, low, select(x > high, high, x)),
+    ps.Sign: lambda x: select(x > 0, 1.0, select(x < 0, -1.0, x)),
+    ps.IsNan: lambda x: compare("ne", x, x),
+    ps.IsInf: lambda x: compare("eq", absolute(x), math.inf),
+    ps.AND: lambda *flags: reduce(operator.and_, map(flag, flags)),
+    ps.OR: lambda *flags: reduce(operator.or_, map(flag, flags)),
+    ps.XOR: partial(compare, "ne"),
+    ps.Invert: negate,
+    ps.Sigmoid: lambda x: 1 / (1 + exp(-x)),
+    ps.Softplus: lambda x: larger(x, 0.0) + _log1p(exp(-absolute(x))),
+    ps.NEQ: partial(compare, "ne"),
+    MulWithoutZeros: lambda a, b: select(a, a, 1.0) * select(b, b, 1.0),
+}
+for _name in ("LT", "LE", "GT", "GE", "EQ"):
+    _RULES[getattr(ps, _name)] = partial(compare, _name.lower())
+for _name in (
+    "Sqrt",
+    "Exp",
+    "Exp2",
+    "Log",
+    "Log2",
+    "Log10",
+    "Sin",
+    "Cos",
+    "Floor",
+    "Ceil",
+    "Trunc",
+):
+    _RULES[getattr(ps, _name)] = partial(intrinsic, _name.lower())
+for _name in ("Tan", "Sinh", "Cosh", "Tanh", "Log1p", "Expm1", "Erf", "Erfc"):
+    _RULES[getattr(ps, _name)] = partial(_c_library, _name.lower())
+for _name in ("Sin", "Cos", "Tan", "Tan2", "Sinh", "Cosh", "Tanh"):
+    _RULES[getattr(ps, "Arc" + _name)] = partial(_c_library, "a" + _name.lower())
+_RULES[ps.Abs] = absolute
+_RULES[ps.RoundHalfToEven] = partial(intrinsic, "rint")
+_RULES[ps.RoundHalfAwayFromZero] = partial(intrinsic, "round")
+
+
+def scalar_rule(op: ps.ScalarOp, dtype: str) -> Callable[..., Any]:
+    """The function that computes `op`, whose result has the given dtype."""
+    kind = np.dtype(dtype).kind
+    if isinstance(op, ps.Cast) and kind != "c":
+        return {"b": flag, "f": real}.get(kind, partial(intrinsic, "trunc"))
+    is_bitwise = isinstance(op, ps.UnaryBitOp | ps.BinaryBitOp) and kind != "b"
+    if type(op) not in _RULES or is_bitwise or kind == "c":
+        raise Unsupported(str(op))
+    if isinstance(op, ps.Add) and kind == "b":
+        return _RULES[ps.OR]
+    return _RULES[type(op)]
