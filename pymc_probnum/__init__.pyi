@@ -7,3 +7,11 @@ from .noise import RandomSteps as RandomSteps
 from .estimators.quadrature import smolyak as smolyak
 from .estimators.problem import InverseProblem as InverseProblem
 from .fem.diffusion import Diffusion as Diffusion
+from .ode.methods import RK4 as RK4
+from .ode.methods import Euler as Euler
+from .ode.methods import Heun as Heun
+from .ode.methods import ImplicitEuler as ImplicitEuler
+from .ode.methods import ImplicitMidpoint as ImplicitMidpoint
+from .ode.methods import Rosenbrock as Rosenbrock
+from .ode.methods import Tsit5 as Tsit5
+from .ode.problem import ODE as ODE

@@ -1,6 +1,7 @@
 """What users pass, turned into arrays and tensors, or into an error that names the argument."""
 
 import datetime
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from pymc.distributions.distribution import support_point
 from pymc.pytensorf import rvs_in_graph, toposort_replace
 from pytensor.compile.mode import Mode
 from pytensor.graph import Constant, FunctionGraph, Variable, ancestors
+from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import explicit_graph_inputs
 from pytensor.tensor import TensorVariable
 from pytensor.xtensor.type import XTensorVariable
@@ -63,11 +65,27 @@ def is_fixed(tensor: Variable) -> bool:
     return all(var.owner is not None or isinstance(var, Constant) for var in ancestors([tensor]))
 
 
-def current_value(tensor: TensorVariable) -> np.ndarray | None:
-    """Evaluate `tensor` with today's data and each random variable at its support point.
+def _at_point(tensor: TensorVariable, point: Mapping[str, Any]) -> TensorVariable:
+    named = [var for var in ancestors([tensor]) if var.name is not None and var.name in point]
+    values = {var: pt.constant(np.asarray(point[var.name], var.dtype)) for var in named}
+    tensor = graph_replace(tensor, values, strict=False) if values else tensor
+    if missing := sorted(str(rv.name) for rv in rvs_in_graph(tensor) if rv.name):
+        raise ValueError(
+            f"`point` has no value for {', '.join(missing)}. Give each variable under its own "
+            "name, on its own scale (not a transformed one such as `sigma_log__`)."
+        )
+    return tensor
+
+
+def current_value(
+    tensor: TensorVariable, point: Mapping[str, Any] | None = None
+) -> np.ndarray | None:
+    """Evaluate `tensor` with today's data, at `point` or else at the prior's support point.
 
     Returns None for a tensor that depends on an input with no value.
     """
+    if point is not None:
+        tensor = _at_point(tensor, point)
     if isinstance(tensor, Constant):
         return np.asarray(tensor.data)
     graph = FunctionGraph(outputs=[tensor], clone=True)

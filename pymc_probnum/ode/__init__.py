@@ -1,0 +1,1 @@
+"""Ordinary differential equations as forward models."""

@@ -1,0 +1,199 @@
+"""The PyTensor Ops that solve an ODE and differentiate the solve."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import pytensor
+import pytensor.tensor as pt
+from pytensor.compile import optdb
+from pytensor.gradient import DisconnectedType, NullType, disconnected_type, grad_undefined
+from pytensor.graph import Apply, FunctionGraph, Variable
+from pytensor.graph.rewriting.basic import in2out, node_rewriter
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.utils import safe_signature
+
+from pymc_probnum.compiler.kernels import KernelOp, Layout
+from pymc_probnum.jax_backend import register_jax
+
+from .kernels import compile_kernels
+from .methods import Adaptive
+from .program import Program
+from .switches import without_gradient
+
+_DISCRETE = ("rows", "jumps", "component")
+
+
+class _ProgramOp(KernelOp):
+    """`wanted` names the inputs whose gradients are computed; `taped`, whether a tape is passed."""
+
+    __props__ = ("program", "wanted", "taped")
+    entry: str
+
+    def __init__(self, program: Program, wanted: tuple[str, ...] = (), taped: bool = False) -> None:
+        self.program, self.wanted, self.taped = program, wanted, taped
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__}({self.program.method})"
+
+    def make_node(self, *inputs: Any) -> Apply:
+        tensors = [pt.as_tensor(x).astype("float64") for x in inputs]
+        shapes = self.output_shapes([x.type.shape for x in tensors])
+        return Apply(self, tensors, [pt.tensor(dtype="float64", shape=shape) for shape in shapes])
+
+    def kernel(self, inputs: tuple[Layout, ...]) -> int:
+        own = inputs[: len(self.program.names)]
+        return compile_kernels(self.program, own, self.wanted, self.taped)[self.entry]
+
+    @property
+    def _tape(self) -> list[Layout]:
+        return [(self.program.tape_size,)] * self.taped
+
+
+class Integrate(_ProgramOp):
+    """From the program's inputs, to its rows and its report."""
+
+    entry = "solve"
+
+    def layouts(self, shapes: Sequence[Any]) -> tuple[list[Layout], list[Layout]]:
+        return self.program.input_layouts(shapes), [*self.program.output_layouts, *self._tape]
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        others = [False] * (len(node.outputs) - 1)
+        return [[name not in _DISCRETE, *others] for name in self.program.names]
+
+    def pullback(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
+        names, undefined = self.program.names, _undefined_gradients(self.program)
+        if isinstance(cotangents[0].type, DisconnectedType):
+            return [disconnected_type() for _ in inputs]
+        wanted = tuple(name for name in names if name not in (*_DISCRETE, *undefined))
+        found = Adjoint(self.program, wanted)(*inputs, cotangents[0], return_list=True)
+        gradients = dict(zip(wanted, found, strict=True))
+        for i, name in enumerate(names):
+            if name in undefined:
+                gradients[name] = grad_undefined(self, i, inputs[i], undefined[name])
+        return [gradients.get(name, disconnected_type()) for name in names]
+
+
+class Adjoint(_ProgramOp):
+    """From the program's inputs and the rows' cotangent, to the gradients that are wanted."""
+
+    entry = "gradient"
+
+    def layouts(self, shapes: Sequence[Any]) -> tuple[list[Layout], list[Layout]]:
+        inputs = self.program.input_layouts(shapes)
+        outputs = [inputs[self.program.names.index(name)] for name in self.wanted]
+        return [*inputs, self.program.output_layouts[0], *self._tape], outputs
+
+    def pullback(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
+        raise NotImplementedError(
+            "The second derivative of an ODE's solution is not implemented, nor is forward-mode "
+            "differentiation. For a Hessian, take finite differences of the gradient."
+        )
+
+
+@cache
+def _undefined_gradients(program: Program) -> dict[str, str]:
+    """The right-hand side's parameters whose gradient would be wrong, each with the reason."""
+    graph = program.field.unfreeze()
+    (t, y, *parameters), (output,) = graph.inputs, graph.outputs
+    gradients = (
+        pytensor.grad(
+            output.sum(), parameters, disconnected_inputs="ignore", null_gradients="return"
+        )
+        if parameters
+        else []
+    )
+    hidden = without_gradient(t, y, output, isinstance(program.method, Adaptive))
+    reasons = {}
+    for i, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True)):
+        if isinstance(gradient.type, NullType):
+            reasons[f"field{i}"] = gradient.type.why_null
+        elif parameter in hidden and not program.trusts_breakpoints:
+            reasons[f"field{i}"] = (
+                "It acts on the right-hand side only through a switch whose time is not known in "
+                "advance, so its gradient would be zero. Smooth the switch (pm.math.sigmoid), or "
+                "pass its time in `breakpoints`."
+            )
+    return reasons
+
+
+@node_rewriter([Adjoint])
+def _share_forward_pass(fgraph: FunctionGraph, node: Apply) -> dict[Variable, Variable] | None:
+    """Compute only the gradients that are used, from a tape that the solve leaves behind."""
+    if node.op.taped:
+        return None
+    program, (*inputs, cotangent) = node.op.program, node.inputs
+    used = {n: v for n, v in zip(node.op.wanted, node.outputs, strict=True) if fgraph.clients[v]}
+    solves = (
+        client
+        for client, _ in fgraph.clients[inputs[0]]
+        if isinstance(client.op, Integrate)
+        and (client.op.program, client.inputs) == (program, inputs)
+    )
+    solve = next(solves, None)
+    if solve is not None and solve.op.taped:
+        *outputs, tape = solve.outputs
+    else:
+        *outputs, tape = Integrate(program, tuple(used), taped=True)(*inputs)
+    gradients = Adjoint(program, tuple(used), taped=True)(
+        *inputs, cotangent, tape, return_list=True
+    )
+    replacements = dict(zip(used.values(), gradients, strict=True))
+    if solve is not None and not solve.op.taped:
+        pairs = zip(solve.outputs, outputs, strict=True)
+        replacements |= {old: new for old, new in pairs if fgraph.clients[old]}
+    return replacements
+
+
+@node_rewriter([Blockwise])
+def _drop_unused_gradients(fgraph: FunctionGraph, node: Apply) -> dict[Variable, Variable] | None:
+    if not isinstance(core := node.op.core_op, Adjoint):
+        return None
+    used = {n: v for n, v in zip(core.wanted, node.outputs, strict=True) if fgraph.clients[v]}
+    if len(used) == len(core.wanted):
+        return None
+    depth = node.op.batch_ndim(node)
+    ndims = [[var.ndim - depth for var in group] for group in (node.inputs, used.values())]
+    smaller = Blockwise(Adjoint(core.program, tuple(used)), signature=safe_signature(*ndims))
+    return dict(zip(used.values(), smaller(*node.inputs, return_list=True), strict=True))
+
+
+optdb.register(
+    "ode_gradients", in2out(_share_forward_pass, _drop_unused_gradients), "fast_run", position=48
+)
+
+
+@register_jax(_ProgramOp)
+def _jax_solve(op: _ProgramOp, node: Apply, **_: Any) -> Any:
+    import jax
+
+    from pymc_probnum.compiler import xla
+
+    program = op.program
+
+    def run(*inputs: Any) -> Any:
+        outputs = xla.call(op, *inputs)
+        return outputs if len(outputs) > 1 else outputs[0]
+
+    if isinstance(op, Adjoint) or op.taped:
+        return run
+
+    def forward(*primals: Any) -> Any:
+        moved = [name for name, x in zip(program.names, primals, strict=True) if x.perturbed]
+        for name in set(moved).intersection(undefined := _undefined_gradients(program)):
+            raise TypeError(f"A parameter of the ODE has no gradient. {undefined[name]}")
+        wanted = tuple(name for name in moved if name not in _DISCRETE)
+        inputs = [x.value for x in primals]
+        *outputs, tape = xla.call(Integrate(program, wanted, taped=True), *inputs)
+        # The keys of a dictionary are static, so `wanted` survives tracing.
+        return outputs, {wanted: (inputs, tape)}
+
+    def backward(saved: dict, cotangents: Any) -> tuple[Any, ...]:
+        ((wanted, (inputs, tape)),) = saved.items()
+        found = xla.call(Adjoint(program, wanted, taped=True), *inputs, cotangents[0], tape)
+        return tuple(map(dict(zip(wanted, found, strict=True)).get, program.names))
+
+    differentiable = jax.custom_vjp(run)
+    differentiable.defvjp(forward, backward, symbolic_zeros=True)
+    return lambda *inputs: differentiable(*(jax.numpy.asarray(x, "float64") for x in inputs))

@@ -1,0 +1,87 @@
+"""Sorts rows or jumps into the order in which the time loop meets them."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import pytensor.tensor as pt
+from pytensor.gradient import disconnected_type
+from pytensor.graph import Apply, Variable
+
+from pymc_probnum.compiler import arrays, jit
+from pymc_probnum.compiler import assembly as asm
+from pymc_probnum.compiler.arrays import Block
+from pymc_probnum.compiler.assembly import compare
+from pymc_probnum.compiler.kernels import KernelOp, Layout, export
+from pymc_probnum.jax_backend import register_jax
+
+_INPUTS: list[Layout] = [("n",), ("n",)]
+_OUTPUTS: list[Layout] = [("n", 3)]
+
+
+def _precedes(a: Sequence[Any], b: Sequence[Any]) -> Any:
+    """By member, then by time with NaN first, then by position."""
+    earlier = a[0] < b[0]
+    for x, y in ((a[2], b[2]), (a[1], b[1])):
+        x, y = (asm.select(compare("eq", key, key), key, -float("inf")) for key in (x, y))
+        earlier = (x < y) | (compare("eq", x, y) & earlier)
+    return earlier
+
+
+def _shell_sort(times: Block, members: Block, queue: Block) -> None:
+    n, gap = times.shape[0], asm.Variable(0)
+    for i in asm.count(n):
+        queue[i, 0], queue[i, 1], queue[i, 2] = i, members.at(i), times.at(i)
+    for i in asm.count(n, 1):
+        with asm.when(_precedes(arrays.unrolled(queue[i]), arrays.unrolled(queue[i - 1]))):
+            gap.value = n
+    with asm.loop() as leave_if:
+        leave_if(gap.value <= 1)
+        gap.value = step = asm.index(asm.select(gap.value < 5, 1.0, gap.value * 0.45))
+        for i in asm.count(n, step):
+            entry, place = arrays.unrolled(queue[i]), asm.Variable(i)
+            with asm.loop() as stop_if:
+                stop_if(place.value < step)
+                before = arrays.unrolled(queue[place.value - step])
+                stop_if(~_precedes(entry, before))
+                arrays.assign(queue[place.value], before)
+                place.value -= step
+            arrays.assign(queue[place.value], entry)
+
+
+@cache
+def _sorting_kernel() -> int:
+    module = asm.Module()
+    export(module, "sort", _INPUTS, _OUTPUTS, _shell_sort)
+    return jit.load(module)["sort"]
+
+
+class Queue(KernelOp):
+    """From times and members, to sorted rows of (position, member, time)."""
+
+    __props__ = ()
+
+    def make_node(self, times: Any, members: Any) -> Apply:
+        inputs = [pt.as_tensor(x).astype("float64") for x in (times, members)]
+        return Apply(self, inputs, [pt.tensor(dtype="float64", shape=(inputs[0].type.shape[0], 3))])
+
+    def layouts(self, shapes: Sequence[Any]) -> tuple[list[Layout], list[Layout]]:
+        return _INPUTS, _OUTPUTS
+
+    def kernel(self, inputs: tuple[Layout, ...]) -> int:
+        return _sorting_kernel()
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[False], [False]]
+
+    def pullback(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
+        return [disconnected_type(), disconnected_type()]
+
+
+@register_jax(Queue)
+def _jax_queue(op: Queue, **_: Any) -> Any:
+    import jax
+
+    from pymc_probnum.compiler import xla
+
+    return lambda *inputs: xla.call(op, *jax.lax.stop_gradient(inputs))[0]

@@ -1,0 +1,152 @@
+"""The graphs that the time loop calls: what a step does to the state, and how a row is read."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph import Variable, ancestors
+from pytensor.graph.fg import FrozenFunctionGraph
+from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.tensor import TensorVariable
+
+from pymc_probnum.compiler.functions import Function, like, placeholder, pull_back, shaped
+
+from .field import Field, ImplicitStage
+from .methods import Adaptive, FixedStep
+from .program import Program
+from .switches import next_switch
+
+
+class Scheme:
+    """The plain or randomised solve, whose state is the ODE's.
+
+    `advance`, `on_node` and `between` all take `t, h, cell, renew, zeta`, the parts of the state,
+    and the parameters; the two readings then take the row's inputs. `cell` is the length of the
+    grid's cell, and `renew` whether the step completes it. All return the new state first.
+    """
+
+    def __init__(self, program: Program, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        self.program = program
+        self.parameters = {name: placeholder(*shapes[name]) for name in program.parameters}
+        self.t, self.h, self.cell, self.renew = (placeholder() for _ in range(4))
+        self.zeta = placeholder(program.noise.size if program.noise else 1)
+        self.z = placeholder(program.n_states)
+        self.state = [self.z, *(placeholder(*part.shape) for part in self.initial_extras)]
+        self.row = [placeholder() for _ in program.row_inputs]
+        self.field = Field(*self.user_function(program.field, "field", self.t, self.z))
+        self.error: TensorVariable | None = None
+
+    @property
+    def initial_extras(self) -> list[np.ndarray]:
+        """The first value of each part of the state after `z`."""
+        return []
+
+    @property
+    def inputs(self) -> list[TensorVariable]:
+        step = [self.t, self.h, self.cell, self.renew, self.zeta]
+        return [*step, *self.state, *self.parameters.values()]
+
+    def own(self, prefix: str) -> list[TensorVariable]:
+        return [var for name, var in self.parameters.items() if name.startswith(prefix)]
+
+    def user_function(
+        self, graph: FrozenFunctionGraph, prefix: str, *arguments: Variable
+    ) -> tuple[Function, list[TensorVariable]]:
+        """A user's graph for today's shapes, made numerically stable, and its parameters."""
+        inputs = [like(var) for var in (*arguments, *self.own(prefix))]
+        (output,) = graph.bind(inputs)
+        stable = rewrite_graph(output, include=("canonicalize", "stabilize"))
+        return Function(inputs, [shaped(stable, output.type.shape)]), self.own(prefix)
+
+    def bounded(self, zeta: TensorVariable) -> TensorVariable:
+        limit = self.program.noise and self.program.noise.limit
+        return zeta / pt.sqrt(1 + (zeta / limit) ** 2) if limit else zeta
+
+    def stepped(self, zeta: TensorVariable) -> TensorVariable:
+        """`z` after a step, randomised by `zeta` if there is noise."""
+        method, noise = self.program.method, self.program.noise
+        if noise is None:
+            return method.advance(self.field, self.t, self.h, self.z)
+        assert isinstance(method, FixedStep)
+        known = [self.t, self.h, self.cell, self.z]
+        length = self._noise_term(0, *known, pt.zeros_like(self.z), zeta)[0]
+        result = method.advance(self.field, self.t, length, self.z)
+        self.error = method.local_error(self.field, self.t, length, self.z, result)
+        return result + self._noise_term(1, *known, self.error, zeta)
+
+    def _noise_term(self, position: int, *arguments: TensorVariable) -> TensorVariable:
+        """Calls the noise's graph with only what it reads, so that the rest is never computed."""
+        assert self.program.noise is not None
+        graph, given = self.program.noise.graph, [*arguments, *self.own("noise")]
+        inner = [like(var) for var in (*graph.inputs[: len(arguments)], *self.own("noise"))]
+        output = shaped(graph.bind(inner)[position], graph.outputs[position].type.shape)
+        read = set(ancestors([output]))
+        pairs = [(var, value) for var, value in zip(inner, given, strict=True) if var in read]
+        return Function([var for var, _ in pairs], [output])(*(value for _, value in pairs))
+
+    def advanced(self) -> list[TensorVariable]:
+        return [self.stepped(self.bounded(self.zeta))]
+
+    def read(self, between: bool) -> list[TensorVariable]:
+        """The state after reading a row, then the row."""
+        return [self.z, self.stepped(self.bounded(self.zeta)) if between else self.z]
+
+    @cached_property
+    def advance(self) -> Function:
+        """After the state come its error if the method adapts, or else the values in `roots`."""
+        if isinstance(method := self.program.method, Adaptive):
+            return Function(self.inputs, method.attempt(self.field, self.t, self.h, self.z))
+        state = self._typed(self.advanced(), self.state)
+        roots = [v for v in ancestors(state) if v.owner and isinstance(v.owner.op, ImplicitStage)]
+        return Function(self.inputs, [*state, *roots])
+
+    @property
+    def roots(self) -> list[Variable]:
+        """Newton's results, which are kept so that the gradient need not find them again."""
+        is_fixed = isinstance(self.program.method, FixedStep)
+        return self.advance.outputs[len(self.state) :] if is_fixed else []
+
+    @cached_property
+    def retreat(self) -> Function:
+        """The pullback of `advance`: from its inputs, its roots and the state's cotangent."""
+        cotangents = [like(part) for part in self.state]
+        results = [part.copy() for part in self.advance.outputs[: len(self.state)]]
+        gradients = pull_back(dict(zip(results, cotangents, strict=True)), self.inputs)
+        return Function([*self.inputs, *self.roots, *cotangents], gradients)
+
+    @cached_property
+    def on_node(self) -> Function:
+        return self._reading(between=False)
+
+    @cached_property
+    def between(self) -> Function:
+        return self._reading(between=True)
+
+    def _reading(self, between: bool) -> Function:
+        row = self.z if self.program.observe is None else self.t
+        outputs = self._typed(self.read(between), [*self.state, row])
+        return Function([*self.inputs, *self.row], outputs)
+
+    @staticmethod
+    def _typed(values: Sequence[Any], models: Sequence[Variable]) -> list[TensorVariable]:
+        return [shaped(value, var.type.shape) for value, var in zip(values, models, strict=True)]
+
+    @cached_property
+    def locate(self) -> Function | None:
+        """From a cell's index, its midpoint's time since t0 and the parameters, to its knots."""
+        if self.program.noise is None or self.program.noise.process is None:
+            return None
+        cell, elapsed = placeholder(), placeholder()
+        found = self.program.noise.process.locate(cell, elapsed / self.parameters["span"])
+        return Function([cell, elapsed, *self.parameters.values()], [shaped(x, ()) for x in found])
+
+    @cached_property
+    def next_switch(self) -> Function | None:
+        """From `t` and the parameters, to the next time at which the right-hand side switches."""
+        (output,) = self.program.field.bind([self.t, self.z, *self.own("field")])
+        switch = next_switch(self.t, self.z, output, isinstance(self.program.method, Adaptive))
+        if switch is None:
+            return None
+        return Function([self.t, *self.parameters.values()], [shaped(switch, ())])

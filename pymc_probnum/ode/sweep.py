@@ -1,0 +1,337 @@
+"""Writes the time loop, forwards: the one loop behind every method, noise and batch."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pymc_probnum.compiler import arrays
+from pymc_probnum.compiler import assembly as asm
+from pymc_probnum.compiler.arrays import Array, Block, elementwise, fold, free_sum
+from pymc_probnum.compiler.assembly import INDEX, REAL, Value, compare, select, when
+from pymc_probnum.compiler.functions import Function
+from pymc_probnum.compiler.scalars import absolute, fast_maximum, is_finite, larger, power, smaller
+
+from .course import Course, flat
+from .methods import MAX_STEPS, Adaptive
+from .program import Status
+from .scheme import Scheme
+from .tape import Event, Struct, record_layout
+
+_COUNTERS = ("member", "started", "row", "jump", "cell", "steps", "status", "forced")
+_TIMES = ("t", "row_time", "jump_time", "switch_time", "h", "longest", "peak")
+_SIZES = ("n_members", "n_rows", "n_jumps", "capacity")
+_DEFAULT_ATOL = 1e-6  # times rtol, times the largest size that any state has had
+
+
+def layouts(scheme: Scheme) -> tuple[Struct, Struct]:
+    """The layout of the cursor, from which a sweep can be resumed, and that of a record."""
+    state = [part.type.shape for part in scheme.state]
+    scalars = dict.fromkeys((*_SIZES, *_COUNTERS), INDEX) | dict.fromkeys(_TIMES, REAL)
+    return Struct(scalars, state), record_layout(state + [r.type.shape for r in scheme.roots])
+
+
+def rewind(scheme: Scheme, cursor: Value, inputs: Mapping[str, Block], capacity: Any) -> None:
+    """Set a cursor to the beginning."""
+    layouts(scheme)[0].put(
+        cursor,
+        n_members=inputs["y0"].shape[0] if scheme.program.is_batch else 1,
+        n_rows=inputs["rows"].shape[0],
+        n_jumps=inputs["jumps"].shape[0] if "jumps" in inputs else 0,
+        capacity=capacity,
+        **dict.fromkeys((*_COUNTERS, *_TIMES), 0),
+    )
+
+
+def _all_finite(array: Array) -> Any:
+    return is_finite(fold(free_sum, 0.0, array))
+
+
+class Sweep:
+    """Runs from `cursor` until the end, or until `tape` is full; returns the records written."""
+
+    def __init__(
+        self,
+        scheme: Scheme,
+        inputs: Mapping[str, Block],
+        outputs: Sequence[Block],
+        cursor: Value,
+        tape: Value | None,
+    ) -> None:
+        self.scheme, self.inputs, self.cursor, self.tape = scheme, inputs, cursor, tape
+        self.values, self.report = outputs
+        self.method = scheme.program.method
+        self.layout, self.record = layouts(scheme)
+        self.sizes = {name: self.layout.get(cursor, name) for name in _SIZES}
+        self.at = {name: asm.Variable(self.layout.get(cursor, name)) for name in _COUNTERS + _TIMES}
+        self.state = [arrays.copied(part) for part in self.layout.arrays(cursor)]
+        self.written = asm.Variable(0)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.at[name].value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.at[name].value = value
+
+    def write(self) -> None:
+        with asm.loop() as leave_if:
+            leave_if(self["member"] >= self.sizes["n_members"])
+            self._pause_if_full()
+            self.course = Course(self.scheme, self.inputs, self["member"])
+            with when(compare("eq", self["started"], 0)):
+                self._start()
+            with asm.loop() as finish_if:
+                finish_if(compare("ne", self["status"], 0) | (self["row_time"] >= math.inf))
+                self._pause_if_full()
+                self._next_event()
+            self._finish_member()
+        self._save()
+
+    def _pause_if_full(self) -> None:
+        if self.tape is not None:
+            with when(self.written.value + 3 > self.sizes["capacity"]):
+                self._save()
+                asm.finish(self.written.value)
+
+    def _save(self) -> None:
+        if self.tape is not None:
+            self.layout.put(self.cursor, self.state, **{name: self[name] for name in self.at})
+
+    def _log(self, event: Any, index: Any, h: Any = 0.0, roots: Sequence[Array] = ()) -> None:
+        if self.tape is not None:
+            pointer = asm.offset(self.tape, self.written.value * self.record.size)
+            where = {name: self[name] for name in ("member", "cell", "t")}
+            self.record.put(pointer, [*self.state, *roots], event=event, index=index, h=h, **where)
+            self.written.value += 1
+
+    def _fail_unless(self, is_fine: Any, status: Status) -> None:
+        with when(asm.negate(asm.in_any_lane(is_fine))):
+            self["status"] = select(compare("eq", self["status"], 0), int(status), self["status"])
+
+    # A member's beginning and end.
+
+    def _start(self) -> None:
+        course = self.course
+        for name in ("cell", "steps", "status", "forced"):
+            self[name] = 0
+        self["started"], self["t"] = 1, course.t0
+        self._set_state([flat(course.inputs["y0"]), *self.scheme.initial_extras])
+        self._log(Event.START, 0)
+        self._fail_unless(is_finite(course.t0), Status.BAD_TIME)
+        self._fail_unless(_all_finite(self.state[0]), Status.NOT_FINITE)
+        self._skip_earlier_members("row")
+        self._find_row()
+        if "jumps" in self.inputs:
+            self._skip_earlier_members("jump")
+            self._skip_early_breakpoints()
+        self["switch_time"] = -math.inf
+        self._find_switch()
+        if course.grid is not None:
+            self._fail_unless(
+                course.t0 >= course.grid[0] - course.slack(course.t0), Status.BAD_TIME
+            )
+            with asm.loop() as leave_if:
+                is_last = self["cell"] >= len(course.grid) - 1
+                leave_if(is_last | (course.node(self["cell"] + 1) > course.t0))
+                self["cell"] += 1
+        if isinstance(self.method, Adaptive):
+            self._choose_first_step()
+
+    def _finish_member(self) -> None:
+        with when(compare("ne", self["status"], 0)):
+            self._log(Event.FAIL, self["row"])
+        report = self.report[self["member"]] if self.scheme.program.is_batch else self.report
+        for column, name in enumerate(("status", "t", "steps")):
+            report[column] = self[name]
+        self["member"] += 1
+        self["started"] = 0
+
+    # The queues of rows and jumps, each sorted by member and then by time.
+
+    def _peek(self, queue: str, place: Any, column: int, otherwise: float) -> Any:
+        value = asm.Variable(otherwise)
+        with when(place < self.sizes[f"n_{queue}s"]):
+            value.value = self.inputs[f"{queue}s"].at(place, column)
+        return value.value
+
+    def _time_at(self, queue: str, place: Any) -> Any:
+        """Infinity marks the end of this member's entries."""
+        is_own = compare("eq", self._peek(queue, place, 1, math.inf), self["member"])
+        return select(is_own, self._peek(queue, place, 2, math.inf), math.inf)
+
+    def _skip_earlier_members(self, queue: str) -> None:
+        with asm.loop() as leave_if:
+            leave_if(self._peek(queue, self[queue], 1, math.inf) >= self["member"])
+            self[queue] += 1
+
+    def _is_reachable(self, time: Any) -> Any:
+        return time >= self.course.t0 - self.course.slack(self.course.t0)
+
+    def _find_row(self) -> None:
+        self["row_time"] = time = self._time_at("row", self["row"])
+        in_range = self._is_reachable(time) & (time <= self.course.last_time)
+        self._fail_unless(in_range | (time >= math.inf), Status.BAD_TIME)
+
+    def _increment(self) -> Block:
+        return self.inputs["increments"][asm.index(self.inputs["jumps"].at(self["jump"], 0))]
+
+    def _skip_early_breakpoints(self) -> None:
+        with asm.loop() as leave_if:
+            self["jump_time"] = time = self._time_at("jump", self["jump"])
+            leave_if(self._is_reachable(time))
+            size = fold(free_sum, 0.0, elementwise(absolute, self._increment()))
+            self._fail_unless(compare("eq", size, 0) & compare("eq", time, time), Status.BAD_TIME)
+            self["jump"] += 1
+
+    def _find_switch(self) -> None:
+        if (next_switch := self.scheme.next_switch) is not None:
+            t = self["t"]
+            with when(self["switch_time"] <= t + self.course.slack(t)):
+                found = arrays.scalar(next_switch.evaluate(*self.course.switch_arguments(t)))
+                self["switch_time"] = select(found > t, found, math.inf)
+
+    # One event.
+
+    def _next_event(self) -> None:
+        course, t, time = self.course, self["t"], self["row_time"]
+        is_adaptive = isinstance(self.method, Adaptive)
+        end, event = (
+            larger(time, t) if is_adaptive else course.node(self["cell"] + 1),
+            Event.TO_NODE,
+        )
+        stops = {
+            "switch_time": (Event.TO_SWITCH, self.scheme.next_switch is not None),
+            "jump_time": (Event.TO_JUMP, "jumps" in self.inputs),
+        }
+        for name, (stop, exists) in stops.items():
+            if exists:  # in a tie the stop goes first, so a row holds the state after a jump
+                is_first = self[name] <= end + course.slack(end)
+                end, event = select(is_first, self[name], end), select(is_first, stop, event)
+        if is_adaptive:
+            is_due = (time <= t + course.slack(t)) & compare("eq", event, Event.TO_NODE)
+        else:
+            is_due = time < end - course.slack(end)
+        with when(is_due):
+            self._read(time - t)
+        with when(~is_due):
+            (self._attempt if is_adaptive else self._step)(larger(end, t), event)
+
+    def _read(self, elapsed: Any) -> None:
+        is_between = elapsed > 2 * self.course.slack(self["row_time"])
+        if self.scheme.program.between:
+            with when(is_between):
+                self._read_with(self.scheme.between, elapsed)
+        with when(~is_between if self.scheme.program.between else True):
+            self._read_with(self.scheme.on_node, 0.0)
+
+    def _read_with(self, reading: Function, h: Any) -> None:
+        position = asm.index(self.inputs["rows"].at(self["row"], 0))
+        arguments = self.course.arguments(self["t"], h, self["cell"], False, self.state)
+        results = reading.inline([*arguments, *self.course.row_inputs(position)])
+        *state, value = map(arrays.snapshot, results)
+        is_fine = _all_finite(value)
+        self._fail_unless(is_fine, Status.NOT_FINITE)
+        with when(asm.in_any_lane(is_fine)):
+            row = flat(self.values[position]) if value.shape else self.values[position]
+            arrays.assign(row, elementwise(lambda x: select(is_fine, x, math.nan), value))
+            self._log(Event.READ, self["row"], h)
+            self._set_state(state)
+            self["row"] += 1
+            self._find_row()
+
+    def _advanced(self, h: Any, event: Any) -> list[Array]:
+        renew = compare("eq", event, Event.TO_NODE)
+        arguments = self.course.arguments(self["t"], h, self["cell"], renew, self.state)
+        return [arrays.snapshot(part) for part in self.scheme.advance.inline(arguments)]
+
+    def _set_state(self, parts: Sequence[Array]) -> None:
+        for block, part in zip(self.state, parts, strict=True):
+            if part is not block:
+                arrays.assign(block, part)
+
+    def _accept(
+        self, h: Any, end: Any, event: Any, state: Sequence[Array], roots: Sequence[Array]
+    ) -> None:
+        self._log(event, self["jump"], h, roots)
+        self._set_state(state)
+        self["t"] = end
+        if "jumps" in self.inputs:
+            with when(compare("eq", event, Event.TO_JUMP)):
+                arrays.assign(self.state[0], self._increment(), accumulate=True)
+                self["jump"] += 1
+                self["jump_time"] = self._time_at("jump", self["jump"])
+        self._find_switch()
+        self._fail_unless(_all_finite(self.state[0]), Status.NOT_FINITE)
+
+    def _step(self, end: Any, event: Any) -> None:
+        course = self.course
+        h = end - self["t"] if course.has_stops or course.step is None else course.step
+        results = self._advanced(h, event)
+        self._accept(h, end, event, results[: len(self.state)], results[len(self.state) :])
+        self["cell"] += asm.index(compare("eq", event, Event.TO_NODE))
+        self["steps"] += 1
+        if course.has_stops:
+            self._fail_unless(self["steps"] <= MAX_STEPS, Status.TOO_MANY_STEPS)
+
+    # Step-size control.
+
+    def _choose_first_step(self) -> None:
+        place, last = asm.Variable(self["row"]), asm.Variable(self.course.t0)
+        with asm.loop() as leave_if:
+            time = self._time_at("row", place.value)
+            leave_if(~(time < math.inf))
+            last.value = time
+            place.value += 1
+        # A solution at rest shows no error, but its sensitivities still need resolving.
+        self["longest"] = longest = (last.value - self.course.t0) / 16
+        self["h"], self["peak"] = longest / 16, 0.0
+
+    def _squared_error(self, result: Array, error: Array) -> Any:
+        """The mean square of the error, in units of the tolerance."""
+        assert isinstance(self.method, Adaptive)
+        rtol, atol = np.asarray(self.method.rtol), self.method.atol
+        if atol is None:
+            size = fold(fast_maximum, 0.0, elementwise(absolute, self.state[0]))
+            self["peak"] = peak = larger(self["peak"], size)
+            scale = arrays.settled(_DEFAULT_ATOL * select(peak > 0, peak, 1.0))
+            floor = elementwise(lambda a, b: a * b, rtol, scale)
+        else:
+            floor = np.asarray(atol)
+
+        def squared(e: Any, before: Any, after: Any, relative: Any, least: Any) -> Any:
+            return power(e / (least + relative * larger(absolute(after), absolute(before))), 2)
+
+        terms = elementwise(squared, error, self.state[0], result, rtol, floor)
+        return fold(free_sum, 0.0, terms) / error.shape[0]
+
+    def _attempt(self, end: Any, event: Any) -> None:
+        assert isinstance(self.method, Adaptive)
+        t, proposed = self["t"], self["h"]
+        arrives = end - t <= 1.05 * proposed
+        h = select(arrives, end - t, proposed)
+        event = select(arrives, event, Event.TO_NODE)
+        result, error = self._advanced(h, event)
+        squared = self._squared_error(result, error)
+
+        # The smallest step may cross a discontinuity of unknown place, but not twice running.
+        smallest = 4 * self.course.slack(t) + 1e-300
+        is_smallest = h <= 1.05 * smallest
+        is_forced = is_smallest & is_finite(squared) & compare("eq", self["forced"], 0)
+        is_accepted = (squared <= 1) | is_forced
+        growth = 0.9 * power(squared + 1e-30, -0.5 / self.method.order)
+        following = h * select(growth > 0.1, smaller(growth, 10.0), 0.1)
+        following = select(
+            arrives & is_accepted & (growth >= 1), larger(following, proposed), following
+        )
+        self["h"] = larger(smaller(following, self["longest"]), smallest)
+
+        with when(is_accepted):
+            self["forced"] = ~(squared <= 1)
+            self._accept(h, select(arrives, end, t + h), event, [result], [])
+        with when(~is_accepted & is_smallest):
+            self._fail_unless(is_finite(squared), Status.NOT_FINITE)
+            self._fail_unless(False, Status.STEP_UNDERFLOW)
+        is_free = arrives & is_accepted & compare("ne", event, Event.TO_SWITCH)
+        self["steps"] += asm.index(~is_free)
+        self._fail_unless(self["steps"] <= self.method.max_steps, Status.TOO_MANY_STEPS)
