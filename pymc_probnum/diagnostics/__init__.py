@@ -1,0 +1,1 @@
+"""Checks of a fit, and studies of a solver or an error model."""
