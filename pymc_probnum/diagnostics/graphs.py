@@ -141,7 +141,8 @@ def at_draws(
             f"The posterior has no draws of {', '.join(missing)}. Pass the model that was "
             "sampled, and leave no free variable out of `var_names`."
         )
-    function = pm.compile(list(inputs.values()), graphs, random_seed=random_seed, mode=mode)
+    seed = int(np.random.default_rng(random_seed).integers(2**31))
+    function = pm.compile(list(inputs.values()), graphs, random_seed=seed, mode=mode)
     columns = [
         posterior[name].transpose("chain", "draw", ...).to_numpy().astype(var.dtype)
         for name, var in inputs.items()
