@@ -32,3 +32,4 @@ from .diagnostics.distances import kl_divergence as kl_divergence
 from .diagnostics.check import check_solver as check_solver
 from .diagnostics.compare import compare_posteriors as compare_posteriors
 from .diagnostics.report import SolverCheck as SolverCheck
+from .start import find_start as find_start

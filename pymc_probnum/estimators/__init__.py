@@ -1,0 +1,1 @@
+"""Sparse-grid quadrature, posterior expectations and binned MLMC: NumPy in, NumPy out."""

@@ -1,0 +1,198 @@
+"""A Bayesian inverse problem with Gaussian noise."""
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Executor
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .adaptive import Tolerance, checked_decay
+from .goals import with_evidence
+from .measurements import Measurements, Noise, as_floats, fits
+from .posterior import posterior_mean
+from .priors import Priors
+from .quadrature import MAX_EVALUATIONS
+from .results import PosteriorMean, shaped, warn_if_missed
+from .solves import Budget, Function, Solves
+from .surrogate import Surrogate, fit_surrogate
+
+if TYPE_CHECKING:
+    import pymc as pm
+
+
+class InverseProblem:
+    """data = forward(x) + Gaussian noise, for parameters x with independent priors.
+
+    The problem remembers every solve. Calling a method again, after an interrupt or a failure,
+    with a tighter tolerance or with other data, pays only for points that are new.
+
+    Args:
+        forward: Maps points of shape `(n, dim)` to predictions of shape `(n, ...)`.
+        priors: One frozen continuous `scipy.stats` distribution for each parameter.
+        sigma: The noise's standard deviation: one number, or one for each entry of a measurement.
+        cov: Instead of `sigma`, the covariance matrix of a flattened measurement.
+        qoi: The quantity of interest, shaped like `forward`; `forward` itself by default.
+        decay: The relative influence of each parameter, as in `smolyak`.
+        data: The default data for `posterior_mean`.
+    """
+
+    def __init__(
+        self,
+        forward: Function,
+        priors: Iterable[Any],
+        *,
+        sigma: ArrayLike | None = None,
+        cov: ArrayLike | None = None,
+        qoi: Function | None = None,
+        decay: ArrayLike | str | None = None,
+        data: ArrayLike | None = None,
+    ) -> None:
+        self.noise, self.data = Noise(sigma, cov), data
+        functions = {"forward": forward} | ({} if qoi in (None, forward) else {"qoi": qoi})
+        self.solves = Solves(functions, Priors(priors))  # type: ignore[arg-type]
+        self.decay = checked_decay(decay, self.solves.priors.dim)
+        self.parameter_names = [f"x[{j}]" for j in range(self.solves.priors.dim)]
+
+    @property
+    def forward(self) -> Function:
+        return self.solves.functions["forward"]
+
+    @property
+    def qoi(self) -> Function:
+        return self.solves.functions.get("qoi", self.forward)
+
+    @property
+    def priors(self) -> list[Any]:
+        return [marginal.prior for marginal in self.solves.priors.marginals]
+
+    @classmethod
+    def from_model(
+        cls,
+        model: "pm.Model | None" = None,
+        *,
+        qoi: Any | Sequence[Any] = None,
+        decay: ArrayLike | str | None = None,
+    ) -> "InverseProblem":
+        """Take the priors, the forward map, the noise and the data from a PyMC model.
+
+        The free variables need continuous priors with fixed parameters, and the observed ones must
+        be `Normal` or `MvNormal` with fixed noise. `pm.Data` is read once, now.
+
+        Args:
+            model: The model; the one in context by default.
+            qoi: A variable of the model, its name or any expression of the free variables. A list
+                of them is flattened and joined. The default is the observations' mean.
+            decay: As in `smolyak`, in the order of `parameter_names`.
+        """
+        from .pymc_model import translate
+
+        names, arguments = translate(model, qoi)
+        problem = cls(**arguments, decay=decay)
+        problem.parameter_names = names
+        return problem
+
+    def posterior_mean(
+        self,
+        data: ArrayLike | None = None,
+        *,
+        atol: float | None = None,
+        rtol: float | None = None,
+        max_evaluations: int = MAX_EVALUATIONS,
+        executor: Executor | None = None,
+        progressbar: bool = False,
+    ) -> PosteriorMean:
+        """The posterior mean of the quantity of interest given one measurement, and the evidence.
+
+        Args:
+            data: Shaped like the prediction for one point. NaN marks a missing entry.
+            atol: Absolute tolerance, as in `smolyak`.
+            rtol: Relative tolerance, as in `smolyak`. The log evidence is held to 100 times it.
+            max_evaluations: The most points to use, remembered ones included.
+            executor: Any `concurrent.futures` executor, to solve in parallel.
+            progressbar: Show the solves as they are made.
+        """
+        if data is None and self.data is None:
+            raise TypeError("posterior_mean needs data, as this problem was given none.")
+        values = as_floats(self.data if data is None else data, "data")
+        tolerance, budget = Tolerance.of(atol, rtol), Budget(self.solves, max_evaluations, executor)
+        shape = budget.shapes()[0]
+        if not fits(values.shape, shape):
+            raise ValueError(
+                f"data has shape {values.shape}, but forward gives shape {shape} for a point. "
+                "For repeated measurements use joint_posterior_mean or binned_mlmc."
+            )
+        measurements = Measurements(values[None], None, self.noise, shape)
+        return self._solve(measurements, tolerance, budget, progressbar)
+
+    def joint_posterior_mean(
+        self,
+        measurements: ArrayLike,
+        *,
+        observe: ArrayLike | None = None,
+        atol: float | None = None,
+        rtol: float | None = None,
+        max_evaluations: int = MAX_EVALUATIONS,
+        executor: Executor | None = None,
+        progressbar: bool = False,
+    ) -> PosteriorMean:
+        """The posterior mean given all measurements at once, each with its own noise.
+
+        This is the estimate that tends to the truth as measurements are added. `binned_mlmc`
+        instead averages the posterior means given one measurement each, which does not.
+        `measurements` and `observe` are as there, and the other arguments as in `posterior_mean`.
+        """
+        tolerance, budget = Tolerance.of(atol, rtol), Budget(self.solves, max_evaluations, executor)
+        rows = Measurements(measurements, observe, self.noise, budget.shapes()[0])
+        return self._solve(rows, tolerance, budget, progressbar)
+
+    def surrogate(
+        self,
+        *,
+        atol: float | None = None,
+        max_evaluations: int = MAX_EVALUATIONS,
+        executor: Executor | None = None,
+        progressbar: bool = False,
+    ) -> Surrogate:
+        """A polynomial stand-in for the forward map, for NumPy arrays and PyTensor tensors.
+
+        Args:
+            atol: The root mean square error allowed in each output, under the prior. The default
+                is a hundredth of the noise's standard deviation.
+            max_evaluations: The most points to use, remembered ones included.
+            executor: Any `concurrent.futures` executor, to solve in parallel.
+            progressbar: Show the solves as they are made.
+        """
+        if atol is not None and not 0 < atol < np.inf:
+            raise ValueError(f"atol must be positive and finite, got {atol}.")
+        budget = Budget(self.solves, max_evaluations, executor)
+        shape = budget.shapes()[0]
+        tolerance = self.noise.deviations(shape) / 100 if atol is None else atol
+        with budget.progress(progressbar):
+            result = fit_surrogate(budget, self.decay, tolerance)
+        warn_if_missed(result)
+        return result
+
+    def __repr__(self) -> str:
+        dim, count = self.solves.priors.dim, self.solves.count
+        return f"InverseProblem({dim} parameter{'s' * (dim > 1)}, {count:,} solves remembered)"
+
+    def _solve(
+        self, measurements: Measurements, tolerance: Tolerance, budget: Budget, progressbar: bool
+    ) -> PosteriorMean:
+        likelihood = measurements.joint(np.arange(len(measurements)))
+        split = self.solves.splitter(likelihood.residuals)
+        with budget.progress(progressbar):
+            outcome, method = posterior_mean(budget, split, with_evidence(tolerance), self.decay)
+        result = PosteriorMean(
+            value=shaped(outcome.value[1:], self.solves.shapes[-1]),
+            error=shaped(outcome.error[1:], self.solves.shapes[-1]),
+            evaluations=budget.evaluations,
+            converged=not outcome.problem,
+            message=outcome.problem,
+            log_evidence=float(outcome.value[0] + likelihood.constant),
+            log_evidence_error=float(outcome.error[0]),
+            method=method,
+        )
+        warn_if_missed(result, stacklevel=4)
+        return result

@@ -1,0 +1,203 @@
+"""Calls to the user's function: batched, checked, counted and remembered."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, as_completed, wait
+from contextlib import contextmanager
+from hashlib import sha1
+from typing import Any
+
+import numpy as np
+
+from .priors import Priors
+
+Function = Callable[[np.ndarray], Any]
+Outputs = list[np.ndarray]
+SECONDS_PER_BATCH = 1.0
+TASKS_PER_ROUND = 256
+
+
+class NotFiniteError(ValueError):
+    """A function returned NaN or infinity at the parameters `node`."""
+
+    node: np.ndarray
+
+
+class Solves:
+    """Every value of some named functions found so far.
+
+    Runs are deterministic and ask this store for their values. Running again therefore costs
+    nothing up to where the last run stopped, whatever stopped it.
+    """
+
+    def __init__(self, functions: dict[str, Function], priors: Priors) -> None:
+        for name, function in functions.items():
+            if not callable(function):
+                raise TypeError(f"{name} must be a function, got a {type(function).__name__}.")
+        self.functions, self.priors = functions, priors
+        self.shapes: list[tuple[int, ...]] = []
+        self.count = 0
+        self._row_of: dict[bytes, int] = {}
+        self._values = np.empty((0, 0))
+        self._batch = 3
+
+    def get(self, t: np.ndarray, executor: Executor | None, tick: Callable[[], None]) -> np.ndarray:
+        """The functions' flattened values, side by side, at reference coordinates `t`."""
+        keys = [sha1(row, usedforsecurity=False).digest() for row in np.ascontiguousarray(t)]
+        missing = {key: i for i, key in enumerate(keys) if key not in self._row_of}
+        if missing:
+            x, names = self.priors.parameters(t[list(missing.values())]), list(missing)
+
+            def keep(part: slice, outputs: Outputs) -> None:
+                self._keep(names[part], x[part], outputs)
+                tick()
+
+            if executor is None:
+                self._in_turn(x, keep)
+            else:
+                self._in_parallel(x, keep, executor)
+        return self._values[[self._row_of[key] for key in keys]]
+
+    @property
+    def width(self) -> int:
+        return self._values.shape[1]
+
+    def unpack(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The first function's columns and the last one's, which are the same if it is alone."""
+        first, last = (math.prod(self.shapes[i]) for i in (0, -1))
+        return values[:, :first], values[:, -last:]
+
+    def splitter(
+        self, residuals: Function
+    ) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
+        """Maps values to the residuals of the first function's columns, and the last one's."""
+        return lambda values: (residuals(self.unpack(values)[0]), self.unpack(values)[1])
+
+    def _in_turn(self, x: np.ndarray, keep: Callable[[slice, Outputs], None]) -> None:
+        done = 0
+        while done < len(x):
+            part, start = slice(done, min(done + self._batch, len(x))), time.perf_counter()
+            outputs = _call(self.functions, x[part])
+            # An interrupt loses the batch in progress, so slow functions get small ones.
+            rate = (part.stop - done) / (time.perf_counter() - start + 1e-9)
+            self._batch = int(min(max(rate * SECONDS_PER_BATCH, 1), 4096))
+            keep(part, outputs)
+            done = part.stop
+
+    def _in_parallel(
+        self, x: np.ndarray, keep: Callable[[slice, Outputs], None], executor: Executor
+    ) -> None:
+        step = -(-len(x) // TASKS_PER_ROUND)
+        parts = [slice(i, i + step) for i in range(0, len(x), step)]
+        pending = {executor.submit(_call, self.functions, x[part]): part for part in parts}
+        try:
+            for future in as_completed(list(pending)):
+                keep(pending.pop(future), future.result())
+        except BaseException as error:
+            running = [future for future in pending if not future.cancel()]
+            if isinstance(error, Exception):
+                wait(running)
+            for future in running:
+                if future.done() and future.exception() is None:
+                    try:
+                        keep(pending[future], future.result())
+                    except ValueError:
+                        continue  # the first failure is the one to report
+            raise
+
+    def _keep(self, keys: list[bytes], x: np.ndarray, outputs: Outputs) -> None:
+        self.count += len(x)
+        shapes = [output.shape[1:] for output in outputs]
+        if self.shapes and shapes != self.shapes:
+            raise ValueError(
+                f"{' or '.join(self.functions)} changed its shape for one point from "
+                f"{self.shapes} to {shapes}. It must map (n, dim) to (n, ...) for every n."
+            )
+        self.shapes = shapes
+        values = np.concatenate([output.reshape(len(x), -1) for output in outputs], axis=1)
+        if np.isfinite(values).all():
+            self._store(keys, values)
+            return
+        good = np.isfinite(values).all(axis=1)
+        self._store([key for key, ok in zip(keys, good, strict=True) if ok], values[good])
+        bad = int(good.argmin())
+        named = zip(self.functions, outputs, strict=True)
+        name, output = next((n, o[bad]) for n, o in named if not np.isfinite(o[bad]).all())
+        error = NotFiniteError(
+            f"{name} returned {output} at the node {x[bad].tolist()}. It must be finite wherever "
+            "the priors reach, ends included: repair it there, or narrow the priors."
+        )
+        error.node = x[bad]
+        raise error
+
+    def _store(self, keys: list[bytes], values: np.ndarray) -> None:
+        start, stop = len(self._row_of), len(self._row_of) + len(keys)
+        if stop > len(self._values):
+            self._values = np.resize(self._values, (2 * stop, values.shape[1]))
+        if keys:
+            self._values[start:stop] = values
+            self._row_of.update(zip(keys, range(start, stop), strict=True))
+
+
+def _call(functions: dict[str, Function], x: np.ndarray) -> Outputs:
+    outputs = []
+    for name, function in functions.items():
+        output = np.asarray(function(x.copy()))
+        if output.dtype.kind not in "fiub":
+            raise TypeError(
+                f"{name} must return real numbers, got {output.dtype}. "
+                "Stack real and imaginary parts if it is complex."
+            )
+        if output.shape[:1] != x.shape[:1] or not output.size:
+            raise ValueError(
+                f"{name} got points of shape {x.shape} and returned shape {output.shape}; it must "
+                f"return ({len(x)}, ...), one row a point. Use x[:, j] for parameter j, or wrap a "
+                "function g of one point as lambda x: [g(row) for row in x]."
+            )
+        outputs.append(output.astype(float))
+    return outputs
+
+
+class Budget:
+    """One run's access to the solves. Remembered values count too, so history changes no answer."""
+
+    def __init__(self, solves: Solves, limit: int, executor: Executor | None) -> None:
+        if not 1 <= limit < np.inf:
+            raise ValueError(f"max_evaluations must be a finite number, at least 1; got {limit}.")
+        if executor is not None and not isinstance(executor, Executor):
+            raise TypeError(
+                f"executor must be a concurrent.futures.Executor, got a "
+                f"{type(executor).__name__}. For Dask, pass client.get_executor()."
+            )
+        self.solves, self.left, self.executor = solves, int(limit), executor
+        self._before = solves.count
+        self._tick: Callable[[], None] = lambda: None
+
+    @property
+    def evaluations(self) -> int:
+        return self.solves.count - self._before
+
+    def __call__(self, t: np.ndarray) -> np.ndarray:
+        self.left -= len(t)
+        return self.solves.get(t, self.executor, self._tick)
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Each function's shape for one point, from the centre, where every grid starts."""
+        centre = np.array([[rule.nodes[0] for rule in self.solves.priors.rules]])
+        self.solves.get(centre, self.executor, self._tick)
+        return self.solves.shapes
+
+    @contextmanager
+    def progress(self, shown: bool) -> Iterator[None]:
+        if not shown:
+            yield
+            return
+        from rich import progress
+
+        columns = *progress.Progress.get_default_columns()[:2], progress.MofNCompleteColumn()
+        with progress.Progress(*columns, progress.TimeElapsedColumn()) as bar:
+            task = bar.add_task("Solves", total=self.left)
+            self._tick = lambda: bar.update(task, completed=self.evaluations)
+            yield
+            bar.update(task, total=self.evaluations)
