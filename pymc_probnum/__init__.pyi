@@ -33,3 +33,10 @@ from .diagnostics.check import check_solver as check_solver
 from .diagnostics.compare import compare_posteriors as compare_posteriors
 from .diagnostics.report import SolverCheck as SolverCheck
 from .start import find_start as find_start
+from .diagnostics.plots.posteriors import plot_contours as plot_contours
+from .diagnostics.plots.posteriors import plot_posteriors as plot_posteriors
+from .diagnostics.plots.solutions import plot_bands as plot_bands
+from .diagnostics.plots.solutions import plot_ensemble as plot_ensemble
+from .diagnostics.plots.solutions import plot_field as plot_field
+from .diagnostics.plots.studies import plot_coverage as plot_coverage
+from .diagnostics.plots.studies import plot_work as plot_work

@@ -1,0 +1,93 @@
+"""What `check_solver` found, in numbers and in words."""
+
+import html
+import textwrap
+from dataclasses import dataclass, field
+
+import pandas as pd
+import xarray as xr
+
+_SHOWN = 10
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SolverCheck:
+    """Whether discretisation error changed a posterior. Print it to read the verdict.
+
+    Attributes:
+        reliable: Whether the fit can be used as it is.
+        verdict: Why or why not, and what to do next.
+        table: For each parameter, its `mean` and `sd` in the fit, its `refined_mean` and
+            `refined_sd`, the `shift` between the means in units of `sd`, and the `sd_ratio`,
+            `sd / refined_sd`.
+        randomised: Whether the fit models its solver's error.
+        distance: How far the refined mean lies from the fit's, in radii of the fit's 95% region.
+        pareto_k: The tail shape of the fit's importance weights. Above 0.7 they are of no use
+            until the draws have been moved towards the refined posterior.
+        moved_pareto_k: The same after that move, or None if none was made.
+        solver_error: For each observed variable, the root mean square of the plain solver's
+            error, in units of the observation noise.
+        failure_share: The share of short steps from the draws that end in a failed solve while
+            the density is still high. Failures cut a posterior off without leaving a trace in it.
+        failure_reason: Why one of those solves failed, or else one of the refined solves.
+    """
+
+    reliable: bool
+    verdict: str
+    table: pd.DataFrame
+    randomised: bool
+    distance: float
+    pareto_k: float
+    moved_pareto_k: float | None
+    solver_error: dict[str, float]
+    failure_share: float
+    failure_reason: str | None
+    _corrected: xr.DataTree | None = field(default=None)
+
+    def corrected(self) -> xr.DataTree:
+        """Draws from the refined posterior, resampled by their weights into one chain."""
+        if self._corrected is None:
+            raise ValueError(
+                "Reweighting cannot correct this fit: its draws do not cover the refined "
+                "posterior. Refit with a finer discretisation."
+            )
+        return self._corrected.copy(deep=True)
+
+    def _shown(self) -> pd.DataFrame:
+        if len(self.table) <= _SHOWN:
+            return self.table
+        return self.table.loc[self.table["shift"].abs().nlargest(_SHOWN).index]
+
+    def _facts(self) -> list[str]:
+        k = f"Pareto k: {self.pareto_k:.2f}"
+        if self.moved_pareto_k is not None:
+            k += f", and {self.moved_pareto_k:.2f} after moving the draws"
+        errors = ", ".join(f"{size:.2g} in {name}" for name, size in self.solver_error.items())
+        facts = [
+            f"These are the {_SHOWN} largest shifts of {len(self.table)}."
+            * (len(self.table) > _SHOWN),
+            k,
+            f"Solver error / observation noise: {errors}" * bool(errors),
+            f"Failed solves just beyond the draws: {self.failure_share:.1%}",
+        ]
+        return [fact for fact in facts if fact]
+
+    def __repr__(self) -> str:
+        table = self._shown().to_string(formatters=_FORMATS)
+        return "\n".join([textwrap.fill(self.verdict, 88), "", table, "", *self._facts()])
+
+    def _repr_html_(self) -> str:
+        outcome, reason = html.escape(self.verdict).split(". ", 1)
+        table = self._shown().to_html(formatters=_FORMATS)
+        facts = "<br>".join(map(html.escape, self._facts()))
+        return f"<p><b>{outcome}.</b> {reason}</p>{table}<p>{facts}</p>"
+
+
+_FORMATS = {
+    "mean": "{:.5g}".format,
+    "sd": "{:.2g}".format,
+    "refined_mean": "{:.5g}".format,
+    "refined_sd": "{:.2g}".format,
+    "shift": "{:+z.2f}".format,
+    "sd_ratio": "{:.2f}".format,
+}
