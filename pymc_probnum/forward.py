@@ -8,7 +8,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.compile import optdb
-from pytensor.compile.ops import ViewOp
+from pytensor.compile.ops import TypeCastingOp
 from pytensor.graph import Apply, FunctionGraph, Variable, ancestors
 from pytensor.graph.replace import _vectorize_node
 from pytensor.graph.rewriting.basic import graph_rewriter
@@ -79,7 +79,7 @@ class ForwardModel(ABC):
         return self
 
 
-class Solution(ViewOp):
+class Solution(TypeCastingOp):
     """The identity, marking a tensor as a forward model's solution so that it can be found.
 
     `noise` is the randomisation, or None for the deterministic solution.
@@ -90,6 +90,16 @@ class Solution(ViewOp):
     def __init__(self, forward: ForwardModel, noise: Noise | None = None) -> None:
         self.forward = forward
         self.noise = noise
+
+    # Not a ViewOp, which PyMC removes while it derives the log-density.
+    def make_node(self, solution: TensorVariable) -> Apply:
+        return Apply(self, [solution], [solution.type()])
+
+    def infer_shape(self, node: Apply, shapes: list[Any]) -> list[Any]:
+        return shapes
+
+    def pullback(self, inputs: Any, outputs: Any, cotangents: list[Variable]) -> list[Variable]:
+        return cotangents
 
     def __str__(self) -> str:
         return f"Solution({type(self.forward).__name__})"
