@@ -1,8 +1,11 @@
 """Gaussian models of a solver's error at its outputs, shared by FEM and users' simulators."""
 
+import copy
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 import pymc as pm
@@ -17,7 +20,7 @@ from pymc_probnum.inputs import as_tensor, current_shape, current_value
 from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
 
 # The standard deviation of what an error estimate misses, as a share of the estimate's size.
-REMAINDER = 0.2
+REMAINDER = 0.3
 MAX_COVARIANCE_ENTRIES = 50_000_000
 
 
@@ -40,16 +43,14 @@ class Gaussian:
     def size(self) -> int:
         return int(np.prod(self.mean.type.shape))
 
-    def __add__(self, other: "Gaussian") -> "Gaussian":
-        """The sum of two independent variables."""
-        loadings = pt.concatenate([self.loadings, other.loadings])
-        return Gaussian(self.mean + other.mean, loadings, _root(self.spread**2 + other.spread**2))
-
     def at(self, normals: TensorVariable) -> TensorVariable:
         """The value for `rank + size` standard normal variables."""
         z = pt.shape_padright(normals[: self.rank], self.mean.ndim)
         w = normals[self.rank :].reshape(self.mean.type.shape)
         return self.mean + (z * self.loadings).sum(axis=0) + self.spread * w
+
+    def row(self, index: int) -> "Gaussian":
+        return Gaussian(self.mean[index], self.loadings[:, index], self.spread[index])
 
     def flattened(self) -> "Gaussian":
         loadings = self.loadings.reshape((self.rank, self.size))
@@ -57,17 +58,18 @@ class Gaussian:
         return Gaussian(mean, loadings, spread)
 
     def with_spread_as_loadings(self) -> "Gaussian":
-        _require_room(self.size * (self.size + self.rank))
+        require_room(self.size * (self.size + self.rank))
         units = np.eye(self.size).reshape(self.size, *self.mean.type.shape)
         loadings = pt.concatenate([self.loadings, units * self.spread])
         return Gaussian(self.mean, loadings, pt.zeros_like(self.mean))
 
 
-def _root(variance: TensorVariable) -> TensorVariable:
-    return pt.sqrt(variance + 1e-300)  # a finite gradient where the error is exactly zero
+def smooth_root(variance: TensorVariable, floor: float = 1e-100) -> TensorVariable:
+    """A square root whose gradient is finite where an error is exactly zero."""
+    return pt.sqrt(variance + floor)
 
 
-def _require_room(entries: int) -> None:
+def require_room(entries: int) -> None:
     if entries > MAX_COVARIANCE_ENTRIES:
         raise ValueError(
             f"This error model needs a matrix of {entries:,} entries, but the limit is "
@@ -84,26 +86,37 @@ def local_error(
     solution: TensorVariable,
     error: TensorVariable,
     noise: LocalErrorNoise,
+    share: Any = REMAINDER,
+    doubts: Sequence[TensorVariable] = (),
     axis: int = 0,
-    crowding: Any = 1,
 ) -> Gaussian:
-    """One random multiple of the estimated error, and a small independent remainder.
+    """One random multiple of the estimated error, and a smaller, independent remainder.
 
     Args:
         solution: The outputs.
         error: Their estimated error.
         noise: The multiple's mean and standard deviation.
+        share: The remainder's size, relative to the error's.
+        doubts: Further directions in which the outputs may be wrong, to either side.
         axis: Along which the outputs are alike, so that their errors' sizes can be pooled.
-        crowding: How many outputs share each one's remainder. It does not average out among them.
     """
+    scale = one_scale(noise)
+    variance = pt.add(share**2 * pooled(error, axis), *(pooled(d, axis) / 4 for d in doubts))
+    mean = solution + error if noise.centred else solution
+    return Gaussian(mean, scale * pt.stack([error, *doubts]), scale * smooth_root(variance))
+
+
+def pooled(error: TensorVariable, axis: int) -> TensorVariable:
+    """The squared size of an error, which does not vanish where the error changes sign."""
+    squares = error**2
+    return (squares + squares.mean(axis=axis, keepdims=True)) / 2 if error.ndim else squares
+
+
+def one_scale(noise: LocalErrorNoise) -> TensorVariable:
     scale = as_tensor(noise.scale, "scale")
     if scale.ndim and current_shape(scale) != (1,):
         raise ValueError(f"`scale` has shape {current_shape(scale)}, but must be one number here.")
-    scale = scale.sum()
-    squares = error**2
-    pooled = squares.mean(axis=axis, keepdims=True) if error.ndim else squares
-    spread = scale * REMAINDER * _root(crowding * (squares + pooled) / 2)
-    return Gaussian(solution + error if noise.centred else solution, scale * error[None], spread)
+    return scale.sum()
 
 
 def additive(
@@ -138,8 +151,34 @@ class GaussianErrorModel(ForwardModel):
     """A forward model whose randomised outputs are jointly Gaussian, given its parameters."""
 
     @abstractmethod
-    def randomised(self, noise: Noise) -> Gaussian:
+    def _randomise(self, noise: Noise) -> Gaussian:
         """The distribution of the outputs under `noise`."""
+
+    @abstractmethod
+    def _refine(self) -> None:
+        """Make this copy of the model twice as fine."""
+
+    @cached_property
+    def _built(self) -> dict[Any, Any]:
+        """What has been derived so far. Assembling it again would be slow."""
+        return {}
+
+    def _copy(self) -> Self:
+        other = copy.copy(self)
+        other._built = {}
+        return other
+
+    def refined(self) -> Self:
+        if "refined" not in self._built:
+            finer = self._copy()
+            finer._refine()
+            self._built["refined"] = finer
+        return self._built["refined"]
+
+    def randomised(self, noise: Noise) -> Gaussian:
+        if noise not in self._built:
+            self._built[noise] = self._randomise(noise)
+        return self._built[noise]
 
     def unsupported(self, noise: Noise, choices: str) -> TypeError:
         name = type(self).__name__
@@ -161,7 +200,7 @@ class GaussianErrorModel(ForwardModel):
         variances = pt.switch(present, pt.switch(present, sigma.ravel(), 1) ** 2, 1)
         variances += pt.switch(present, measured.spread, 0) ** 2
         if measured.rank:
-            _require_room(min(measured.rank, measured.size) ** 2)
+            require_room(min(measured.rank, measured.size) ** 2)
             loadings = pt.switch(present, measured.loadings, 0)
             residuals, variances = innovations(loadings, variances, residuals)
         terms = -(residuals**2 / variances + pt.log(2 * np.pi * variances)) / 2
@@ -184,7 +223,7 @@ class GaussianErrorModel(ForwardModel):
     @staticmethod
     def _given(outputs: Gaussian, measure: Observe, data: Any, sigma: Any) -> TensorVariable:
         """A draw given the data: an unconditional draw, corrected by kriging."""
-        _require_room(outputs.size**2)
+        require_room(outputs.size**2)
         mean, push = _tangent(measure, outputs.mean)
         loadings = outputs.with_spread_as_loadings().loadings
         rank = outputs.rank + outputs.size

@@ -21,13 +21,15 @@ def innovations(
     The residuals' covariance is `loadings.T @ loadings + diag(variances)`.
     """
     rank, size = loadings.type.shape
-    if rank == 1:
-        loading = loadings[0]
-        terms = pt.stack([loading, residuals]) * loading / variances
-        sums = pt.cumsum(pt.join(1, np.zeros((2, 1)), terms[:, :-1]), axis=1)
-        information, evidence = sums[0], sums[1]
-        gain = loading / (1 + information)
-        return residuals - gain * evidence, variances + gain * loading
+    if rank <= 2:  # in closed form, which has derivatives of every order
+        vectors = pt.concatenate([loadings, residuals[None]])
+        for _ in range(rank):
+            loading = vectors[0]
+            terms = (vectors * loading / variances)[:, :-1]
+            sums = pt.cumsum(pt.join(1, np.zeros((terms.type.shape[0], 1)), terms), axis=1)
+            gain = loading / (1 + sums[0])
+            vectors, variances = vectors[1:] - gain * sums[1:], variances + gain * loading
+        return vectors[0], variances
     if rank >= size:
         covariance = loadings.T @ loadings + pt.diag(variances)
         root = pt.linalg.cholesky(covariance)

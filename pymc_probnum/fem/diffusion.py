@@ -1,20 +1,22 @@
 """The steady diffusion equation as a forward model."""
 
-import copy
-from typing import Any, Self
+from typing import Any
 
+import numpy as np
+import pytensor.tensor as pt
 import skfem
+from pytensor.graph import vectorize_graph
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.error_model import (
-    Gaussian,
-    GaussianErrorModel,
-    additive,
-    local_error,
-    richardson,
-)
+from pymc_probnum.error_model import Gaussian, GaussianErrorModel, additive, smooth_root
 from pymc_probnum.fem.equation import Equation
+from pymc_probnum.fem.mesh_error import mesh_error
+from pymc_probnum.fem.moved import MovedSpace, movable, random_vertices
+from pymc_probnum.fem.sparse import product
 from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
+from pymc_probnum.noise.mesh import RandomMesh
+
+MESHES = 32  # over which InflatedNormal takes the moments of RandomMesh
 
 
 class Diffusion(GaussianErrorModel):
@@ -78,7 +80,6 @@ class Diffusion(GaussianErrorModel):
         self.equation = equation
         self._field = equation.steady_state()
         self._solution = equation.observed(self._field)[0]
-        self._refined: Self | None = None
 
     def __repr__(self) -> str:
         basis = self.basis
@@ -98,17 +99,50 @@ class Diffusion(GaussianErrorModel):
     def solution(self) -> TensorVariable:
         return self._solution
 
-    def refined(self) -> Self:
-        if self._refined is None:
-            self._refined = copy.copy(self)
-            self._refined._discretise(self.equation.refined)
-        return self._refined
+    def _refine(self) -> None:
+        self._discretise(self.equation.refined)
 
-    def randomised(self, noise: Noise) -> Gaussian:
-        space = self.equation.space
+    def noise_shape(self, noise: Noise) -> tuple[int, ...]:
+        if isinstance(noise, RandomMesh):
+            return self.basis.mesh.dim(), len(movable(self.basis.mesh))
+        return super().noise_shape(noise)
+
+    def perturbed(self, noise: Noise, normals: TensorVariable) -> TensorVariable:
+        if not isinstance(noise, RandomMesh):
+            return super().perturbed(noise, normals)
+        equation, points = self.equation, self.equation.sensors.points
+        moved = MovedSpace(equation.space, random_vertices(self.basis.mesh, noise, normals))
+        field = equation.steady_state(moved)[0]
+        parts = [] if points is None else [moved.evaluated(field, points)]
+        functionals = equation.readout[0 if points is None else points.shape[1] :]
+        if functionals.shape[0]:  # these see the solution interpolated on the unmoved mesh
+            needed = np.unique(functionals.indices)
+            values = moved.evaluated(field, self.basis.doflocs[:, needed])
+            parts.append(product(values[None], functionals[:, needed].T)[0])
+        return pt.specify_shape(pt.concatenate(parts), self._solution.type.shape)
+
+    def _randomise(self, noise: Noise) -> Gaussian:
         if isinstance(noise, LocalErrorNoise):
-            error = richardson(self._solution, self.refined().solution(), space.degree + 1)
-            return local_error(self._solution, error, noise)
+            return mesh_error(self.equation, self._steady_state, noise).row(0)
         if isinstance(noise, AdditiveNoise):
+            space = self.equation.space
             return additive(self._solution, noise, space.width, space.degree + 1)
+        if isinstance(noise, RandomMesh):
+            return self._moments(noise)
         raise self.unsupported(noise, "LocalErrorNoise, AdditiveNoise or RandomMesh")
+
+    def _steady_state(self, equation: Equation) -> TensorVariable:
+        return self._field if equation is self.equation else equation.steady_state()
+
+    def _moments(self, noise: RandomMesh) -> Gaussian:
+        """The mean and covariance over a fixed sample of meshes, shrunk towards its diagonal."""
+        shape = self.noise_shape(noise)
+        normals = pt.tensor(dtype="float64", shape=shape)
+        sample = pt.constant(np.random.default_rng(0).standard_normal((MESHES, *shape)))
+        outputs = vectorize_graph(self.perturbed(noise, normals), {normals: sample})
+        outputs = pt.specify_shape(outputs, (MESHES, *self._solution.type.shape))
+        mean = outputs.mean(axis=0)
+        deviations = (outputs - mean) / np.sqrt(MESHES - 1)
+        shrinkage = 1 / (1 + MESHES / mean.type.shape[0])
+        spread = smooth_root(shrinkage * (deviations**2).sum(axis=0))
+        return Gaussian(mean, np.sqrt(1 - shrinkage) * deviations, spread)

@@ -37,13 +37,15 @@ class Equation:
         cls,
         basis: Any,
         *,
-        coefficient: Any,
-        source: Any,
-        reaction: Any,
-        point_sources: Any,
-        points: Any,
-        functionals: Any,
-        **boundary: Any,
+        coefficient: Any = 1.0,
+        source: Any = 0.0,
+        points: Any = None,
+        functionals: Any = None,
+        reaction: Any = 0.0,
+        dirichlet: Any = None,
+        neumann: Any = None,
+        robin: Any = None,
+        point_sources: Any = None,
     ) -> "Equation":
         space = Space.of(basis)
         if point_sources is not None:
@@ -56,7 +58,7 @@ class Equation:
             Field("coefficient", coefficient, basis.nelems, positive=True),
             Field("source", source, basis.nelems),
             Field("reaction", reaction, basis.nelems),
-            conditions(basis.mesh, **boundary),
+            conditions(basis.mesh, dirichlet=dirichlet, neumann=neumann, robin=robin),
             point_sources,
             Sensors(basis, points, functionals),
         )
@@ -65,6 +67,10 @@ class Equation:
     def refined(self) -> "Equation":
         return replace(self, space=self.space.refined)
 
+    @cached_property
+    def enriched(self) -> "Equation":
+        return replace(self, space=self.space.enriched)
+
     def _dofs(self, condition: Condition) -> np.ndarray:
         return self.space.basis.get_dofs(self.space.boundary(condition.facets)).all()
 
@@ -72,7 +78,7 @@ class Equation:
     def free(self) -> np.ndarray:
         """Which degrees of freedom are unknown. Nodes that no element uses are not."""
         free = np.zeros(self.space.basis.N, bool)
-        free[self.space.basis.element_dofs] = True
+        free[self.space.used] = True
         for condition in self.conditions:
             if condition.prescribed:
                 free[self._dofs(condition)] = False
@@ -85,6 +91,12 @@ class Equation:
     @cached_property
     def readout(self) -> sparse.csr_array:
         return self.sensors.matrix(self.space)
+
+    @property
+    def computed(self) -> np.ndarray:
+        """Which outputs depend on an unknown. The rest are prescribed, and have no error."""
+        weights = abs(self.readout)
+        return weights @ self.free > 1e-7 * weights.sum(axis=1)
 
     def observed(self, fields: TensorVariable) -> TensorVariable:
         if self.sensors.whole_field and self.space.basis is self.space.root:

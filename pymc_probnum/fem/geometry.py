@@ -46,8 +46,9 @@ def _locate(
     cells, X = np.full(points.shape[1], -1), np.empty(points.shape)
     tried = 0
     while len(lost := np.flatnonzero(cells < 0)):
-        ranks = np.arange(tried, min(4 * tried + 1, tree.n)) + 1
-        tried = ranks[-1]
+        # The nearest are tried again, because the tree may break ties differently each time.
+        tried = min(4 * tried + 1, tree.n)
+        ranks = np.arange(tried) + 1
         for part in np.array_split(lost, min(len(lost), 1 + len(lost) * tried // PAIRS_AT_ONCE)):
             distances, near = tree.query(points[:, part].T, k=ranks)
             which, near = np.repeat(part, len(ranks)), near.ravel()

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,12 +12,24 @@ import skfem
 from pytensor.graph import Constant
 from pytensor.tensor import TensorVariable
 from scipy import sparse
+from skfem.quadrature import get_quadrature
 
 from pymc_probnum.fem.geometry import locate, refine, shape_functions
 from pymc_probnum.fem.sparse import Pattern, product
 from pymc_probnum.inputs import as_tensor, current_shape
 
 MAX_UNKNOWNS = 5_000_000
+MAX_WEIGHTS = 500_000_000  # of an assembly map, at 12 bytes each
+QUADRATIC_ELEMENTS = {
+    element.refdom: element()
+    for element in (
+        skfem.ElementLineP2,
+        skfem.ElementTriP2,
+        skfem.ElementQuad2,
+        skfem.ElementTetP2,
+        skfem.ElementHex2,
+    )
+}
 
 
 class Field:
@@ -40,7 +52,7 @@ class Field:
             values = as_tensor(value, name)
             shape = current_shape(values) or (length,) * values.ndim
             if shape not in ((), (1,), (length,)):
-                vector = f"one value for each of the {length} {unit}s, " * (length > 1)
+                vector = f"one value for each of the {length} {unit}s, " if length > 1 else ""
                 raise ValueError(
                     f"`{name}` has shape {shape}, but must be a scalar, {vector}"
                     "or a function of the coordinates."
@@ -134,6 +146,24 @@ class Space:
         fine = skfem.Basis(mesh, basis.elem, quadrature=basis.quadrature)
         return Space(fine, self.root, self.cells[cells], self.facets[facets])
 
+    @cached_property
+    def enriched(self) -> "Space":
+        """A space with a much smaller error: quadratic if this one is linear, or else refined."""
+        basis = self.basis
+        element = QUADRATIC_ELEMENTS.get(basis.elem.refdom) if self.degree == 1 else None
+        space = self.refined if element is None else self
+        order = 2 * self.degree + (4 if basis.mesh.dim() == 1 else 2)
+        rules = get_quadrature(basis.elem.refdom, order), basis.quadrature
+        rule = max(rules, key=lambda rule: len(rule[1]))
+        _require_size(basis.N * 2 ** basis.mesh.dim())
+        richer = skfem.Basis(space.basis.mesh, element or basis.elem, quadrature=rule)
+        return replace(space, basis=richer)
+
+    @cached_property
+    def used(self) -> np.ndarray:
+        """The degrees of freedom, less those of nodes that belong to no element."""
+        return np.unique(self.basis.element_dofs)
+
     @property
     def degree(self) -> int:
         element = self.basis.elem
@@ -206,6 +236,11 @@ class Space:
 
     def _matrix(self, field: Field, region: Any, functions: list[np.ndarray]) -> TensorVariable:
         pairs = np.transpose(np.tril_indices(len(functions)))
+        if field.function and region.dx.size * len(pairs) > MAX_WEIGHTS:
+            raise ValueError(
+                f"Assembling the function `{field.name}` needs {region.dx.size * len(pairs):,} "
+                f"weights, but the limit is {MAX_WEIGHTS:,}. Give one value for each element."
+            )
         local = np.empty((region.nelems, region.dx.shape[1] if field.function else 1, len(pairs)))
         subscripts = "deq,deq,eq->eq" if field.function else "deq,deq,eq->e"
         for k, (i, j) in enumerate(pairs):

@@ -85,7 +85,7 @@ def product(x: TensorVariable, matrix: sparse.sparray) -> TensorVariable:
     x = pt.specify_shape(x, (None, matrix.shape[0]))  # kernels do not check bounds
     op = Scatter(matrix.shape) if matrix.format == "csr" else Gather(matrix.shape[::-1])
     layout = (indices(array) for array in ([op.shape[1]], matrix.indptr, matrix.indices))
-    return op(*layout, pt.constant(matrix.data), x)
+    return op(*layout, pt.constant(matrix.data.copy()), x)  # SciPy may sort its own in place
 
 
 def _multiply(

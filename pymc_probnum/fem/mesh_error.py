@@ -1,0 +1,72 @@
+"""`LocalErrorNoise` for a mesh: its error, estimated from a solve in a richer space."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable
+
+from pymc_probnum.error_model import REMAINDER, Gaussian, local_error, richardson, smooth_root
+from pymc_probnum.fem.equation import Equation
+from pymc_probnum.fem.geometry import locate, shape_functions
+from pymc_probnum.fem.space import Field
+from pymc_probnum.fem.sparse import product
+from pymc_probnum.noise import LocalErrorNoise
+
+# These two were chosen for coverage on some 1,400 linearised inverse problems.
+QUADRATIC_REMAINDER = 0.3
+ROUGHNESS = 0.5
+
+
+def mesh_error(
+    equation: Equation, solve: Callable[[Equation], TensorVariable], noise: LocalErrorNoise
+) -> Gaussian:
+    """The outputs under `noise`. `solve` gives an equation's fields, a row for each time."""
+    richer = equation.enriched
+    fields, better = solve(equation), solve(richer)
+    solution, reference = equation.observed(fields), richer.observed(better)
+    if richer.space.degree == equation.space.degree:
+        error, share = richardson(solution, reference, equation.space.degree + 1), REMAINDER
+    else:
+        # One more degree gains a factor of about h, and the field's relative error is about h**2.
+        prolongation = equation.space.probes(richer.space.basis.doflocs[:, richer.space.used])
+        used = better[:, richer.space.used]
+        squared = ((used - product(fields, prolongation.T)) ** 2).mean(axis=1, keepdims=True)
+        relative = squared / (squared + used.var(axis=1, keepdims=True) + 1e-100)
+        error, share = reference - solution, QUADRATIC_REMAINDER * (relative + 1e-12) ** 0.25
+    doubts = []
+    if equation.coefficient.function:
+        doubts.append(richer.observed(solve(_weakened(equation, richer))) - reference)
+    outputs = local_error(solution, error, noise, share, doubts, axis=1)
+    return replace(outputs, spread=outputs.spread * np.sqrt(_crowding(equation) * richer.computed))
+
+
+def _weakened(equation: Equation, richer: Equation) -> Equation:
+    """The richer equation, with its coefficient lowered by as much as elements fail to follow it.
+
+    A jump inside an element leaves an error of first order in every polynomial space, which their
+    difference does not show. This changes the outputs by about that much.
+    """
+    basis = richer.space.basis
+    smooth = shape_functions(equation.space.basis.elem, basis.X)[0].T
+    unresolved = np.eye(len(smooth)) - smooth @ np.linalg.pinv(smooth)
+
+    def coefficient(x: np.ndarray) -> TensorVariable:
+        values = pt.broadcast_to(equation.coefficient.at(x), (1, x.shape[1]))
+        values = values.reshape(basis.dx.shape)
+        variance = ((pt.log(values) @ unresolved) ** 2).mean(axis=1, keepdims=True)
+        return (values * pt.exp(-ROUGHNESS * smooth_root(variance, 1e-20))).reshape((x.shape[1],))
+
+    return replace(richer, coefficient=Field("coefficient", coefficient))
+
+
+def _crowding(equation: Equation) -> np.ndarray:
+    """How many outputs lie in the same part of an element as each, and so share its error."""
+    counts = np.ones(equation.readout.shape[0])
+    if (points := equation.sensors.points) is not None:
+        cells, X = locate(equation.space.basis.mesh, points)
+        parts = np.vstack([cells, np.floor(2 * X.clip(0, 0.99))])
+        _, which, sizes = np.unique(parts, axis=1, return_inverse=True, return_counts=True)
+        counts[: len(cells)] = sizes[which.ravel()]
+    return counts

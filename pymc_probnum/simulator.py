@@ -1,0 +1,96 @@
+"""A user's own solver as a forward model."""
+
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from pytensor.tensor import TensorVariable
+
+from pymc_probnum.error_model import (
+    Gaussian,
+    GaussianErrorModel,
+    additive,
+    local_error,
+    richardson,
+    with_static_shape,
+)
+from pymc_probnum.inputs import as_tensor, current_shape
+from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
+
+
+class Simulator(GaussianErrorModel):
+    """Any PyTensor function of a resolution, as a forward model.
+
+    `LocalErrorNoise` runs it a second time, twice as finely, and scales the difference by
+    Richardson's rule. Give either `resolution` or `step`.
+
+    Args:
+        function: Takes the resolution or the step, a Python number, and returns the outputs as a
+            tensor. It may use any PyMC variable. The outputs' shape must not depend on the
+            resolution. Put times or places along the first axis, and different quantities after it.
+        order: The power of the step to which the outputs' error is proportional.
+        resolution: A count, such as of steps or cells. Refining doubles it.
+        step: A length, such as a time step. Refining halves it.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[Any], Any],
+        *,
+        order: float,
+        resolution: int | None = None,
+        step: float | None = None,
+    ) -> None:
+        if not callable(function):
+            raise TypeError(
+                f"`function` is a {type(function).__name__}, but a function of the resolution is "
+                "needed. Pass the function itself, not its result."
+            )
+        if (resolution is None) == (step is None):
+            raise TypeError("Give either `resolution`, a count, or `step`, a length.")
+        _require_positive("order", order)
+        _require_positive(*(("resolution", resolution) if step is None else ("step", step)))
+        if resolution is not None and resolution != int(resolution):
+            raise ValueError(
+                f"`resolution` is {resolution}, but must be a whole number. Pass a length as `step`."
+            )
+        self.function, self.order = function, order
+        self._run(None if resolution is None else int(resolution), step)
+
+    def _run(self, resolution: int | None, step: float | None) -> None:
+        self.resolution, self.step = resolution, step
+        outputs = self.function(step or resolution)
+        if outputs is None:
+            raise TypeError("`function` returned None; it must return the outputs.")
+        self._solution = as_tensor(outputs, "function")
+
+    def __repr__(self) -> str:
+        fineness = f"step={self.step}" if self.step else f"resolution={self.resolution}"
+        return f"Simulator({fineness}, order={self.order})"
+
+    def solution(self) -> TensorVariable:
+        return self._solution
+
+    def _refine(self) -> None:
+        coarse = current_shape(self._solution)
+        self._run(self.resolution and 2 * self.resolution, self.step and self.step / 2)
+        if (fine := current_shape(self._solution)) != coarse:
+            raise ValueError(
+                f"`function` returns shape {coarse}, but {fine} when refined. Return the outputs "
+                "at the same times or places, whatever the resolution."
+            )
+
+    def _randomise(self, noise: Noise) -> Gaussian:
+        solution = with_static_shape(self._solution)
+        if isinstance(noise, LocalErrorNoise):
+            finer = with_static_shape(self.refined().solution())
+            return local_error(solution, richardson(solution, finer, self.order), noise)
+        if isinstance(noise, AdditiveNoise):
+            return additive(solution, noise, self.step or 1 / (self.resolution or 1), self.order)
+        raise self.unsupported(noise, "LocalErrorNoise or AdditiveNoise")
+
+
+def _require_positive(name: str, value: Any) -> None:
+    if not (isinstance(value, Real) and 0 < float(value) < np.inf):
+        raise ValueError(f"`{name}` is {value!r}, but must be a positive number.")

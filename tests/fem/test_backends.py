@@ -1,0 +1,157 @@
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import cloudpickle
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from pytensor.graph import vectorize_graph
+
+import pymc_probnum as pmp
+from pymc_probnum.fem import solver
+from tests.fem.helpers import PYTHON, function, unit_basis, value
+
+X = np.linspace(0.1, 0.9, 9)
+DATA = 10 * X * (1 - X) / (2 * 1.5)  # the exact solution for a = 1.5
+
+
+def rod(a):
+    return pmp.Diffusion(unit_basis("LineP1", 4), coefficient=a, source=10, points=X)
+
+
+def model_of(likelihood):
+    with pm.Model() as model:
+        likelihood(rod(pm.LogNormal("a", 0.3, 0.3)))
+    return model
+
+
+def plain(forward):
+    pm.Normal("y", forward.solve(), 0.005, observed=DATA)
+
+
+def inflated(forward):
+    pmp.InflatedNormal("y", forward, sigma=0.005, observed=DATA)
+
+
+def sampled(forward):
+    pm.Normal("y", pmp.RandomSolution("u", forward), 0.005, observed=DATA)
+
+
+def mean_and_sd(model, **options):
+    settings = {"tune": 300, "chains": 2, "cores": 2, "random_seed": 0, "progressbar": False}
+    a = pm.sample(500, model=model, compute_convergence_checks=False, **settings | options)
+    return float(a.posterior.a.mean()), float(a.posterior.a.std())
+
+
+def test_threads_sample_the_same_posterior_with_the_noise_integrated_out_or_sampled():
+    mean, sd = mean_and_sd(model_of(inflated), nuts_sampler="nutpie")
+    assert abs(mean - 1.5) < sd < 0.02
+    other_mean, other_sd = mean_and_sd(model_of(sampled), nuts_sampler="nutpie")
+    assert other_mean == pytest.approx(mean, abs=0.3 * sd)
+    assert other_sd == pytest.approx(sd, rel=0.2)
+
+
+def least_squares():
+    """The posterior of the plain model, in which 1 / a is a regression coefficient."""
+    unit = value(rod(1).solve())
+    a = unit @ unit / (unit @ DATA)
+    return a, a**2 * 0.005 / np.linalg.norm(unit)
+
+
+def test_superlu_samples_under_threads_with_one_factorisation_a_gradient(monkeypatch):
+    monkeypatch.setattr(solver, "MAX_ENVELOPE_BYTES", 0)
+    model, calls = model_of(plain), []
+    result = mean_and_sd(model, nuts_sampler="nutpie")
+    assert result == pytest.approx(least_squares(), rel=0.15)
+    assert result[0] == pytest.approx(least_squares()[0], abs=0.3 * result[1])
+
+    gradient, splu = model.compile_dlogp(), solver.splu
+    monkeypatch.setattr(solver, "splu", lambda *a, **k: calls.append(1) or splu(*a, **k))
+    gradient({"a_log__": 0.123})
+    assert len(calls) == 1
+
+
+def test_threads_do_not_share_a_sparse_factor(monkeypatch):
+    monkeypatch.setattr(solver, "MAX_ENVELOPE_BYTES", 0)
+    a = pt.dscalar()
+    solution = rod(a).solve()
+    solves = [function([a], solution) for _ in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        scaled = list(pool.map(lambda f, a: [a * f(a) for _ in range(20)], solves, range(1, 5)))
+    np.testing.assert_allclose(scaled, np.broadcast_to(solves[0](1), (4, 20, 9)))
+
+
+def test_numpyro_samples_the_right_posterior():
+    pytest.importorskip("numpyro")
+    mean, sd = mean_and_sd(model_of(plain), nuts_sampler="numpyro", chains=1, cores=1)
+    assert mean == pytest.approx(least_squares()[0], abs=0.3 * sd)
+    assert sd == pytest.approx(least_squares()[1], rel=0.2)
+
+
+def heat_logp(a):
+    forward = pmp.Heat(
+        unit_basis("LineP1", 4),
+        coefficient=a,
+        initial=1,
+        times=np.linspace(0.1, 0.8, 8),
+        points=[0.3, 0.6],
+        method=pmp.ImplicitEuler(step=0.1),
+    )
+    return pm.logp(pmp.InflatedNormal.dist(forward, sigma=0.1), np.zeros((8, 2))).sum()
+
+
+@pytest.mark.parametrize("backend", ["NUMBA", "JAX"])
+def test_every_op_gives_the_same_value_and_gradient_on_each_backend(backend):
+    a = pt.dscalar()
+    logp = heat_logp(a)
+    expected = function([a], [logp, pt.grad(logp, a)])(0.3)
+    if backend == "JAX":
+        jax = pytest.importorskip("jax")
+        jaxified = pytensor.function([a], logp, mode="JAX").vm.jit_fn
+        result = jax.value_and_grad(lambda a: jaxified(a)[0])(0.3)
+    else:
+        result = pytensor.function([a], [logp, pt.grad(logp, a)], mode=backend)(0.3)
+    np.testing.assert_allclose(result, expected, rtol=1e-9)
+
+
+@pytest.mark.parametrize("envelope_bytes", [1e9, 0])
+def test_a_batch_is_solved_natively_and_one_failure_spares_the_rest(envelope_bytes, monkeypatch):
+    monkeypatch.setattr(solver, "MAX_ENVELOPE_BYTES", envelope_bytes)
+    a, batch = pt.dscalar(), pt.dvector()
+    solve = pytensor.function([batch], vectorize_graph(rod(a).solve(), {a: batch}))
+    unit = value(rod(1).solve())
+    np.testing.assert_allclose(solve([2, -1, 4]), [unit / 2, unit * np.nan, unit / 4])
+
+
+@pytest.mark.parametrize("envelope_bytes", [1e9, 0])
+def test_models_and_compiled_functions_survive_pickling(envelope_bytes, monkeypatch):
+    monkeypatch.setattr(solver, "MAX_ENVELOPE_BYTES", envelope_bytes)
+    model, point = model_of(inflated), {"a_log__": 0.4}
+    logp = model.compile_logp(mode=PYTHON)
+    expected = logp(point)
+    copy = cloudpickle.loads(cloudpickle.dumps(model))
+    assert copy.compile_logp(mode=PYTHON)(point) == expected
+    a = pt.dscalar()
+    solve = pytensor.function([a], rod(a).solve(), mode="FAST_COMPILE")
+    np.testing.assert_array_equal(solve(2), pickle.loads(pickle.dumps(solve))(2))
+
+
+def test_predictive_draws_follow_new_data():
+    with pm.Model():
+        a = pm.Data("a", 1.0)
+        pmp.InflatedNormal("y", rod(a), sigma=1e-3, observed=DATA)
+        pm.set_data({"a": 1.5})
+        idata = pm.sample_prior_predictive(200, random_seed=0, compile_kwargs={"mode": PYTHON})
+    draws = idata.prior_predictive.y[0]
+    np.testing.assert_allclose(draws.mean("draw"), value(rod(1.5).solve()), atol=0.01)
+    np.testing.assert_allclose(draws.std("draw"), DATA - value(rod(1.5).solve()), atol=0.01)
+
+
+def test_float32_models_are_solved_in_float64():
+    with pytensor.config.change_flags(floatX="float32"):
+        model = model_of(inflated)
+        gradient = model.compile_dlogp(mode=PYTHON)({"a_log__": np.float32(0.5)})
+    expected = model_of(inflated).compile_dlogp(mode=PYTHON)({"a_log__": 0.5})
+    np.testing.assert_allclose(gradient, expected, rtol=1e-4)

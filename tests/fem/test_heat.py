@@ -1,0 +1,157 @@
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from scipy.linalg import expm
+from skfem.models import laplace, mass
+
+import pymc_probnum as pmp
+from pymc_probnum.fem import solver
+from tests.fem.helpers import PYTHON, assert_gradient, grid, slope, unit_basis, value
+
+METHODS = [pmp.ImplicitEuler, pmp.ImplicitMidpoint]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_order_in_time_with_moving_boundary_values_and_times_off_the_grid(method):
+    # Quadratic in space, so that the elements add no error of their own.
+    def exact(x, t):
+        return np.cos(2 * t) * (1 + x[0] ** 2 + x[1])
+
+    times, points = np.random.default_rng(0).uniform(1.3, 2, 40), grid([0.3, 0.9])
+    steps, errors = [0.04, 0.02, 0.01, 0.005], []
+    for h in steps:
+        model = pmp.Heat(
+            unit_basis("TriP2", 2),
+            initial=lambda x: exact(x, 1),
+            t0=1,
+            capacity=3,
+            coefficient=0.5,
+            source=lambda x, t: -6 * np.sin(2 * t) * exact(x, 0) - np.cos(2 * t),
+            dirichlet=exact,
+            neumann={"right": lambda x, t: np.cos(2 * t)},
+            times=times,
+            points=points,
+            method=method(step=h),
+        )
+        errors.append(np.linalg.norm(value(model.solve()) - exact(points, times[:, None])))
+    assert slope(steps, errors) == pytest.approx(method.order, abs=0.15)
+
+
+@pytest.mark.parametrize(
+    ("method", "noise", "order"),
+    [
+        (pmp.ImplicitEuler, pmp.AdditiveNoise(1, exponent=0.5 + 0.5), 0.5),
+        (pmp.ImplicitEuler, pmp.AdditiveNoise(1, exponent=1 + 0.5), 1),
+        (pmp.ImplicitEuler, pmp.AdditiveNoise(1, exponent=2 + 0.5), 1),
+        (pmp.ImplicitEuler, pmp.AdditiveNoise(1, exponent=0.5 + 1, correlation_time=0.2), 0.5),
+        (pmp.ImplicitEuler, pmp.LocalErrorNoise(), 1),
+        (pmp.ImplicitMidpoint, pmp.AdditiveNoise(1, exponent=1 + 0.5), 1),
+        (pmp.ImplicitMidpoint, pmp.AdditiveNoise(1, exponent=2 + 1, correlation_time=0.2), 2),
+        (pmp.ImplicitMidpoint, pmp.LocalErrorNoise(), 2),
+    ],
+)
+def test_strong_order_is_the_smaller_of_the_noises_and_the_methods(method, noise, order):
+    basis = unit_basis("LineP1", 6)
+    free, initial = np.arange(1, 6), np.sin(np.pi * basis.doflocs[0])
+    m, k = (form.assemble(basis).toarray()[free][:, free] for form in (mass, laplace))
+    times = np.linspace(0.25, 1, 4)
+    exact = [expm(-0.05 * t * np.linalg.solve(m, k)) @ initial[free] for t in times]
+    steps, errors = [1 / 32, 1 / 64, 1 / 128], []
+    for h in steps:
+        model = pmp.Heat(
+            basis,
+            coefficient=0.05,
+            initial=initial,
+            times=times,
+            method=method(step=h),
+            randomise_mesh=False,
+        )
+        ensemble = pmp.RandomSolution.dist(model, noise=noise, size=100)
+        paths = pm.draw(ensemble, random_seed=0, mode=PYTHON)
+        np.testing.assert_allclose(paths[..., [0, -1]], 0, atol=1e-30)
+        worst = np.linalg.norm(paths[..., free] - exact, axis=-1).max(axis=-1)
+        errors.append(np.sqrt(np.mean(worst**2)))
+    assert slope(steps, errors) == pytest.approx(order, abs=0.12)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("envelope_bytes", [1e9, 0])
+def test_gradients_for_the_initial_field_and_every_term(method, envelope_bytes, monkeypatch):
+    monkeypatch.setattr(solver, "MAX_ENVELOPE_BYTES", envelope_bytes)
+    basis, theta = unit_basis("Quad1", 2), pt.dvector()
+    model = pmp.Heat(
+        basis,
+        initial=pt.concatenate([np.zeros(3), theta[:6]]),
+        coefficient=theta[6:10],
+        capacity=theta[10],
+        source=lambda x, t: theta[11] * x[0] * t,
+        dirichlet={"left": theta[12]},
+        robin=(theta[13], 1),
+        times=[0.3, 0, 0.14, 0.3],
+        method=method(step=0.1),
+    )
+    assert_gradient(model.solve(), theta, np.linspace(0.5, 1.5, 14))
+
+
+def sine_wave(n=8, times=(0.1, 0.2), h=0.02):
+    return pmp.Heat(
+        unit_basis("LineP1", n),
+        initial=lambda x: np.sin(np.pi * x[0]),
+        times=times,
+        points=[0.3, 0.55],
+        method=pmp.ImplicitEuler(step=h),
+    )
+
+
+@pytest.mark.parametrize(("n", "h"), [(6, 0.0002), (64, 0.01)])
+def test_refining_and_centring_remove_the_error_of_the_mesh_or_of_the_steps(n, h):
+    model, noise = sine_wave(n, h=h), pmp.LocalErrorNoise(centred=True)
+    exact = np.outer(np.exp(-(np.pi**2) * model.times), np.sin(np.pi * np.array([0.3, 0.55])))
+    coarse, refined, centred = (
+        np.linalg.norm(value(solution) - exact)
+        for solution in (model.solve(), model.refined().solve(), model.randomised(noise).mean)
+    )
+    assert refined < coarse / 2.5
+    assert centred < coarse / 10
+
+
+def test_trailing_gaps_do_not_change_the_likelihood():
+    data, logps = np.array([[0.3, 0.4], [0.1, 0.15], [np.nan, np.nan]]), []
+    for rows in 2, 3:
+        with pm.Model() as model:
+            forward = sine_wave(times=[0.1, 0.2, 0.9][:rows])
+            pmp.InflatedNormal("y", forward, sigma=0.01, observed=data[:rows])
+        logps.append(value(model.logp()))
+    assert logps[0] == pytest.approx(logps[1], rel=1e-9)
+
+
+def test_an_insulated_body_keeps_its_heat_under_the_default_noise_in_time():
+    model = pmp.Heat(
+        unit_basis("TriP1", 4),
+        initial=lambda x: x[0],
+        neumann=0,
+        functionals=[lambda x: 1],
+        times=[0, 0.5],
+        method=pmp.ImplicitEuler(step=0.1),
+        randomise_mesh=False,
+    )
+    np.testing.assert_allclose(pm.draw(pmp.RandomSolution.dist(model, size=3), mode=PYTHON), 0.5)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"method": pmp.RK4(step=0.1)}, "stiff"),
+        ({"method": pmp.ImplicitEuler(grid=[0, 1])}, "factorised once"),
+        ({"method": pmp.ImplicitEuler(step=1e-9)}, "longer step"),
+        ({"times": [-1, 1]}, "before t0"),
+        ({"times": [np.nan]}, "finite"),
+        ({"initial": np.ones(4)}, "each of the 5 nodes"),
+        ({"coefficient": lambda x, t: 1 + t}, "only `x`"),
+    ],
+)
+def test_misuse_raises_when_the_model_is_built(arguments, message):
+    valid = {"initial": 1, "times": [1], "method": pmp.ImplicitEuler(step=0.1)}
+    with pytest.raises((TypeError, ValueError), match=message):
+        pmp.Heat(unit_basis("LineP1", 4), **valid | arguments)
