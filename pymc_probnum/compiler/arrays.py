@@ -6,9 +6,11 @@ zeros cost nothing. A large one lies in memory and is worked on by loops.
 
 import math
 import operator
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,10 @@ from . import assembly as asm
 from .assembly import POINTER, REAL, Value, Variable, active, count, real
 
 type Shape = tuple[Any, ...]
-type Array = np.ndarray | Block | Lazy | Scattered
+type Array = np.ndarray | Block | Lazy | Pieces | Scattered
+
+_MAX_JOINTS = 16
+_LONG = 128  # a shorter vector is quicker to copy than to loop over in pieces
 
 
 def is_small(shape: Shape) -> bool:
@@ -118,6 +123,21 @@ class Lazy:
 
 
 @dataclass(frozen=True, eq=False)
+class Pieces:
+    """Vectors end to end. A loop over them splits at the joints, so a shift needs no copy."""
+
+    parts: Sequence[Array]
+
+    @property
+    def joints(self) -> list[int]:
+        return list(accumulate((part.shape[0] for part in self.parts), initial=0))
+
+    @property
+    def shape(self) -> Shape:
+        return (self.joints[-1],)
+
+
+@dataclass(frozen=True, eq=False)
 class Scattered:
     """`base`, plus values added at flat positions. This is what the gradient of indexing is."""
 
@@ -198,6 +218,12 @@ def resolved(array: Array) -> np.ndarray | Block:
     return copied(array)
 
 
+def reusable(array: Array) -> Array:
+    """`array`, such that reading it again repeats no work."""
+    is_views = isinstance(array, Pieces) and not any(isinstance(x, Lazy) for x in array.parts)
+    return array if is_views else resolved(array)
+
+
 def snapshot(array: Array) -> Array:
     """`array`, in registers if it is small."""
     return settled(unrolled(array)) if is_small(array.shape) else resolved(array)
@@ -210,8 +236,8 @@ def _operand(array: Array) -> Any:
         return scalar(array)
     if not isinstance(array, np.ndarray):
         return array
-    if is_constant(array) and array.size and (array == array.flat[0]).all():
-        return float(array.flat[0])
+    if array.size and (not any(array.strides) or (array == array.flat[0]).all()):
+        return scalar(array.flat[:1])
     return in_memory(array)
 
 
@@ -240,7 +266,26 @@ def elementwise(function: Callable[..., Any], *arrays: Array) -> Array:
     shape = np.broadcast_shapes(*(array.shape for array in arrays))
     if is_small(shape):
         return _entry_by_entry(function, arrays)
+    joints = sorted({joint for x in arrays if isinstance(x, Pieces) for joint in x.joints})
+    if len(shape) == 1 and 0 < len(joints) <= _MAX_JOINTS:
+        whole = [x if isinstance(x, Pieces) else _operand(x) for x in arrays]
+        spans = pairwise(joints)
+        return Pieces([elementwise(function, *(_cut(x, *span) for x in whole)) for span in spans])
     return Lazy(shape, function, [_operand(array) for array in arrays])
+
+
+def _cut(vector: Any, start: int, stop: int) -> Array:
+    """A stretch of an operand, or of one of several pieces."""
+    if isinstance(vector, Pieces):
+        i = bisect_right(vector.joints, start) - 1
+        return _cut(vector.parts[i], start - vector.joints[i], stop - vector.joints[i])
+    if isinstance(vector, Lazy):
+        return elementwise(vector.function, *(_cut(x, start, stop) for x in vector.operands))
+    if isinstance(vector, Block):
+        return replace(vector, pointer=vector[start].pointer, shape=(stop - start,))
+    if isinstance(vector, np.ndarray):
+        return vector[start:stop]
+    return np.broadcast_to(settled(vector), (stop - start,))
 
 
 def _entry_by_entry(function: Callable[..., Any], arrays: Sequence[Array]) -> np.ndarray:
@@ -249,7 +294,7 @@ def _entry_by_entry(function: Callable[..., Any], arrays: Sequence[Array]) -> np
     return settled(results).reshape(entries[0].shape)
 
 
-def _total(*terms: Any) -> Any:
+def _sum(*terms: Any) -> Any:
     return reduce(operator.add, terms)
 
 
@@ -257,16 +302,16 @@ def add(*arrays: Array) -> Array:
     """A sum that keeps sparse terms sparse."""
     shape = np.broadcast_shapes(*(array.shape for array in arrays))
     if any(array.shape != shape for array in arrays):
-        return elementwise(_total, *arrays)
+        return elementwise(_sum, *arrays)
     terms = [term for array in arrays if isinstance(array, Scattered) for term in array.terms]
     bases = [array.base if isinstance(array, Scattered) else array for array in arrays]
     bases = [base for base in bases if not is_zero(base)] or bases[:1]
     if len(bases) == 1:
         total = bases[0]
     elif all(isinstance(base, np.ndarray) for base in bases):
-        total = _entry_by_entry(_total, bases)
+        total = _entry_by_entry(_sum, bases)
     else:
-        total = elementwise(_total, *bases)
+        total = elementwise(_sum, *bases)
     return Scattered(total, terms) if terms else total
 
 
@@ -278,6 +323,9 @@ def assign(block: Block, array: Array, accumulate: bool = False) -> None:
         assign(block, array.base, accumulate)
         for at, values in array.terms:
             scatter(block, at, values, accumulate=True)
+    elif isinstance(array, Pieces) and block.shape == array.shape:
+        for part, span in zip(array.parts, pairwise(array.joints), strict=True):
+            assign(_cut(block, *span), part, accumulate)  # type: ignore[arg-type]
     elif isinstance(array, np.ndarray) and (not is_constant(array) or is_small(block.shape)):
         entries = np.broadcast_to(unrolled(array), block.shape)
         if not (accumulate or is_small(block.shape)) and not all(map(_is_unknown, entries.flat)):
@@ -342,8 +390,11 @@ def rearranged(array: Array, move: Callable[[np.ndarray], np.ndarray]) -> Array:
 
 
 def concatenated(arrays: Sequence[Array], axis: int) -> Array:
-    if all(isinstance(array, np.ndarray) for array in arrays):
+    if all(isinstance(x, np.ndarray) and (x.dtype == object or is_small(x.shape)) for x in arrays):
         return settled(np.concatenate([unrolled(array) for array in arrays], axis))
+    if len(arrays[0].shape) == 1 and sum(x.shape[0] for x in arrays) >= _LONG:
+        parts = [part for x in arrays for part in (x.parts if isinstance(x, Pieces) else [x])]
+        return Pieces([resolved(x) if isinstance(x, Scattered) else x for x in parts if x.shape[0]])
     ends = np.cumsum([array.shape[axis] for array in arrays])
     block = Block.new((*arrays[0].shape[:axis], int(ends[-1]), *arrays[0].shape[axis + 1 :]))
     for array, end in zip(arrays, ends, strict=True):
@@ -354,13 +405,6 @@ def concatenated(arrays: Sequence[Array], axis: int) -> Array:
 
 def stacked(arrays: Sequence[Array]) -> Array:
     return concatenated([rearranged(array, lambda at: at[None]) for array in arrays], 0)
-
-
-def free_sum(a: Any, b: Any) -> Any:
-    """A sum that LLVM may reorder, so that it can vectorise a reduction."""
-    if not (isinstance(a, Value) and isinstance(b, Value)):
-        return a + b
-    return asm.instruction(REAL, "fadd reassoc contract nsz {t} {0}, {1}", real(a), real(b))
 
 
 def reduced(
@@ -391,3 +435,7 @@ def reduced(
 
 def fold(combine: Callable[[Any, Any], Any], start: float, array: Array) -> Any:
     return scalar(reduced(combine, start, array, range(len(array.shape))))
+
+
+def total(array: Array) -> Any:
+    return fold(operator.add, 0.0, array)

@@ -17,8 +17,14 @@ import numpy as np
 
 REAL, INDEX, FLAG, POINTER = "double", "i64", "i1", "ptr"
 
-# Without "nnan" or "ninf": failures travel as NaN.
-_FAST = "contract nsz arcp"
+# The freedoms that PyTensor gives Numba. Not "nnan" or "ninf": failures travel as NaN.
+_FAST = "reassoc contract nsz arcp"
+
+# Left alone, LLVM unrolls a short loop before it has tried to vectorise it.
+_VECTORISE_FIRST = (
+    '!{!"llvm.loop.unroll.disable"}, '
+    '!{!"llvm.loop.vectorize.followup_all", !{!"llvm.loop.isvectorized", i32 1}}'
+)
 
 
 class Unsupported(Exception):
@@ -370,7 +376,7 @@ def when(condition: Any) -> Iterator[None]:
 
 
 @contextmanager
-def loop() -> Iterator[Callable[[Any], None]]:
+def loop(hints: str = "") -> Iterator[Callable[[Any], None]]:
     """The block repeats. It is given a function that leaves the loop if its argument holds."""
     with _scope() as routine:
         start, end = routine.label(), routine.label()
@@ -382,7 +388,7 @@ def loop() -> Iterator[Callable[[Any], None]]:
             _branch(condition, end, onward, resume_at=onward)
 
         yield leave_if
-        routine.lines += [f"br label %{start}", f"{end}:"]
+        routine.lines += [f"br label %{start}{hints}", f"{end}:"]
 
 
 def count(stop: Any, start: Any = 0) -> Iterator[Any]:
@@ -390,8 +396,10 @@ def count(stop: Any, start: Any = 0) -> Iterator[Any]:
     if _is(stop, 1) and _is(start, 0):
         yield 0
         return
-    counter = Variable(start)
-    with loop() as leave_if:
+    counter, declarations = Variable(start), active().module.declarations
+    name = f"!{len(declarations)}"
+    declarations[name] = f"{name} = distinct !{{{name}, {_VECTORISE_FIRST}}}"
+    with loop(f", !llvm.loop {name}") as leave_if:
         i = counter.value
         leave_if(i >= stop)
         yield i

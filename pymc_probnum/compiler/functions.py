@@ -137,7 +137,7 @@ class Function(GeneratedOp):
             results = _kept(self.inline(blocks[: len(self.inputs)], used), used)
             is_straight = not routine.has_loops
             for block, result in zip(blocks[len(self.inputs) :], results, strict=True):
-                is_straight &= not isinstance(result, arrays.Lazy)
+                is_straight &= not isinstance(result, arrays.Lazy | arrays.Pieces)
                 arrays.assign(block, result)
         return routine, is_straight
 

@@ -16,6 +16,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
+import pytensor.tensor as pt
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -107,6 +108,11 @@ class KernelOp(Op):
     def address(self, shapes: Sequence[Any]) -> int:
         with global_compiler_lock:
             return self.kernel(tuple(self.layouts(shapes)[0]))
+
+    def make_node(self, *inputs: Any) -> Apply:
+        tensors = [pt.as_tensor(x).astype("float64") for x in inputs]
+        shapes = self.output_shapes([x.type.shape for x in tensors])
+        return Apply(self, tensors, [pt.tensor(dtype="float64", shape=shape) for shape in shapes])
 
     def infer_shape(self, node: Apply, shapes: Sequence[Any]) -> list[tuple[Any, ...]]:
         return self.output_shapes(shapes)

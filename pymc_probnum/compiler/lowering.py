@@ -23,11 +23,13 @@ from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 from scipy import sparse
 
 from . import arrays
-from .arrays import Array, Block, Lazy, Scattered, elementwise, is_constant, rearranged, settled
+from .arrays import Array, Block, Lazy, Pieces, Scattered, elementwise, is_constant, rearranged, settled
 from .assembly import Unsupported, real, select
 from .assembly import Variable as Mutable
 from .products import product
-from .scalars import scalar_rule
+from .scalars import scalar_rule, vector_exp
+
+_DEFERRED = (Lazy, Pieces, Scattered)
 
 
 class GeneratedOp(Op):
@@ -91,17 +93,20 @@ def lower(outputs: Sequence[Variable], given: dict[Variable, Any]) -> list[Any]:
         else:
             results = _lower_node(node.op, node, arguments)
         for var, result in zip(node.outputs, results, strict=True):
-            if readers[var] > 1 and isinstance(result, Lazy | Scattered):
-                result = arrays.resolved(result)
+            if readers[var] > 1 and isinstance(result, _DEFERRED):
+                result = arrays.reusable(result)
             values.setdefault(var, result)
     return [value_of(var) for var in outputs]
 
 
+def _is_known(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return is_constant(value)
+    return not isinstance(value, (Block, *_DEFERRED))
+
+
 def _lower_node(op: Op, node: Apply, arguments: list[Any]) -> Sequence[Any]:
-    is_known = not any(
-        isinstance(x, Block | Lazy | Scattered) or getattr(x, "dtype", None) == np.dtype(object)
-        for x in arguments
-    )
+    is_known = all(map(_is_known, arguments))
     if is_known and not isinstance(op, OpFromGraph | Blockwise) and not _reads_only_shape(node):
         return _perform(
             node, [_as_input(x, v) for x, v in zip(arguments, node.inputs, strict=True)]
@@ -112,12 +117,10 @@ def _lower_node(op: Op, node: Apply, arguments: list[Any]) -> Sequence[Any]:
 
 def _as_input(value: Any, var: Variable) -> Any:
     """A constant, in the form that `perform` expects for `var`."""
-    if isinstance(value, Block | Lazy | Scattered):
+    if not _is_known(value):
         raise Unsupported("a shape or slice that is not known in advance")
     if not isinstance(value, np.ndarray):
         return value
-    if not is_constant(value):
-        raise Unsupported("a shape or slice that is not known in advance")
     value = value.astype(var.type.dtype, copy=False)
     return value[()] if isinstance(var.type, ps.ScalarType) else value
 
@@ -145,6 +148,8 @@ def _elemwise(op: Any, node: Apply, *operands: Array) -> Array:
         return _broadcast(operands[1], full)
     if isinstance(scalar_op, ps.Add) and dtype != "bool":
         return arrays.add(*operands)
+    if isinstance(scalar_op, ps.Exp) and not arrays.is_small(operands[0].shape):
+        return elementwise(vector_exp, *operands)
     return elementwise(scalar_rule(scalar_op, dtype), *operands)
 
 
@@ -166,7 +171,7 @@ def _alloc(op: basic.Alloc, node: Apply, value: Array, *lengths: Any) -> Array:
 def _reduce(op: CAReduce, node: Apply, array: Array) -> Array:
     axes = range(len(array.shape)) if op.axis is None else op.axis
     if isinstance(op.scalar_op, ps.Add):
-        return arrays.reduced(arrays.free_sum, 0.0, array, axes)
+        return arrays.reduced(operator.add, 0.0, array, axes)
     start = {ps.Maximum: -math.inf, ps.Minimum: math.inf, ps.OR: 0.0}.get(type(op.scalar_op), 1.0)
     return arrays.reduced(scalar_rule(op.scalar_op, node.outputs[0].dtype), start, array, axes)
 
@@ -276,6 +281,13 @@ def _take(op: Op, node: Apply, array: Array, *indices: Any) -> Array:
     return arrays.gather(block, elementwise(lambda at: at * step, flat))
 
 
+def _is_long_run(flat: Any, values: Array, array: Array) -> bool:
+    """Whether `values` fill a stretch of a vector that is long enough for a loop."""
+    if len(array.shape) != 1 or values.shape != flat.shape or arrays.is_small(flat.shape):
+        return False
+    return is_constant(flat) and bool((np.diff(flat) == 1).all())
+
+
 @_rule.register(subtensor.IncSubtensor)
 @_rule.register(subtensor.AdvancedIncSubtensor)
 def _put(op: Any, node: Apply, array: Array, values: Array, *indices: Any) -> Array:
@@ -283,6 +295,10 @@ def _put(op: Any, node: Apply, array: Array, values: Array, *indices: Any) -> Ar
     if getattr(op, "ignore_duplicates", False) and not op.set_instead_of_inc:
         raise Unsupported("an increment that ignores duplicates")
     if not op.set_instead_of_inc:
+        if isinstance(op, subtensor.IncSubtensor) and _is_long_run(flat, values, array):
+            before, after = int(flat[0]), array.shape[0] - int(flat[-1]) - 1
+            padded = arrays.concatenated([np.zeros(before), values, np.zeros(after)], 0)
+            return arrays.add(array, padded)
         terms = [] if arrays.is_zero(values) else [(flat, values)]
         return arrays.add(array, Scattered(np.broadcast_to(0.0, array.shape), terms))
     if is_constant(flat) and isinstance(array, np.ndarray) and isinstance(values, np.ndarray):

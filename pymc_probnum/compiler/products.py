@@ -1,6 +1,7 @@
 """Matrix products in generated code."""
 
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,18 +10,22 @@ from scipy import sparse
 from .arrays import (
     Array,
     Scattered,
+    copied,
     elementwise,
-    free_sum,
     in_memory,
     is_constant,
     is_small,
+    packed,
     rearranged,
     reduced,
     resolved,
     settled,
+    snapshot,
     unrolled,
 )
+from .assembly import count
 
+_TILE = 4
 _SPARSE_SHARE = 0.1  # below this share of nonzeros, a constant matrix is applied entry by entry
 
 
@@ -65,8 +70,28 @@ def _dense_product(a: Array, b: Array) -> Array:
     # The innermost loop vectorises if it is long and runs along memory.
     if columns < 4 and rows > columns and left.strides[0] < left.strides[1]:
         return _transposed(_dense_product(_transposed(right), _transposed(left)))
-    if columns == 1 or (inner > 1 and right.strides[0] < right.strides[1]):
+    if columns == 1 or (rows == 1 and right.strides[0] < right.strides[1]):
         factors = rearranged(left, lambda x: x[:, None]), _transposed(right)
-        return reduced(free_sum, 0.0, elementwise(operator.mul, *factors), [2])
-    factors = rearranged(left, lambda x: x[:, :, None]), right
-    return reduced(operator.add, 0.0, elementwise(operator.mul, *factors), [1])
+        return reduced(operator.add, 0.0, elementwise(operator.mul, *factors), [2])
+    right, result = packed(right), copied(np.zeros((rows, columns)))
+    for some_rows in _tiles(rows):
+        for some_inner in _tiles(inner):
+            weights = [[left.at(i, k) for k in some_inner] for i in some_rows]
+            for j in count(columns):
+                entries = [right.at(k, j) for k in some_inner]
+                sums = [
+                    sum(map(operator.mul, row, entries), result.at(i, j))
+                    for i, row in zip(some_rows, weights, strict=True)
+                ]
+                for i, total in zip(some_rows, sums, strict=True):
+                    result[i, j] = total
+    return snapshot(result)
+
+
+def _tiles(n: int) -> Iterator[list[Any]]:
+    """Indices a few at a time, so that each number that is loaded is used several times."""
+    if n >= _TILE:
+        for tile in count(n // _TILE):
+            yield [tile * _TILE + i for i in range(_TILE)]
+    if n % _TILE:
+        yield list(range(n - n % _TILE, n))

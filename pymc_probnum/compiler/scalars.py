@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial, reduce
+from itertools import batched
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from pytensor.tensor.math import MulWithoutZeros
 
 from .assembly import (
     FLAG,
+    INDEX,
     REAL,
     Unsupported,
     Value,
@@ -20,6 +22,7 @@ from .assembly import (
     compare,
     emit,
     flag,
+    index,
     instruction,
     is_wide,
     negate,
@@ -29,6 +32,9 @@ from .assembly import (
     type_name,
     typed,
 )
+
+_BIAS = 1023 - 0.043  # that of a double's exponent, less the mean error of a straight line
+_LOG2_HEAD, _LOG2_TAIL = 0.6931471803691238, 1.9082149292705877e-10  # twos * head is exact
 
 
 def intrinsic(name: str, *operands: Any) -> Value:
@@ -52,7 +58,7 @@ def _c_library(name: str, *operands: Any) -> Value:
     return result
 
 
-absolute, floor, sqrt, exp = (partial(intrinsic, name) for name in ("fabs", "floor", "sqrt", "exp"))
+absolute, floor, sqrt = (partial(intrinsic, name) for name in ("fabs", "floor", "sqrt"))
 maximum, minimum = partial(intrinsic, "maximum"), partial(intrinsic, "minimum")
 _log1p = partial(_c_library, "log1p")
 
@@ -70,6 +76,56 @@ def fast_maximum(a: Any, b: Any) -> Value:
     """The maximum of two numbers that are not NaN, in a form that LLVM vectorises."""
     is_larger = instruction(FLAG, "fcmp nnan nsz ogt {t} {0}, {1}", real(a), real(b))
     return emit(REAL, f"select nnan nsz {typed(is_larger)}, {typed(real(a))}, {typed(real(b))}")
+
+
+def rough_log2(x: Any) -> Value:
+    """The logarithm to within 0.05, read off the bits of `x`: ten times as fast as the real one."""
+    return real(_bits(real(x))) * 2.0**-52 - _BIAS
+
+
+def rough_exp2(x: Any) -> Value:
+    """The inverse of `rough_log2`, for `x` within 1000 of zero."""
+    return instruction(REAL, "bitcast {t} {0} to {r}", index(x * 2.0**52 + _BIAS * 2.0**52))
+
+
+def exp(x: Any) -> Any:
+    return vector_exp(x) if is_wide(x) else intrinsic("exp", x)
+
+
+def _expm1(x: Any) -> Any:
+    """Shares `exp(x)` with its derivative, and is several times as fast as the C library's."""
+    series = reduce(lambda tail, k: 1 + x / k * tail, range(10, 1, -1), 1.0)
+    return select(absolute(x) < 0.125, x * series, exp(x) - 1)
+
+
+def vector_exp(x: Any) -> Any:
+    """Within two units in the last place. Slower than the C library's, but it vectorises."""
+    fma = partial(intrinsic, "fmuladd")
+    x = smaller(larger(real(x), -746.0), 710.0)
+    twos = intrinsic("rint", x * (1 / math.log(2)))
+    r = fma(twos, -_LOG2_TAIL, fma(twos, -_LOG2_HEAD, x))
+    terms, step = [1 / math.factorial(k) for k in range(2, 14)], r
+    while len(terms) > 1:  # Estrin's scheme: a shallower chain than Horner's
+        terms = [fma(p[1], step, p[0]) if p[1:] else p[0] for p in batched(terms, 2)]
+        step = step * step
+    series = fma(fma(terms[0], r, 1.0), r, 1.0)
+    # Two factors, so that the result can overflow and underflow as it should.
+    half = floor(twos * 0.5)
+    return _exact_product(_exact_product(series, _two_to(half)), _two_to(twos - half))
+
+
+def _two_to(whole: Value) -> Value:
+    shifted = instruction(REAL, "fadd {t} {0}, {1}", whole, 2.0**52 + 1023)
+    bits = instruction(INDEX, "shl {t} {0}, {1}", _bits(shifted), 52)
+    return instruction(REAL, "bitcast {t} {0} to {r}", bits)
+
+
+def _bits(x: Value) -> Value:
+    return instruction(INDEX, "bitcast {t} {0} to {r}", x)
+
+
+def _exact_product(a: Value, b: Value) -> Value:
+    return instruction(REAL, "fmul {t} {0}, {1}", a, b)
 
 
 def is_finite(x: Any) -> Any:
@@ -122,6 +178,7 @@ _RULES: dict[type, Callable[..., Any]] = {
     ps.OR: lambda *flags: reduce(operator.or_, map(flag, flags)),
     ps.XOR: partial(compare, "ne"),
     ps.Invert: negate,
+    ps.Expm1: _expm1,
     ps.Sigmoid: lambda x: 1 / (1 + exp(-x)),
     ps.Softplus: lambda x: larger(x, 0.0) + _log1p(exp(-absolute(x))),
     ps.NEQ: partial(compare, "ne"),
@@ -131,7 +188,6 @@ for _name in ("LT", "LE", "GT", "GE", "EQ"):
     _RULES[getattr(ps, _name)] = partial(compare, _name.lower())
 for _name in (
     "Sqrt",
-    "Exp",
     "Exp2",
     "Log",
     "Log2",
@@ -143,11 +199,11 @@ for _name in (
     "Trunc",
 ):
     _RULES[getattr(ps, _name)] = partial(intrinsic, _name.lower())
-for _name in ("Tan", "Sinh", "Cosh", "Tanh", "Log1p", "Expm1", "Erf", "Erfc"):
+for _name in ("Tan", "Sinh", "Cosh", "Tanh", "Log1p", "Erf", "Erfc"):
     _RULES[getattr(ps, _name)] = partial(_c_library, _name.lower())
 for _name in ("Sin", "Cos", "Tan", "Tan2", "Sinh", "Cosh", "Tanh"):
     _RULES[getattr(ps, "Arc" + _name)] = partial(_c_library, "a" + _name.lower())
-_RULES[ps.Abs] = absolute
+_RULES[ps.Abs], _RULES[ps.Exp] = absolute, exp
 _RULES[ps.RoundHalfToEven] = partial(intrinsic, "rint")
 _RULES[ps.RoundHalfAwayFromZero] = partial(intrinsic, "round")
 

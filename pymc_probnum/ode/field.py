@@ -15,7 +15,7 @@ from pymc_probnum.compiler import assembly as asm
 from pymc_probnum.compiler.arrays import Array, elementwise
 from pymc_probnum.compiler.functions import Function, like, shaped
 from pymc_probnum.compiler.lowering import GeneratedOp
-from pymc_probnum.compiler.scalars import absolute
+from pymc_probnum.compiler.scalars import absolute, is_finite
 
 from . import linear
 
@@ -88,24 +88,24 @@ class ImplicitStage(GeneratedOp):
             change = arrays.snapshot(linear.solve(*linear.factor(matrix), residual))
 
             # An entry near zero inherits rounding from the rest; allow for more if we stall.
-            size = arrays.fold(arrays.free_sum, 0.0, elementwise(absolute, point[1]))
+            size = arrays.total(elementwise(absolute, point[1]))
             floor = size * asm.select(iterations.value < 8, 1e-14 / n, 1e-9 / n) + 1e-300
             excess = elementwise(
                 lambda dx, x: asm.negate(absolute(dx) <= _NEWTON_TOLERANCE * absolute(x) + floor),
                 change,
                 point[1],
             )
-            converged.value = asm.compare("eq", arrays.fold(arrays.free_sum, 0.0, excess), 0.0)
+            converged.value = asm.compare("eq", arrays.total(excess), 0.0)
 
             # If the last correction left the function's domain, take half of it back.
-            total = arrays.fold(arrays.free_sum, 0.0, change)
+            total = arrays.total(change)
             lost = asm.compare("ne", total, total)
             move = elementwise(lambda dx, last: asm.select(lost, -last / 2, dx), change, previous)
             arrays.assign(z, move, accumulate=True)
             kept = elementwise(lambda dx, last: asm.select(lost, last / 2, dx), change, previous)
             arrays.assign(previous, kept)
             iterations.value += 1
-            is_open = asm.in_any_lane(~converged.value)
+            is_open = asm.in_any_lane(~converged.value & is_finite(arrays.total(base)))
             leave_if(~is_open | (iterations.value >= _NEWTON_ITERATIONS))
         solved = converged.value
         return [elementwise(lambda x: asm.select(solved, x, np.nan), z)]

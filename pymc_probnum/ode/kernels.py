@@ -5,19 +5,20 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
-import pytensor
-
 from pymc_probnum.compiler import assembly as asm
 from pymc_probnum.compiler import jit
 from pymc_probnum.compiler.arrays import Block
 from pymc_probnum.compiler.assembly import NULL, POINTER, Module, Routine, Value, Variable, when
 from pymc_probnum.compiler.kernels import Layout, export, reserve
 
+from .control import AdaptiveSweep
 from .kalman import Filter
+from .methods import Adaptive
 from .program import Program
 from .reverse import Reverse
 from .scheme import Scheme
 from .sweep import Sweep, layouts, rewind
+from .tracing import in_float64
 
 # Without a whole tape, the gradient repeats the sweep in pieces of about this many doubles.
 _PIECE, _LEAST_RECORDS = 2**20, 256
@@ -27,7 +28,7 @@ def _n_entries(block: Block) -> Any:
     return math.prod(block.shape)
 
 
-def _fill(block: Block, value: float) -> None:
+def fill(block: Block, value: float) -> None:
     for i in asm.count(_n_entries(block)):
         block.memory()[i] = value
 
@@ -36,14 +37,18 @@ def _copy(target: Value, source: Value, doubles: int) -> None:
     asm.call(POINTER, "memcpy", target, source, 8 * doubles)
 
 
+def scheme_for(program: Program, input_layouts: Sequence[Layout]) -> Scheme:
+    shapes: dict[str, Any] = {
+        name: layout[name in program.per_member :]
+        for name, layout in zip(program.names, input_layouts, strict=True)
+    }
+    return (Scheme if program.observe is None else Filter)(program, shapes)
+
+
 class _Writer:
     def __init__(self, program: Program, input_layouts: Sequence[Layout], taped: bool) -> None:
-        self.program, self.input_layouts, self.taped = program, list(input_layouts), taped
-        shapes: dict[str, Any] = {
-            name: layout[name in program.per_member :]
-            for name, layout in zip(program.names, input_layouts, strict=True)
-        }
-        self.scheme = (Scheme if program.observe is None else Filter)(program, shapes)
+        self.program = program
+        self.scheme = scheme_for(program, input_layouts)
         self.cursor, self.record = layouts(self.scheme)
         self.module = Module()
         all_layouts = [*input_layouts, *program.output_layouts]
@@ -51,7 +56,8 @@ class _Writer:
             *pointers, cursor, tape = self.sweep.arguments
             shapes_only = [[None if isinstance(n, str) else n for n in x] for x in all_layouts]
             *inputs, values, report = map(Block.over, pointers, shapes_only)
-            sweep = Sweep(
+            kind = AdaptiveSweep if isinstance(program.method, Adaptive) else Sweep
+            sweep = kind(
                 self.scheme, self.named(inputs), (values, report), cursor, tape if taped else None
             )
             sweep.write()
@@ -69,7 +75,7 @@ class _Writer:
     def solve(self, *blocks: Block) -> None:
         """The tape begins with its number of records, which is negative if they did not fit."""
         inputs, (values, report, *tape) = self.named(blocks), blocks[len(self.program.names) :]
-        _fill(values, math.nan)
+        fill(values, math.nan)
         cursor = asm.allocate(self.cursor.size)
         capacity = (self.program.tape_size - 1) // self.record.size
         rewind(self.scheme, cursor, inputs, capacity)
@@ -86,7 +92,7 @@ class _Writer:
         inputs, (cotangent, *rest) = self.named(blocks), blocks[len(self.program.names) :]
         gradients = dict(zip(wanted, rest[has_tape:], strict=True))
         for block in gradients.values():
-            _fill(block, 0.0)
+            fill(block, 0.0)
         records = Variable(asm.offset(rest[0].pointer, 1) if has_tape else NULL)
         n_records = Variable(asm.index(rest[0].at(0)) if has_tape else -1)
         memory, checkpoints, n_checkpoints = Variable(NULL), Variable(NULL), Variable(0)
@@ -125,7 +131,7 @@ class _Writer:
 
 
 @cache
-@pytensor.config.change_flags(floatX="float64")
+@in_float64
 def compile_kernels(
     program: Program, inputs: tuple[Layout, ...], wanted: tuple[str, ...], taped: bool
 ) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """Dense linear systems inside a step."""
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -73,7 +74,7 @@ def _end_of_nonzeros(row: Block, start: Any) -> Any:
 def _row_times(row: Block, x: Block, start: Any, stop: Any) -> Any:
     total = asm.Variable(0.0, wide=x.lanes is not None)
     for j in _between(x.shape[0], start, stop):
-        total.value = arrays.free_sum(total.value, row.at(j) * x.at(j))
+        total.value = total.value + row.at(j) * x.at(j)
     return total.value
 
 
@@ -99,6 +100,25 @@ def _substitute_transposed(lu: Block, order: Block, b: Block, x: Block) -> None:
             y[j] = y.at(j) - entry * lu.at(i, j)
 
 
+def _invert(lu: Block, order: Block, x: Block) -> None:
+    """For many right-hand sides: whole rows at a time make loops that vectorise."""
+    n = lu.shape[0]
+
+    def eliminate(i: Any, start: Any, stop: Any, scale: Any) -> None:
+        row = arrays.copied(x[i])
+        for j in asm.count(stop, start):
+            arrays.assign(row, arrays.elementwise(operator.mul, arrays.settled(-lu.at(i, j)), x[j]), True)
+        arrays.assign(x[i], arrays.elementwise(operator.mul, arrays.settled(scale), row))
+
+    arrays.assign(x, np.zeros(()))
+    for i in asm.count(n):
+        x[i, asm.index(order.at(i))] = 1.0
+        eliminate(i, 0, i, 1.0)
+    for backwards in asm.count(n):
+        i = n - 1 - backwards
+        eliminate(i, i + 1, n, lu.at(i, i))
+
+
 def factor(matrix: Array) -> list[Array]:
     n = matrix.shape[0]
     if n > _INVERT_UP_TO:
@@ -116,10 +136,12 @@ def solve(lu: Array, order: Array, b: Array, transposed: bool = False) -> Array:
     """Solve for the vector `b`, or for each of its rows."""
     if lu.shape[0] <= _INVERT_UP_TO:
         return product(b, lu if transposed else arrays.rearranged(lu, np.transpose))
+    if len(b.shape) == 2:
+        inverse = Block.new(lu.shape)
+        _call_shared(_invert, *map(arrays.packed, (lu, order)), inverse)
+        return product(b, inverse if transposed else arrays.rearranged(inverse, np.transpose))
     factors, given, x = [*map(arrays.packed, (lu, order))], arrays.packed(b), Block.new(b.shape)
-    write = _substitute_transposed if transposed else _substitute
-    for row in asm.count(b.shape[0]) if len(b.shape) == 2 else [()]:
-        _call_shared(write, *factors, given[row], x[row])
+    _call_shared(_substitute_transposed if transposed else _substitute, *factors, given, x)
     return arrays.snapshot(x)
 
 

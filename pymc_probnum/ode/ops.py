@@ -5,7 +5,6 @@ from functools import cache
 from typing import Any
 
 import pytensor
-import pytensor.tensor as pt
 from pytensor.compile import optdb
 from pytensor.gradient import DisconnectedType, NullType, disconnected_type, grad_undefined
 from pytensor.graph import Apply, FunctionGraph, Variable
@@ -35,11 +34,6 @@ class _ProgramOp(KernelOp):
 
     def __str__(self) -> str:
         return f"{type(self).__name__}({self.program.method})"
-
-    def make_node(self, *inputs: Any) -> Apply:
-        tensors = [pt.as_tensor(x).astype("float64") for x in inputs]
-        shapes = self.output_shapes([x.type.shape for x in tensors])
-        return Apply(self, tensors, [pt.tensor(dtype="float64", shape=shape) for shape in shapes])
 
     def kernel(self, inputs: tuple[Layout, ...]) -> int:
         own = inputs[: len(self.program.names)]
@@ -112,8 +106,8 @@ def _undefined_gradients(program: Program) -> dict[str, str]:
         elif parameter in hidden and not program.trusts_breakpoints:
             reasons[f"field{i}"] = (
                 "It acts on the right-hand side only through a switch whose time is not known in "
-                "advance, so its gradient would be zero. Smooth the switch (pm.math.sigmoid), or "
-                "pass its time in `breakpoints`."
+                "advance, so its gradient would be zero. Smooth the switch (pm.math.sigmoid), pass "
+                "its time in `breakpoints`, or write it as a comparison and use an adaptive method."
             )
     return reasons
 

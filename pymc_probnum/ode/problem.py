@@ -18,6 +18,7 @@ from pymc_probnum.inputs import as_tensor, current_shape, current_value, is_fixe
 from pymc_probnum.noise import Noise
 from pymc_probnum.noise.process import DEFAULT_MEMORY, Process
 
+from . import ensemble  # noqa: F401 (registers a rewrite)
 from .methods import Adaptive, FixedStep, Method, Tsit5
 from .ops import Integrate
 from .program import NoiseGraph, Program
@@ -27,7 +28,7 @@ from .timetable import Timetable, as_members, as_vector, gather_jumps
 from .tracing import as_argument, state_length, trace_field, trace_noise, trace_observe
 
 MAX_STATES, MAX_IMPLICIT_STATES, MAX_FILTER_STATES = 1_000_000, 4_000, 200
-_LARGEST_TAPE = 2**21  # doubles; past this, the gradient works from checkpoints
+_LARGEST_TAPE = 4_000_000  # doubles: about the most that malloc reuses; past it, checkpoints serve
 _DEFAULT_METHOD = Tsit5()
 
 
@@ -128,6 +129,8 @@ class ODE(ForwardModel):
         jumps: Any,
     ) -> None:
         self.method = _checked(method, self._n_states)
+        if is_fixed(y0) and not self._is_batch and not np.isfinite(known := current_value(y0)).all():
+            raise ValueError(f"`y0` is {known}, but every entry must be finite.")
         doses, self._jumps = gather_jumps(jumps, breakpoints, y0, self.state_shape)
         self._timetable.check(method, doses)
         self._moving_breakpoints = not is_fixed(as_tensor(breakpoints, "breakpoints"))
@@ -220,7 +223,7 @@ class ODE(ForwardModel):
     def _tape_size(self, filtered_noise: int | None) -> int:
         """Room for a generous guess at the number of records. Pages never written cost nothing."""
         n, m = self._n_states, filtered_noise or 0
-        record = 6 + 4 * n + (m and (n + m) * (n + m + 1))
+        record = 6 + n * (4 if n > 12 else 20 + n) + (m and (n + m) * (n + m + 1))
         n_records = _LARGEST_TAPE
         if isinstance(self.method, FixedStep) and self._timetable.is_fixed and not self._is_batch:
             n_rows = self.times.type.shape[0] or n_records

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-import pytensor.tensor as pt
 from pytensor.gradient import disconnected_type
 from pytensor.graph import Apply, Variable
 
@@ -60,10 +59,6 @@ class Queue(KernelOp):
     """From times and members, to sorted rows of (position, member, time)."""
 
     __props__ = ()
-
-    def make_node(self, times: Any, members: Any) -> Apply:
-        inputs = [pt.as_tensor(x).astype("float64") for x in (times, members)]
-        return Apply(self, inputs, [pt.tensor(dtype="float64", shape=(inputs[0].type.shape[0], 3))])
 
     def layouts(self, shapes: Sequence[Any]) -> tuple[list[Layout], list[Layout]]:
         return _INPUTS, _OUTPUTS

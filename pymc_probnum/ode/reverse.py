@@ -114,9 +114,9 @@ class Reverse:
         of_end, self.of_clock.value = self.of_clock.value, 0.0
         h = self["h"] if course.has_stops or course.step is None else course.step
         renew = compare("eq", event, Event.TO_NODE) if course.has_stops else True
-        roots = self.record.arrays(self.pointer)[len(self.of_state) :]
+        stages = self.record.arrays(self.pointer)[len(self.of_state) :]
         of_end = arrays.settled(
-            of_end + self._pull(self.scheme.retreat, h, renew, [*roots, *self.of_state])
+            of_end + self._pull(self.scheme.retreat, h, renew, [*stages, *self.of_state])
         )
 
         # The step's end moves with whatever fixed it. An adaptive or given node stays put.
@@ -173,7 +173,7 @@ class Reverse:
             leave_if(place.value >= rows.shape[0])
             leave_if(compare("ne", rows.at(place.value, 1), self.course.member))
             sizes = elementwise(absolute, self._row_cotangent(asm.index(rows.at(place.value, 0))))
-            weight.value += arrays.fold(arrays.free_sum, 0.0, sizes)
+            weight.value += arrays.total(sizes)
             place.value += 1
         with when(compare("ne", weight.value, 0)):
             self.of_clock.value = math.nan

@@ -9,14 +9,19 @@ import pytensor.tensor as pt
 from pytensor.graph import Variable, ancestors
 from pytensor.graph.fg import FrozenFunctionGraph
 from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.traversal import toposort
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.compiler.functions import Function, like, placeholder, pull_back, shaped
 
 from .field import Field, ImplicitStage
+from .linear import Factor, Solve
 from .methods import Adaptive, FixedStep
 from .program import Program
 from .switches import next_switch
+from .thresholds import with_saltation
+
+_TAPE_STAGES_UP_TO = 12  # states
 
 
 class Scheme:
@@ -94,27 +99,39 @@ class Scheme:
         return [self.z, self.stepped(self.bounded(self.zeta)) if between else self.z]
 
     @cached_property
-    def advance(self) -> Function:
-        """After the state come its error if the method adapts, or else the values in `roots`."""
+    def _step(self) -> tuple[list[TensorVariable], list[TensorVariable]]:
+        """The new state, and its error if the method adapts."""
         if isinstance(method := self.program.method, Adaptive):
-            return Function(self.inputs, method.attempt(self.field, self.t, self.h, self.z))
-        state = self._typed(self.advanced(), self.state)
-        roots = [v for v in ancestors(state) if v.owner and isinstance(v.owner.op, ImplicitStage)]
-        return Function(self.inputs, [*state, *roots])
+            result, error = method.attempt(self.field, self.t, self.h, self.z)
+            return [result], [error]
+        return self._typed(self.advanced(), self.state), []
 
-    @property
-    def roots(self) -> list[Variable]:
-        """Newton's results, which are kept so that the gradient need not find them again."""
-        is_fixed = isinstance(self.program.method, FixedStep)
-        return self.advance.outputs[len(self.state) :] if is_fixed else []
+    @cached_property
+    def stages(self) -> list[Variable]:
+        """What is cheaper for the gradient to read from the tape than to compute again."""
+        is_small = self.program.n_states <= _TAPE_STAGES_UP_TO
+        stages = []
+        for node in toposort(self._step[0]):
+            if isinstance(node.op, ImplicitStage) or (is_small and isinstance(node.op, Factor | Solve)):
+                stages += node.outputs
+            elif is_small and node.op is self.field.function and node.inputs[1] is not self.z:
+                stages.append(node.inputs[1])
+        return list(dict.fromkeys(stages))
+
+    @cached_property
+    def advance(self) -> Function:
+        """Returns the new state, the stages, and the error if the method adapts."""
+        return Function(self.inputs, [*self._step[0], *self.stages, *self._step[1]])
 
     @cached_property
     def retreat(self) -> Function:
-        """The pullback of `advance`: from its inputs, its roots and the state's cotangent."""
+        """The pullback of `advance`: from its inputs, its stages and the state's cotangent."""
         cotangents = [like(part) for part in self.state]
-        results = [part.copy() for part in self.advance.outputs[: len(self.state)]]
+        results = [part.copy() for part in self._step[0]]
+        if isinstance(self.program.method, Adaptive):
+            results = [with_saltation(self.field, self.t, self.h, self.z, *results)]
         gradients = pull_back(dict(zip(results, cotangents, strict=True)), self.inputs)
-        return Function([*self.inputs, *self.roots, *cotangents], gradients)
+        return Function([*self.inputs, *self.stages, *cotangents], gradients)
 
     @cached_property
     def on_node(self) -> Function:

@@ -4,32 +4,29 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from pymc_probnum.compiler import arrays
 from pymc_probnum.compiler import assembly as asm
-from pymc_probnum.compiler.arrays import Array, Block, elementwise, fold, free_sum
+from pymc_probnum.compiler.arrays import Array, Block, elementwise
 from pymc_probnum.compiler.assembly import INDEX, REAL, Value, compare, select, when
 from pymc_probnum.compiler.functions import Function
-from pymc_probnum.compiler.scalars import absolute, fast_maximum, is_finite, larger, power, smaller
+from pymc_probnum.compiler.scalars import absolute, is_finite, larger
 
 from .course import Course, flat
-from .methods import MAX_STEPS, Adaptive
+from .methods import MAX_STEPS
 from .program import Status
 from .scheme import Scheme
 from .tape import Event, Struct, record_layout
 
 _COUNTERS = ("member", "started", "row", "jump", "cell", "steps", "status", "forced")
-_TIMES = ("t", "row_time", "jump_time", "switch_time", "h", "longest", "peak")
+_TIMES = ("t", "row_time", "jump_time", "switch_time", "h", "longest", "peak", "last_error")
 _SIZES = ("n_members", "n_rows", "n_jumps", "capacity")
-_DEFAULT_ATOL = 1e-6  # times rtol, times the largest size that any state has had
 
 
 def layouts(scheme: Scheme) -> tuple[Struct, Struct]:
     """The layout of the cursor, from which a sweep can be resumed, and that of a record."""
     state = [part.type.shape for part in scheme.state]
     scalars = dict.fromkeys((*_SIZES, *_COUNTERS), INDEX) | dict.fromkeys(_TIMES, REAL)
-    return Struct(scalars, state), record_layout(state + [r.type.shape for r in scheme.roots])
+    return Struct(scalars, state), record_layout(state + [r.type.shape for r in scheme.stages])
 
 
 def rewind(scheme: Scheme, cursor: Value, inputs: Mapping[str, Block], capacity: Any) -> None:
@@ -45,7 +42,7 @@ def rewind(scheme: Scheme, cursor: Value, inputs: Mapping[str, Block], capacity:
 
 
 def _all_finite(array: Array) -> Any:
-    return is_finite(fold(free_sum, 0.0, array))
+    return is_finite(arrays.total(array))
 
 
 class Sweep:
@@ -61,7 +58,6 @@ class Sweep:
     ) -> None:
         self.scheme, self.inputs, self.cursor, self.tape = scheme, inputs, cursor, tape
         self.values, self.report = outputs
-        self.method = scheme.program.method
         self.layout, self.record = layouts(scheme)
         self.sizes = {name: self.layout.get(cursor, name) for name in _SIZES}
         self.at = {name: asm.Variable(self.layout.get(cursor, name)) for name in _COUNTERS + _TIMES}
@@ -98,11 +94,11 @@ class Sweep:
         if self.tape is not None:
             self.layout.put(self.cursor, self.state, **{name: self[name] for name in self.at})
 
-    def _log(self, event: Any, index: Any, h: Any = 0.0, roots: Sequence[Array] = ()) -> None:
+    def _log(self, event: Any, index: Any, h: Any = 0.0, stages: Sequence[Array] = ()) -> None:
         if self.tape is not None:
             pointer = asm.offset(self.tape, self.written.value * self.record.size)
             where = {name: self[name] for name in ("member", "cell", "t")}
-            self.record.put(pointer, [*self.state, *roots], event=event, index=index, h=h, **where)
+            self.record.put(pointer, [*self.state, *stages], event=event, index=index, h=h, **where)
             self.written.value += 1
 
     def _fail_unless(self, is_fine: Any, status: Status) -> None:
@@ -118,7 +114,7 @@ class Sweep:
         self["started"], self["t"] = 1, course.t0
         self._set_state([flat(course.inputs["y0"]), *self.scheme.initial_extras])
         self._log(Event.START, 0)
-        self._fail_unless(is_finite(course.t0), Status.BAD_TIME)
+        self._fail_unless(course.slack(course.t0) < (course.step or math.inf), Status.BAD_TIME)
         self._fail_unless(_all_finite(self.state[0]), Status.NOT_FINITE)
         self._skip_earlier_members("row")
         self._find_row()
@@ -135,8 +131,6 @@ class Sweep:
                 is_last = self["cell"] >= len(course.grid) - 1
                 leave_if(is_last | (course.node(self["cell"] + 1) > course.t0))
                 self["cell"] += 1
-        if isinstance(self.method, Adaptive):
-            self._choose_first_step()
 
     def _finish_member(self) -> None:
         with when(compare("ne", self["status"], 0)):
@@ -179,8 +173,8 @@ class Sweep:
     def _skip_early_breakpoints(self) -> None:
         with asm.loop() as leave_if:
             self["jump_time"] = time = self._time_at("jump", self["jump"])
-            leave_if(self._is_reachable(time))
-            size = fold(free_sum, 0.0, elementwise(absolute, self._increment()))
+            leave_if(self._is_reachable(time) | (time >= math.inf))
+            size = arrays.total(elementwise(absolute, self._increment()))
             self._fail_unless(compare("eq", size, 0) & compare("eq", time, time), Status.BAD_TIME)
             self["jump"] += 1
 
@@ -193,29 +187,28 @@ class Sweep:
 
     # One event.
 
-    def _next_event(self) -> None:
-        course, t, time = self.course, self["t"], self["row_time"]
-        is_adaptive = isinstance(self.method, Adaptive)
-        end, event = (
-            larger(time, t) if is_adaptive else course.node(self["cell"] + 1),
-            Event.TO_NODE,
-        )
+    def _next_stop(self, end: Any) -> tuple[Any, Any]:
+        """Where a step towards `end` must stop, and the event that this makes."""
+        event = Event.TO_NODE
         stops = {
             "switch_time": (Event.TO_SWITCH, self.scheme.next_switch is not None),
             "jump_time": (Event.TO_JUMP, "jumps" in self.inputs),
         }
         for name, (stop, exists) in stops.items():
             if exists:  # in a tie the stop goes first, so a row holds the state after a jump
-                is_first = self[name] <= end + course.slack(end)
+                is_first = self[name] <= end + self.course.slack(end)
                 end, event = select(is_first, self[name], end), select(is_first, stop, event)
-        if is_adaptive:
-            is_due = (time <= t + course.slack(t)) & compare("eq", event, Event.TO_NODE)
-        else:
-            is_due = time < end - course.slack(end)
+        return end, event
+
+    def _next_event(self) -> None:
+        """A row between two nodes is read by a step to the side, which leaves the grid alone."""
+        t, time = self["t"], self["row_time"]
+        end, event = self._next_stop(self.course.node(self["cell"] + 1))
+        is_due = time < end - self.course.slack(end)
         with when(is_due):
             self._read(time - t)
         with when(~is_due):
-            (self._attempt if is_adaptive else self._step)(larger(end, t), event)
+            self._step(larger(end, t), event)
 
     def _read(self, elapsed: Any) -> None:
         is_between = elapsed > 2 * self.course.slack(self["row_time"])
@@ -250,11 +243,10 @@ class Sweep:
             if part is not block:
                 arrays.assign(block, part)
 
-    def _accept(
-        self, h: Any, end: Any, event: Any, state: Sequence[Array], roots: Sequence[Array]
-    ) -> None:
-        self._log(event, self["jump"], h, roots)
-        self._set_state(state)
+    def _accept(self, h: Any, end: Any, event: Any, results: Sequence[Array]) -> None:
+        """`results` are the new state and the step's stages."""
+        self._log(event, self["jump"], h, results[len(self.state) :])
+        self._set_state(results[: len(self.state)])
         self["t"] = end
         if "jumps" in self.inputs:
             with when(compare("eq", event, Event.TO_JUMP)):
@@ -267,71 +259,9 @@ class Sweep:
     def _step(self, end: Any, event: Any) -> None:
         course = self.course
         h = end - self["t"] if course.has_stops or course.step is None else course.step
-        results = self._advanced(h, event)
-        self._accept(h, end, event, results[: len(self.state)], results[len(self.state) :])
+        self._accept(h, end, event, self._advanced(h, event))
         self["cell"] += asm.index(compare("eq", event, Event.TO_NODE))
         self["steps"] += 1
-        if course.has_stops:
-            self._fail_unless(self["steps"] <= MAX_STEPS, Status.TOO_MANY_STEPS)
-
-    # Step-size control.
-
-    def _choose_first_step(self) -> None:
-        place, last = asm.Variable(self["row"]), asm.Variable(self.course.t0)
-        with asm.loop() as leave_if:
-            time = self._time_at("row", place.value)
-            leave_if(~(time < math.inf))
-            last.value = time
-            place.value += 1
-        # A solution at rest shows no error, but its sensitivities still need resolving.
-        self["longest"] = longest = (last.value - self.course.t0) / 16
-        self["h"], self["peak"] = longest / 16, 0.0
-
-    def _squared_error(self, result: Array, error: Array) -> Any:
-        """The mean square of the error, in units of the tolerance."""
-        assert isinstance(self.method, Adaptive)
-        rtol, atol = np.asarray(self.method.rtol), self.method.atol
-        if atol is None:
-            size = fold(fast_maximum, 0.0, elementwise(absolute, self.state[0]))
-            self["peak"] = peak = larger(self["peak"], size)
-            scale = arrays.settled(_DEFAULT_ATOL * select(peak > 0, peak, 1.0))
-            floor = elementwise(lambda a, b: a * b, rtol, scale)
-        else:
-            floor = np.asarray(atol)
-
-        def squared(e: Any, before: Any, after: Any, relative: Any, least: Any) -> Any:
-            return power(e / (least + relative * larger(absolute(after), absolute(before))), 2)
-
-        terms = elementwise(squared, error, self.state[0], result, rtol, floor)
-        return fold(free_sum, 0.0, terms) / error.shape[0]
-
-    def _attempt(self, end: Any, event: Any) -> None:
-        assert isinstance(self.method, Adaptive)
-        t, proposed = self["t"], self["h"]
-        arrives = end - t <= 1.05 * proposed
-        h = select(arrives, end - t, proposed)
-        event = select(arrives, event, Event.TO_NODE)
-        result, error = self._advanced(h, event)
-        squared = self._squared_error(result, error)
-
-        # The smallest step may cross a discontinuity of unknown place, but not twice running.
-        smallest = 4 * self.course.slack(t) + 1e-300
-        is_smallest = h <= 1.05 * smallest
-        is_forced = is_smallest & is_finite(squared) & compare("eq", self["forced"], 0)
-        is_accepted = (squared <= 1) | is_forced
-        growth = 0.9 * power(squared + 1e-30, -0.5 / self.method.order)
-        following = h * select(growth > 0.1, smaller(growth, 10.0), 0.1)
-        following = select(
-            arrives & is_accepted & (growth >= 1), larger(following, proposed), following
-        )
-        self["h"] = larger(smaller(following, self["longest"]), smallest)
-
-        with when(is_accepted):
-            self["forced"] = ~(squared <= 1)
-            self._accept(h, select(arrives, end, t + h), event, [result], [])
-        with when(~is_accepted & is_smallest):
-            self._fail_unless(is_finite(squared), Status.NOT_FINITE)
-            self._fail_unless(False, Status.STEP_UNDERFLOW)
-        is_free = arrives & is_accepted & compare("ne", event, Event.TO_SWITCH)
-        self["steps"] += asm.index(~is_free)
-        self._fail_unless(self["steps"] <= self.method.max_steps, Status.TOO_MANY_STEPS)
+        self._fail_unless(self["steps"] <= MAX_STEPS, Status.TOO_MANY_STEPS)
+        if course.grid is not None:
+            self._fail_unless(self["cell"] < len(course.grid), Status.BAD_TIME)

@@ -113,12 +113,26 @@ def _reached(outputs: Sequence[Variable], passes: Callable[[Apply], bool]) -> se
     return set(walk(outputs, lambda v: v.owner.inputs if v.owner and passes(v.owner) else None))
 
 
-def without_gradient(t: Variable, y: Variable, output: Variable, with_kinks: bool) -> set[Variable]:
-    """The variables that act on `output` only through switches that no step ends at."""
-    located = {
+def _located(t: Variable, y: Variable, output: Variable, with_kinks: bool) -> set[Apply]:
+    timed = _in_time(t, y, output)
+    return {node for node, slopes in timed if _gap(node, slopes, with_kinks) is not None}
+
+
+def thresholds(t: Variable, y: Variable, output: Variable) -> list[Apply]:
+    """The comparisons and signs that change along the solution, at times not known in advance."""
+    located = _located(t, y, output, with_kinks=False)
+    return [
         node
-        for node, slopes in _in_time(t, y, output)
-        if _gap(node, slopes, with_kinks) is not None
-    }
+        for node in toposort([output])
+        if isinstance(_operation(node), (*_COMPARISONS, ps.Sign))
+        and node not in located
+        and not {t, y}.isdisjoint(_reached(node.inputs, lambda inner: not _is_staircase(inner)))
+    ]
+
+
+def without_gradient(t: Variable, y: Variable, output: Variable, adaptive: bool) -> set[Variable]:
+    """The variables that act on `output` only through switches whose movement is not followed."""
+    located = _located(t, y, output, with_kinks=adaptive)
+    located.update(thresholds(t, y, output) if adaptive else [])
     felt = _reached([output], lambda node: node in located or not _is_staircase(node))
     return _reached([output], lambda node: True) - felt

@@ -48,6 +48,6 @@ class Struct:
 
 def record_layout(shapes: Sequence[tuple[int, ...]]) -> Struct:
     """`index` is the place in "rows" or "jumps". The arrays are the state before the event, then
-    the step's roots."""
+    the step's stages."""
     integers = dict.fromkeys(("event", "member", "index", "cell"), INDEX)
     return Struct({**integers, "t": REAL, "h": REAL}, shapes)

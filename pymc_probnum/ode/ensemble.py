@@ -1,0 +1,111 @@
+"""Many solves on one grid at once, one in each vector lane."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import pytensor.tensor as pt
+from pytensor.compile import optdb
+from pytensor.graph import Apply, FunctionGraph, Variable
+from pytensor.graph.rewriting.basic import in2out, node_rewriter
+from pytensor.tensor.blockwise import Blockwise
+
+from pymc_probnum.compiler import assembly as asm
+from pymc_probnum.compiler import jit
+from pymc_probnum.compiler.arrays import Block
+from pymc_probnum.compiler.kernels import KernelOp, Layout, export
+
+from .kernels import fill, scheme_for
+from .methods import FixedStep
+from .ops import Integrate
+from .program import Program
+from .sweep import Sweep, layouts, rewind
+from .tracing import in_float64
+
+_LANES = 16  # more than a register holds, so that independent work hides each step's latency
+_MAX_STATES = 12  # a larger state fills the lanes by itself
+
+
+def _group(block: Block, first: Any) -> Block:
+    """The replicas from `first` on, one in each lane. Spare lanes repeat the last."""
+    lanes, last = asm.active().module.lanes, block.shape[0] - 1 - first
+    if lanes == 1:
+        return block[first]
+    counting = asm.Value(f"<{', '.join(f'i64 {i}' for i in range(lanes))}>", asm.INDEX, wide=True)
+    distances = asm.select(counting < last, counting, last) * block.strides[0]
+    return replace(block[first], lanes=distances)
+
+
+@cache
+@in_float64
+def _kernel(op: "Ensemble", inputs: tuple[Layout, ...]) -> int:
+    program = op.program
+    single = [layout[varies:] for layout, varies in zip(inputs, op.varies, strict=True)]
+    scheme = scheme_for(program, single)
+
+    def body(*blocks: Block) -> None:
+        *given, values = blocks
+        fill(values, math.nan)
+        lanes = asm.active().module.lanes
+        for group in asm.count(asm.index((values.shape[0] + (lanes - 1)) / lanes)):
+            named = {
+                name: _group(block, group * lanes) if varies else block
+                for name, block, varies in zip(program.names, given, op.varies, strict=True)
+            }
+            cursor, report = asm.allocate(layouts(scheme)[0].size), Block.over(asm.allocate(3), (3,))
+            rewind(scheme, cursor, named, capacity=0)
+            Sweep(scheme, named, (_group(values, group * lanes), report), cursor, None).write()
+
+    try:
+        export(module := asm.Module(_LANES), "solve", inputs, op.output_layouts, body)
+    except asm.Unsupported:  # such as pivots or table lookups that differ between lanes
+        export(module := asm.Module(), "solve", inputs, op.output_layouts, body)
+    return jit.load(module)["solve"]
+
+
+class Ensemble(KernelOp):
+    """The rows of `Integrate`, where each input that `varies` has a leading axis of replicas."""
+
+    __props__ = ("program", "varies")
+
+    def __init__(self, program: Program, varies: tuple[bool, ...]) -> None:
+        self.program, self.varies = program, varies
+
+    @property
+    def output_layouts(self) -> list[Layout]:
+        return [("replicas", *self.program.output_layouts[0])]
+
+    def layouts(self, shapes: Sequence[Any]) -> tuple[list[Layout], list[Layout]]:
+        single = [shape[varies:] for shape, varies in zip(shapes, self.varies, strict=True)]
+        pairs = zip(self.program.input_layouts(single), self.varies, strict=True)
+        return [("replicas",) * varies + layout for layout, varies in pairs], self.output_layouts
+
+    def kernel(self, inputs: tuple[Layout, ...]) -> int:
+        return _kernel(self, inputs)
+
+
+@node_rewriter([Blockwise])
+def _solve_in_lanes(fgraph: FunctionGraph, node: Apply) -> dict[Variable, Variable] | None:
+    if not isinstance(node.op.core_op, Integrate) or fgraph.clients[node.outputs[1]]:
+        return None
+    program, depth = node.op.core_op.program, node.op.batch_ndim(node)
+    varies = tuple(not all(x.type.broadcastable[:depth]) for x in node.inputs)
+    varying = {name for name, flag in zip(program.names, varies, strict=True) if flag}
+    shares_grid = isinstance(program.method, FixedStep) and varying <= {"y0", "knots", *program.parameters}
+    if not (varying and shares_grid) or program.observe or program.n_states > _MAX_STATES:
+        return None
+    batch = pt.broadcast_shape(*(tuple(x.shape)[:depth] for x in node.inputs), arrays_are_shapes=True)
+    inputs = [
+        pt.broadcast_to(x, (*batch, *x.shape[depth:])).reshape((pt.mul(*batch, 1), *x.shape[depth:]))
+        if flag and depth > 1
+        else x if flag else x.squeeze(range(depth))
+        for x, flag in zip(node.inputs, varies, strict=True)
+    ]
+    values = Ensemble(program, varies)(*inputs)
+    values = values.reshape((*batch, *values.shape[1:])) if depth > 1 else values
+    return {node.outputs[0]: node.outputs[0].type.filter_variable(values)}
+
+
+optdb.register("ode_ensembles", in2out(_solve_in_lanes), "numba", position=1.9)
