@@ -118,9 +118,10 @@ def _simulated(model: pm.Model, rv: TensorVariable, swap: Swap, point: Draws) ->
 def _judge_deterministic(table: pd.DataFrame) -> tuple[bool, str]:
     shifts, ratios = table["shift"].abs(), np.maximum(table["sd_ratio"], 1 / table["sd_ratio"])
     if shifts.max() <= MAX_SHIFT and ratios.max() <= MAX_SD_RATIO:
+        shift, change = max(shifts.max(), 0.01), max(ratios.max() - 1, 0.01)
         return True, (
-            f"Reliable. A refined solver moves no mean by more than {shifts.max():.2f} sd, and "
-            f"changes no sd by more than {ratios.max() - 1:.0%}. Keep this fit."
+            f"Reliable. A refined solver moves no mean by more than {shift:.2f} sd, and changes no "
+            f"sd by more than {change:.0%}. Keep this fit."
         )
     findings = []
     if shifts.max() > MAX_SHIFT:

@@ -9,7 +9,7 @@ from scipy import linalg
 # The log-density at some points, given also the index of the draw from which each was moved.
 type Target = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
-_MOST_MOVES, _LARGEST_FIT = 20, 1200
+_MOST_MOVES, _LARGEST_FIT = 30, 1000
 
 
 @dataclass(frozen=True)
@@ -90,47 +90,52 @@ def moved(
     the two agree.
     """
     n_draws, size = normals.shape
-    n_fitted = min(n_draws, _LARGEST_FIT, (size + 1) * (size + 2) * 2 // 3 + 30)
+    which = rng.permutation(n_draws)[: min((size + 1) * (size + 2) * 2 // 3 + 60, _LARGEST_FIT)]
+    normals, base = normals[which], source(which)
+    ratios = target(centre + normals @ root, which) - base
+    regression = _QuadraticRegression(normals)
     for _ in range(_MOST_MOVES):
-        which = rng.choice(n_draws, n_fitted, replace=False)
-        logp = target(centre + normals[which] @ root, which)
-        ratios = logp - source(which)
         held = np.isfinite(ratios)
-        if 2 * held.sum() < n_fitted or ratios[held].std() < 0.4:
+        if held.mean() < 0.5 or (spread := ratios[held].std()) < 0.2:
             break
-        which, logp = which[held], logp[held]
-        slope, curvature = _quadratic(normals[which], ratios[held])
+        slope, curvature = regression(np.where(held, ratios, ratios[held].min()))
         precisions, axes = linalg.eigh(np.eye(size) - curvature)
-        precisions = np.abs(precisions).clip(0.25)
+        precisions = np.abs(precisions).clip(0.4)
         step = axes @ (slope @ axes / precisions)
-        # Each accepted move lowers the Kullback-Leibler divergence, to within sampling error.
-        trial, before = which[:48], logp[:48]
-        for share in 0.5 ** np.arange(6):
+        for share in (1, 0.4, 0.1):
             scales = precisions ** (-share / 2)
             new_centre, new_root = centre + share * step @ root, (axes * scales) @ axes.T @ root
-            gains = target(new_centre + normals[trial] @ new_root, trial) - before
-            gains = gains[np.isfinite(gains)] + np.log(scales).sum()
-            if 2 * len(gains) > len(trial) and gains.mean() > -(doubt := _sem(gains)):
+            new = target(new_centre + normals @ new_root, which) - base
+            if (both := held & np.isfinite(new)).mean() < 0.5:
+                continue
+            # Their mean is the fall in Kullback-Leibler divergence. Near the target that drowns in
+            # sampling error, and the ratios' spread is the better guide.
+            gains = new[both] - ratios[both] + np.log(scales).sum()
+            nearer = gains.mean() > 3 * gains.std() / np.sqrt(len(gains)) + 0.1
+            if nearer or new[both].std() < spread:
                 break
         else:
             break
-        centre, root = new_centre, new_root
-        if gains.mean() < 0.5 + doubt:
+        centre, root, ratios = new_centre, new_root, new
+        if not nearer and new[both].std() > 0.8 * spread:
             break
     return centre, root
 
 
-def _sem(values: np.ndarray) -> float:
-    return values.std() / np.sqrt(len(values))
+class _QuadraticRegression:
+    """Kernel ridge regression, whose cost does not depend on the number of coefficients."""
 
+    def __init__(self, points: np.ndarray) -> None:
+        self.points = points
+        products = points @ points.T / points.shape[1]
+        self.spectrum, self.axes = linalg.eigh(1000 + 100 * products + products**2, driver="evd")
 
-def _quadratic(points: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The gradient and Hessian at 0 of a least-squares quadratic; the flattest, if many fit.
-
-    Kernel ridge regression makes the cost independent of the number of coefficients.
-    """
-    size = points.shape[1]
-    products = points @ points.T / size
-    kernel = 100 + 10 * products + products**2 + 1e-3 * np.eye(len(points))
-    weights = linalg.cho_solve(linalg.cho_factor(kernel), values - values.mean())
-    return 10 * weights @ points / size, 2 * (points.T * weights) @ points / size**2
+    def __call__(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The gradient and Hessian at 0, with the ridge that best predicts a value left out."""
+        inverses = 1 / (self.spectrum[:, None] + np.logspace(-4, 2, 13))
+        candidates = self.axes @ (inverses * ((values - values.mean()) @ self.axes)[:, None])
+        errors = candidates / (self.axes**2 @ inverses)
+        weights = candidates[:, np.argmin((errors**2).sum(axis=0))]
+        size = self.points.shape[1]
+        hessian = 2 * (self.points.T * weights) @ self.points / size**2
+        return 100 * weights @ self.points / size, hessian

@@ -42,7 +42,7 @@ def plot_posteriors(
     if not names:
         raise ValueError("None of these variables varies in every fit, so none has a density.")
     figure = layout(len(names), kwargs.setdefault("col_wrap", 4), (3.2, 2.7))
-    visuals = {"point_estimate_text": False, "title": False, "remove_axis": False}
+    visuals: dict[str, Any] = {"point_estimate_text": False, "title": False, "remove_axis": False}
     visuals |= {"face": {"alpha": 0.2}, "credible_interval": {"width": 2.5}}
     # ArviZ needs fits of one length.
     thinned = {

@@ -193,7 +193,7 @@ def plot_field(
         fields = {"truth": truth} | fields
     by_element = values.shape[1] == mesh.nelements
     if mesh.dim() == 1:
-        nodes = mesh.p if values.shape[1] == mesh.nvertices else getattr(basis, "doflocs", None)
+        nodes = mesh.p if values.shape[1] == mesh.nvertices else getattr(basis, "doflocs", mesh.p)
         x = mesh.p[0, mesh.t].mean(axis=0) if by_element else nodes[0]
         plots = plot_bands(x, values, truth=truth, names=[name], figure_kwargs=figure_kwargs)
         plots.viz["plot"].item().set_xlabel("x")
