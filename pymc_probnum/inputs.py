@@ -13,6 +13,7 @@ from pymc.pytensorf import rvs_in_graph, toposort_replace
 from pytensor.compile.mode import Mode
 from pytensor.graph import Constant, FunctionGraph, Variable, ancestors
 from pytensor.graph.replace import graph_replace
+from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import explicit_graph_inputs
 from pytensor.tensor import TensorVariable
 from pytensor.xtensor.type import XTensorVariable
@@ -101,5 +102,8 @@ def current_shape(tensor: TensorVariable) -> tuple[int, ...] | None:
     """The shape that `tensor` has with today's data and dims, if that can be known."""
     if None not in tensor.type.shape:
         return tuple(tensor.type.shape)
-    shape = current_value(tensor.shape)
+    # Inferring the shape first spares running the graph, which may hold a solve.
+    shape = current_value(
+        rewrite_graph(tensor.shape, include=("ShapeOpt", "canonicalize"), clone=True)
+    )
     return None if shape is None else tuple(int(length) for length in shape)

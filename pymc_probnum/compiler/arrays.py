@@ -341,6 +341,13 @@ def assign(block: Block, array: Array, accumulate: bool = False) -> None:
             block[position] = block.at(*position) + entry if accumulate else entry
 
 
+def update(blocks: Sequence[Block], arrays: Sequence[Array]) -> None:
+    """Store each array in its block. They may be computed from the blocks' present contents."""
+    for block, array in list(zip(blocks, map(snapshot, arrays), strict=True)):
+        if array is not block:
+            assign(block, array)
+
+
 def _is_unknown(entry: Any) -> bool:
     return isinstance(entry, Value)
 

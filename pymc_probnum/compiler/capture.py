@@ -55,8 +55,7 @@ def capture(arguments: Sequence[Variable], outputs: Sequence[Variable]) -> Captu
         if not isinstance(var.type, DenseTensorType) or var.dtype.startswith("complex"):
             raise TypeError(
                 f"The function uses {var}, of type {var.type}, but only real, dense tensors can "
-                "vary. Make it a constant (a SciPy sparse matrix will do), or pass its entries. "
-                "Random draws must be variables of the model, made outside the function."
+                "vary. Make it a constant (a SciPy sparse matrix will do), or pass its entries."
             )
     inner = [pt.tensor(dtype="float64", shape=var.type.shape) for var in parameters]
     casts = [x.astype(var.dtype) for var, x in zip(parameters, inner, strict=True)]

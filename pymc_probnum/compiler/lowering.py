@@ -23,7 +23,17 @@ from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 from scipy import sparse
 
 from . import arrays
-from .arrays import Array, Block, Lazy, Pieces, Scattered, elementwise, is_constant, rearranged, settled
+from .arrays import (
+    Array,
+    Block,
+    Lazy,
+    Pieces,
+    Scattered,
+    elementwise,
+    is_constant,
+    rearranged,
+    settled,
+)
 from .assembly import Unsupported, real, select
 from .assembly import Variable as Mutable
 from .products import product

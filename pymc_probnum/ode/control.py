@@ -98,7 +98,9 @@ class AdaptiveSweep(Sweep):
             trend = math.log2(_SAFETY) + _GAIN_BEFORE * gain * self["last_error"]
             growth = rough_exp2(trend - _GAIN_NOW * gain * log_error)
             longest = smaller(larger(10 * h, proposed), self["longest"])
-            self["h"] = larger(smaller(h * growth + select(h < smallest, proposed, 0.0), longest), smallest)
+            self["h"] = larger(
+                smaller(h * growth + select(h < smallest, proposed, 0.0), longest), smallest
+            )
             self["last_error"], self["forced"] = larger(log_error, -12.0), squared > 1
             self._accept(h, select(arrives, end, t + h), event, results)
         with when(~is_accepted):

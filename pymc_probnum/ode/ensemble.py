@@ -54,7 +54,10 @@ def _kernel(op: "Ensemble", inputs: tuple[Layout, ...]) -> int:
                 name: _group(block, group * lanes) if varies else block
                 for name, block, varies in zip(program.names, given, op.varies, strict=True)
             }
-            cursor, report = asm.allocate(layouts(scheme)[0].size), Block.over(asm.allocate(3), (3,))
+            cursor, report = (
+                asm.allocate(layouts(scheme)[0].size),
+                Block.over(asm.allocate(3), (3,)),
+            )
             rewind(scheme, cursor, named, capacity=0)
             Sweep(scheme, named, (_group(values, group * lanes), report), cursor, None).write()
 
@@ -93,14 +96,24 @@ def _solve_in_lanes(fgraph: FunctionGraph, node: Apply) -> dict[Variable, Variab
     program, depth = node.op.core_op.program, node.op.batch_ndim(node)
     varies = tuple(not all(x.type.broadcastable[:depth]) for x in node.inputs)
     varying = {name for name, flag in zip(program.names, varies, strict=True) if flag}
-    shares_grid = isinstance(program.method, FixedStep) and varying <= {"y0", "knots", *program.parameters}
+    shares_grid = isinstance(program.method, FixedStep) and varying <= {
+        "y0",
+        "knots",
+        *program.parameters,
+    }
     if not (varying and shares_grid) or program.observe or program.n_states > _MAX_STATES:
         return None
-    batch = pt.broadcast_shape(*(tuple(x.shape)[:depth] for x in node.inputs), arrays_are_shapes=True)
+    batch = pt.broadcast_shape(
+        *(tuple(x.shape)[:depth] for x in node.inputs), arrays_are_shapes=True
+    )
     inputs = [
-        pt.broadcast_to(x, (*batch, *x.shape[depth:])).reshape((pt.mul(*batch, 1), *x.shape[depth:]))
+        pt.broadcast_to(x, (*batch, *x.shape[depth:])).reshape(
+            (pt.mul(*batch, 1), *x.shape[depth:])
+        )
         if flag and depth > 1
-        else x if flag else x.squeeze(range(depth))
+        else x
+        if flag
+        else x.squeeze(range(depth))
         for x, flag in zip(node.inputs, varies, strict=True)
     ]
     values = Ensemble(program, varies)(*inputs)

@@ -107,7 +107,9 @@ def _invert(lu: Block, order: Block, x: Block) -> None:
     def eliminate(i: Any, start: Any, stop: Any, scale: Any) -> None:
         row = arrays.copied(x[i])
         for j in asm.count(stop, start):
-            arrays.assign(row, arrays.elementwise(operator.mul, arrays.settled(-lu.at(i, j)), x[j]), True)
+            arrays.assign(
+                row, arrays.elementwise(operator.mul, arrays.settled(-lu.at(i, j)), x[j]), True
+            )
         arrays.assign(x[i], arrays.elementwise(operator.mul, arrays.settled(scale), row))
 
     arrays.assign(x, np.zeros(()))

@@ -40,7 +40,7 @@ def _reason(status: Status, method: Method) -> str:
         case Status.SOLVED:
             return ""
         case Status.BAD_TIME:
-            return "An output or a jump lies before t0, lies beyond the grid, or is NaN."
+            return "A time is NaN, lies before t0 or beyond the grid, or is too large for the step."
         case Status.TOO_MANY_STEPS:
             return f"It ran out of steps.{stiff} For a long solve, raise `max_steps`."
         case Status.STEP_UNDERFLOW:

@@ -76,29 +76,35 @@ class Reverse:
             )
 
     def _pull(
-        self, adjoint: Function, h: Any, renew: Any, extra: Sequence[Array], position: Any = None
+        self,
+        adjoint: Function,
+        h: Any,
+        renew: Any,
+        extra: Sequence[Array],
+        position: Any = None,
+        only_time: bool = False,
     ) -> Any:
         """Pull the state's cotangent back through one function; returns that of its `h`."""
         program, n_parts = self.scheme.program, len(self.of_state)
         state = self.record.arrays(self.pointer)[:n_parts]
         arguments = self.course.arguments(self["t"], h, self["cell"], renew, state)
-        row_inputs = [] if position is None else program.row_inputs
-        used = [self.is_timed, self.is_timed, False, False, "knots" in self.gradients]
-        used += [True] * n_parts + [
-            name in self.gradients for name in program.parameters + row_inputs
+        names = program.parameters + ([] if position is None else program.row_inputs)
+        wanted = [
+            "knots" in self.gradients,
+            *[True] * n_parts,
+            *map(self.gradients.__contains__, names),
         ]
+        used = [self.is_timed] * 2 + [False] * 2 + [flag and not only_time for flag in wanted]
         of_t, of_h, _, _, of_zeta, *rest = adjoint.inline([*arguments, *extra], used)
 
-        of_state = [arrays.snapshot(part) for part in rest[:n_parts]]
-        for name, value in zip(program.parameters + row_inputs, rest[n_parts:], strict=True):
-            self._add(name, value, position if name in row_inputs else ())
+        for name, value in zip(names, rest[n_parts:], strict=True):
+            self._add(name, value, position if name in program.row_inputs else ())
         if of_zeta is not None:
             of_zeta = arrays.snapshot(of_zeta)
             for knot, weight in self.course.knots(self["cell"]):
                 self._add("knots", elementwise(lambda w, x: w * x, weight, of_zeta), knot)
-        for block, part in zip(self.of_state, of_state, strict=True):
-            if part is not block:
-                arrays.assign(block, part)
+        if not only_time:
+            arrays.update(self.of_state, rest[:n_parts])
         if not self.is_timed:
             return 0.0
         self.of_clock.value += arrays.scalar(of_t) - arrays.scalar(of_h)
@@ -147,23 +153,18 @@ class Reverse:
         self.is_live.value = True
         position, h = asm.index(self.inputs["rows"].at(self["index"], 0)), self["h"]
 
-        def pull(reading: Function, h: Any) -> None:
-            extra = [
-                *self.course.row_inputs(position),
-                *self.of_state,
-                self._row_cotangent(position),
-            ]
-            of_time = self._pull(reading.adjoint, h, False, extra, position)
+        def pull(reading: Function, h: Any, only_time: bool = False) -> None:
+            row = [*self.course.row_inputs(position), *self.of_state, self._row_cotangent(position)]
+            of_time = self._pull(reading.adjoint, h, False, row, position, only_time)
             self._add("times", arrays.settled(of_time), position)
 
-        # A step of length zero changes nothing, but has a derivative in time.
-        is_between = self.is_timed or (self.scheme.program.between and h > 0)
-        if is_between is not False:
-            with when(is_between):
+        if self.scheme.program.between:
+            with when(h > 0):
                 pull(self.scheme.between, h)
-        if is_between is not True:
-            with when(asm.negate(is_between)):
-                pull(self.scheme.on_node, 0.0)
+        with when(h <= 0 if self.scheme.program.between else True):
+            if self.is_timed:  # a step of length zero changes nothing, but has a derivative
+                pull(self.scheme.between, 0.0, only_time=True)
+            pull(self.scheme.on_node, 0.0)
 
     def _fail(self) -> None:
         """If anything depends on a row that was not reached, this member's gradient is NaN."""

@@ -112,7 +112,9 @@ class Scheme:
         is_small = self.program.n_states <= _TAPE_STAGES_UP_TO
         stages = []
         for node in toposort(self._step[0]):
-            if isinstance(node.op, ImplicitStage) or (is_small and isinstance(node.op, Factor | Solve)):
+            if isinstance(node.op, ImplicitStage) or (
+                is_small and isinstance(node.op, Factor | Solve)
+            ):
                 stages += node.outputs
             elif is_small and node.op is self.field.function and node.inputs[1] is not self.z:
                 stages.append(node.inputs[1])

@@ -112,7 +112,7 @@ class Sweep:
         for name in ("cell", "steps", "status", "forced"):
             self[name] = 0
         self["started"], self["t"] = 1, course.t0
-        self._set_state([flat(course.inputs["y0"]), *self.scheme.initial_extras])
+        arrays.update(self.state, [flat(course.inputs["y0"]), *self.scheme.initial_extras])
         self._log(Event.START, 0)
         self._fail_unless(course.slack(course.t0) < (course.step or math.inf), Status.BAD_TIME)
         self._fail_unless(_all_finite(self.state[0]), Status.NOT_FINITE)
@@ -204,7 +204,8 @@ class Sweep:
         """A row between two nodes is read by a step to the side, which leaves the grid alone."""
         t, time = self["t"], self["row_time"]
         end, event = self._next_stop(self.course.node(self["cell"] + 1))
-        is_due = time < end - self.course.slack(end)
+        is_now = (time <= t + self.course.slack(t)) & compare("ne", event, Event.TO_JUMP)
+        is_due = (time < end - self.course.slack(end)) | (self.course.has_stops and is_now)
         with when(is_due):
             self._read(time - t)
         with when(~is_due):
@@ -229,7 +230,7 @@ class Sweep:
             row = flat(self.values[position]) if value.shape else self.values[position]
             arrays.assign(row, elementwise(lambda x: select(is_fine, x, math.nan), value))
             self._log(Event.READ, self["row"], h)
-            self._set_state(state)
+            arrays.update(self.state, state)
             self["row"] += 1
             self._find_row()
 
@@ -238,15 +239,10 @@ class Sweep:
         arguments = self.course.arguments(self["t"], h, self["cell"], renew, self.state)
         return [arrays.snapshot(part) for part in self.scheme.advance.inline(arguments)]
 
-    def _set_state(self, parts: Sequence[Array]) -> None:
-        for block, part in zip(self.state, parts, strict=True):
-            if part is not block:
-                arrays.assign(block, part)
-
     def _accept(self, h: Any, end: Any, event: Any, results: Sequence[Array]) -> None:
         """`results` are the new state and the step's stages."""
         self._log(event, self["jump"], h, results[len(self.state) :])
-        self._set_state(results[: len(self.state)])
+        arrays.update(self.state, results[: len(self.state)])
         self["t"] = end
         if "jumps" in self.inputs:
             with when(compare("eq", event, Event.TO_JUMP)):

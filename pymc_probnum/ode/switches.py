@@ -22,7 +22,7 @@ _ROUNDINGS = (ps.Floor, ps.Ceil, ps.Trunc, ps.IntDiv, *_HALFWAY)
 
 
 def _operation(node: Apply) -> Any:
-    return getattr(node.op, "scalar_op", node.op)
+    return getattr(node.op, "scalar_op", getattr(node.op, "core_op", node.op))
 
 
 def _is_staircase(node: Apply) -> bool:
@@ -77,10 +77,13 @@ def _gap(node: Apply, slopes: list[Any], with_kinks: bool) -> tuple[Any, Any] | 
             return -inputs[0], slopes[0]
         return inputs[1] - inputs[0], slopes[0] - slopes[1]
     if isinstance(operation, SearchsortedOp):
-        if not with_kinks or isinstance(slopes[0], Variable):
+        is_one_table = all(inputs[0].type.broadcastable[:-1]) and not isinstance(
+            slopes[0], Variable
+        )
+        if not (with_kinks and is_one_table):
             return None
-        ahead = pt.clip(node.out - (slopes[1] < 0), 0, inputs[0].shape[0] - 1)
-        return inputs[0][ahead] - inputs[1], slopes[1]
+        ahead = pt.clip(node.out - (slopes[1] < 0), 0, inputs[0].shape[-1] - 1)
+        return inputs[0].ravel()[ahead] - inputs[1], slopes[1]
     if not (_is_staircase(node) or isinstance(operation, ps.Mod)):
         return None
     if len(inputs) == 2 and isinstance(slopes[1], Variable):

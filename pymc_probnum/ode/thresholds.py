@@ -62,7 +62,9 @@ def with_saltation(
     by_t, by_z, *_ = levels.adjoint(*point, weights)
     speed = by_t + (by_z * slope).sum()
     # Crossings far apart within one step are mere kinks, or the step would have been shorter.
-    is_jump = crossed.any() & (pt.switch(crossed, abs(shares - share), 0).max() < 1e-3) & (speed > 0)
+    is_jump = (
+        crossed.any() & (pt.switch(crossed, abs(shares - share), 0).max() < 1e-3) & (speed > 0)
+    )
     gain = disconnected_grad(pt.switch(is_jump, (forced(after, *point) - slope) / speed, 0))
     level = (weights * levels(*first, *p)).sum()
     return result + gain * (level - disconnected_grad(level))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.graph import Constant
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.inputs import as_tensor, current_shape, current_value, is_fixed, is_symbolic
@@ -20,13 +21,9 @@ def as_vector(value: Any, name: str) -> TensorVariable:
     tensor = as_tensor(value, name)
     if tensor.ndim > 1 and tensor.type.shape.count(1) < tensor.ndim - 1:
         raise ValueError(f"`{name}` has shape {tensor.type.shape}, but must be a vector.")
-    return (
-        tensor
-        if tensor.ndim == 1
-        else as_tensor(tensor.data.ravel(), name)
-        if hasattr(tensor, "data")
-        else tensor.ravel()
-    )
+    if isinstance(tensor, Constant):
+        return pt.constant(tensor.data.ravel())
+    return tensor if tensor.ndim == 1 else tensor.ravel()
 
 
 def as_members(
@@ -41,11 +38,12 @@ def as_members(
         is_valid = (known == np.floor(known)) & (known >= 0) & (known < (n_members or np.inf))
         if not is_valid.all():
             raise ValueError(
-                f"`{name}` holds {known[~is_valid][0]:g}, but `y0` has {n_members} subjects. {advice}"
+                f"`{name}` holds {known[~is_valid][0]:g}, but `y0` has {n_members} subjects. "
+                + advice
             )
         if current_shape(times) not in (None, known.shape):
             raise ValueError(
-                f"`{name}` has {len(known)} entries for {current_shape(times)} times; give one each."
+                f"`{name}` has {len(known)} entries, but there are {current_shape(times)} times."
             )
     return members
 
@@ -166,10 +164,9 @@ class Timetable:
                 f"times, from {first} to {last}. Extend it."
             )
 
-    def n_cells(self, method: FixedStep) -> int | None:
+    def n_cells(self, method: FixedStep) -> int:
         """How many cells of the grid the rows touch today."""
-        if self.today is None:
-            return None
+        assert self.today is not None
         starts, times = self.today
         if method.grid is not None:
             return max(int(np.searchsorted(method.grid, times.max(initial=-np.inf))), 1)
@@ -189,11 +186,15 @@ class Timetable:
             nearest = grid[np.searchsorted((grid[1:] + grid[:-1]) / 2, times)]
         return bool((abs(times - nearest) > TIME_RESOLUTION / 2 * abs(times)).any())
 
-    def span(self, has_data: TensorVariable | None = None) -> TensorVariable:
-        """The time from each member's start to its last row with data, fixed at today's value."""
+    @cached_property
+    def whole_span(self) -> TensorVariable:
+        return self.span(pt.constant(True))
+
+    def span(self, has_data: TensorVariable) -> TensorVariable:
+        """From each member's start to its last row with data, fixed at today's value."""
         owners = self.members.astype("int64")
         elapsed = self.times - (self.t0[owners] if self.t0.ndim else self.t0)
-        elapsed = elapsed if has_data is None else pt.switch(has_data, elapsed, 0.0)
+        elapsed = pt.switch(has_data, elapsed, 0.0)
         if self.n_members is None:
             span = pt.max(pt.concatenate([elapsed, [0.0]]))
         else:

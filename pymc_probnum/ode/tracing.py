@@ -8,10 +8,14 @@ from typing import Any
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
-from pytensor.graph import Variable
+from pytensor.graph import Constant, Variable
 from pytensor.graph.replace import graph_replace
+from pytensor.graph.traversal import toposort
+from pytensor.sparse import as_sparse_variable
 from pytensor.tensor import TensorVariable
+from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 from pytensor.xtensor.type import XTensorVariable
+from scipy import sparse
 
 from pymc_probnum.compiler.capture import Captured, capture
 from pymc_probnum.compiler.functions import placeholder, shaped
@@ -23,7 +27,7 @@ _STATE_NAMES, _TIME_NAMES = {"y", "z", "u", "x", "state", "states"}, {"t", "time
 _ADVICE = (
     "It is called once, as rhs(t, y, *args), with symbolic tensors. Write it with operators, "
     "pytensor.tensor or pm.math: pt.switch(condition, a, b) for `if`, pt.exp for math.exp, and "
-    "pt.maximum for max."
+    "pt.maximum for max. Pass a sparse matrix in `args`."
 )
 
 in_float64 = pytensor.config.change_flags(floatX="float64")
@@ -33,6 +37,8 @@ def as_argument(value: Any) -> Any:
     """Arrays become tensors, so that a tensor can index them. The rest is passed on as it is."""
     if isinstance(value, XTensorVariable):
         return value.values
+    if sparse.issparse(value):
+        return as_sparse_variable(sparse.csr_matrix(value, dtype=float))
     if is_symbolic(value) or not (isinstance(value, list | range) or hasattr(value, "__array__")):
         return value
     if isinstance(value, list) and not all(np.shape(row) == np.shape(value[0]) for row in value):
@@ -58,6 +64,16 @@ def _pieces(value: Any) -> list[TensorVariable]:
     if value is None:
         raise TypeError("it returned None; does it lack a `return`?")
     return [as_tensor(value, "the result")]
+
+
+def _try_constant_indices(outputs: Sequence[Variable]) -> None:
+    """PyTensor would only notice an index that is out of range when the graph runs."""
+    for node in toposort(outputs):
+        if isinstance(node.op, Subtensor | AdvancedSubtensor):
+            array, *indices = node.inputs
+            if None not in array.type.shape and all(isinstance(i, Constant) for i in indices):
+                zeros = np.broadcast_to(0, array.type.shape)
+                node.op.perform(node, [zeros, *(i.data for i in indices)], [[None]])
 
 
 def _require_time_first(rhs: Callable) -> None:
@@ -107,6 +123,7 @@ def trace_field(rhs: Callable, shape: tuple[int, ...], args: Sequence[Any]) -> C
         except (TypeError, ValueError):
             # Unpacking needs a length, which a variable with dims or pm.Data does not declare.
             pieces = _pieces(rhs(t, y, *map(_with_static_shape, args)))
+        _try_constant_indices(pieces)
     except Exception as error:
         raise TypeError(
             f"`rhs` failed for a state of shape {shape} and {len(args)} args, with "

@@ -1,0 +1,153 @@
+"""An initial value problem with solver noise: sampled, integrated out, or conditioned on data."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable
+
+from pymc_probnum.compiler.capture import capture
+from pymc_probnum.forward import Observe
+from pymc_probnum.inputs import as_tensor, current_value
+from pymc_probnum.noise import Noise
+from pymc_probnum.noise.process import DEFAULT_MEMORY, Process
+
+from .definition import Definition
+from .methods import FixedStep
+from .program import NoiseGraph
+from .timetable import Timetable
+from .tracing import trace_noise, trace_observe
+
+MAX_FILTER_STATES = 200
+
+type Inputs = dict[str, TensorVariable]
+
+
+@dataclass(frozen=True)
+class Randomised:
+    """`span` runs from each member's start to its last data, and sets the noise's time scale."""
+
+    problem: Definition
+    noise: Noise
+    span: TensorVariable
+
+    @property
+    def method(self) -> FixedStep:
+        method = self.problem.method
+        if not isinstance(method, FixedStep):
+            suggestion = "ImplicitEuler" if method.is_implicit else "RK4"
+            raise ValueError(
+                f"Solver noise needs a fixed grid, but this ODE uses {method}. Pass "
+                f"method=pmp.{suggestion}(step=...), or keep the adaptive method and use solve()."
+            )
+        return method
+
+    @property
+    def _memory(self) -> TensorVariable:
+        """The correlation time, as a share of the span."""
+        if self.noise.correlation_time is None:
+            return pt.constant(DEFAULT_MEMORY, dtype="float64")
+        time = as_tensor(self.noise.correlation_time, "correlation_time")
+        if time.ndim:
+            raise ValueError("`correlation_time` must be one number.")
+        return pt.minimum(time / self.span, 1e100)
+
+    def process(self, forecasts: bool = False) -> Process:
+        method, timetable = self.method, self.problem.timetable
+        extended = forecasts or not timetable.is_fixed
+        extended = extended or not np.array_equal(
+            current_value(self.span), timetable.whole_span.data
+        )  # type: ignore[arg-type]
+        if not self.noise.independent:
+            memory = current_value(self._memory)
+            return Process.correlated(DEFAULT_MEMORY if memory is None else memory.min(), extended)
+        if timetable.today is None:
+            raise ValueError("Independent noise needs `times` with a value: an array or pm.Data.")
+        return Process(timetable.n_cells(method), True, extended)
+
+    def shape(self, process: Process) -> tuple[int, ...]:
+        """That of the standard normal variables behind `process`."""
+        members = [self.problem.n_members or 0] * self.problem.is_batch
+        return (*members, process.n_knots, self.noise.size(self.problem.n_states))
+
+    def _noise(
+        self, process: Process | None = None, normals: TensorVariable | None = None
+    ) -> tuple[NoiseGraph, Inputs]:
+        traced = trace_noise(self.noise, self.method.order, self.problem.n_states)
+        inputs = {f"noise{i}": parameter for i, parameter in enumerate(traced.parameters)}
+        inputs["span"] = self.span
+        if not self.noise.independent:
+            inputs["memory"] = self._memory
+        if process is not None:
+            inputs["knots"] = process.at_knots(normals, inputs.get("memory"))
+        return NoiseGraph(traced.graph, self.noise.limit, process), inputs
+
+    def perturbed(self, normals: TensorVariable) -> TensorVariable:
+        graph, inputs = self._noise(self.process(), normals)
+        return self.problem.integrate(inputs=inputs, noise=graph)[0]
+
+    def _filter(
+        self,
+        noise: tuple[NoiseGraph, Inputs],
+        observe: Observe | None,
+        rows: Timetable,
+        columns: Inputs,
+    ) -> TensorVariable:
+        if self.problem.n_states > MAX_FILTER_STATES:
+            raise ValueError(
+                f"This ODE has {self.problem.n_states} states, but InflatedNormal's cost grows with "
+                f"their cube and its limit is {MAX_FILTER_STATES}. Use RandomSolution instead."
+            )
+        state, measured = trace_observe(observe, self.problem.state_shape)
+        traced = capture([state], [pt.specify_shape(measured.ravel(), self._width(observe))])
+        inputs = columns | noise[1] | {f"observe{i}": x for i, x in enumerate(traced.parameters)}
+        return self.problem.integrate(rows, inputs, noise[0], traced.graph, "knots" in inputs)[0]
+
+    def _width(self, observe: Observe | None) -> int:
+        return math.prod(trace_observe(observe, self.problem.state_shape)[1].type.shape)
+
+    def marginal_logp(
+        self, data: TensorVariable, sigma: TensorVariable, observe: Observe | None
+    ) -> TensorVariable:
+        rows, columns = _entries(
+            self.problem.timetable, data, sigma, np.arange(self._width(observe))
+        )
+        terms = self._filter(self._noise(), observe, rows, columns)
+        terms = pt.switch(pt.isnan(terms), -np.inf, terms).reshape(data.shape)
+        return pt.switch(pt.isnan(data), 0.0, terms)
+
+    def conditioned(
+        self, data: TensorVariable, sigma: TensorVariable, observe: Observe | None, asked: Timetable
+    ) -> TensorVariable:
+        """Matheron's rule: draw the noise and the measurement errors from the prior, and smooth."""
+        own, width, n_states = self.problem.timetable, self._width(observe), self.problem.n_states
+        process = self.process(forecasts=asked is not own)
+        normals = pt.random.normal(size=self.shape(process), dtype="float64")
+        blurred = data + sigma * pt.random.normal(size=data.shape, dtype="float64")
+        tilts = pt.zeros((asked.times.shape[0], n_states), "float64").copy()
+        rows, columns = _entries(own, blurred, sigma, np.arange(width))
+        probes, more = _entries(asked, tilts, pt.ones_like(tilts), width + np.arange(n_states))
+        both = replace(
+            rows,
+            times=pt.concatenate([rows.times, probes.times]),
+            members=pt.concatenate([rows.members, probes.members]),
+        )
+        columns = {name: pt.concatenate([columns[name], more[name]]) for name in columns}
+        values = self._filter(self._noise(process, normals), observe, both, columns)
+        logp, filtered = values[: data.size], values[data.size :].reshape(tilts.shape)
+        total = pt.switch(pt.isnan(data).ravel(), 0.0, logp).sum()
+        return (filtered + pt.grad(total, tilts)).reshape((-1, *self.problem.state_shape))
+
+
+def _entries(
+    rows: Timetable, data: TensorVariable, sigma: TensorVariable, components: np.ndarray
+) -> tuple[Timetable, Inputs]:
+    """One row for each entry of the data. A missing entry belongs to no member."""
+    shape = (rows.times.shape[0], len(components))
+    times, members, component = (
+        pt.broadcast_to(x, shape).ravel()
+        for x in (rows.times[:, None], rows.members[:, None], components.astype(float))
+    )
+    entries = replace(rows, times=times, members=pt.switch(pt.isnan(data.ravel()), -1.0, members))
+    return entries, {"data": data.ravel(), "sigma": sigma.ravel(), "component": component}
