@@ -15,7 +15,7 @@ from pytensor.graph import vectorize_graph
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.forward import ForwardModel, Observe
-from pymc_probnum.innovations import innovations
+from pymc_probnum.gaussian_terms import log_terms
 from pymc_probnum.inputs import as_tensor, current_shape, current_value
 from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
 
@@ -53,6 +53,8 @@ class Gaussian:
         return Gaussian(self.mean[index], self.loadings[:, index], self.spread[index])
 
     def flattened(self) -> "Gaussian":
+        if self.mean.ndim == 1:
+            return self
         loadings = self.loadings.reshape((self.rank, self.size))
         mean, spread = (x.reshape((self.size,)) for x in (self.mean, self.spread))
         return Gaussian(mean, loadings, spread)
@@ -155,8 +157,8 @@ class GaussianErrorModel(ForwardModel):
         """The distribution of the outputs under `noise`."""
 
     @abstractmethod
-    def _refine(self) -> None:
-        """Make this copy of the model twice as fine."""
+    def _refined(self) -> ForwardModel:
+        """A new model that is at least as accurate as this one's error estimate."""
 
     @cached_property
     def _built(self) -> dict[Any, Any]:
@@ -168,11 +170,9 @@ class GaussianErrorModel(ForwardModel):
         other._built = {}
         return other
 
-    def refined(self) -> Self:
+    def refined(self) -> ForwardModel:
         if "refined" not in self._built:
-            finer = self._copy()
-            finer._refine()
-            self._built["refined"] = finer
+            self._built["refined"] = self._refined()
         return self._built["refined"]
 
     def randomised(self, noise: Noise) -> Gaussian:
@@ -195,17 +195,10 @@ class GaussianErrorModel(ForwardModel):
         self, noise: Noise, data: TensorVariable, sigma: TensorVariable, observe: Observe | None
     ) -> TensorVariable:
         measured = self._linearised(self.randomised(noise), observe).flattened()
-        present = ~pt.isnan(data.ravel())
-        residuals = pt.switch(present, pt.switch(present, data.ravel(), 0) - measured.mean, 0)
-        variances = pt.switch(present, pt.switch(present, sigma.ravel(), 1) ** 2, 1)
-        variances += pt.switch(present, measured.spread, 0) ** 2
-        if measured.rank:
-            require_room(min(measured.rank, measured.size) ** 2)
-            loadings = pt.switch(present, measured.loadings, 0)
-            residuals, variances = innovations(loadings, variances, residuals)
-        terms = -(residuals**2 / variances + pt.log(2 * np.pi * variances)) / 2
-        terms = pt.switch(pt.isnan(terms), -np.inf, terms)
-        return pt.switch(present, terms, 0).reshape(data.shape)
+        require_room(min(measured.rank, measured.size) ** 2)
+        variances = pt.switch(pt.isnan(data), 1, sigma).ravel() ** 2 + measured.spread**2
+        terms = log_terms(data.ravel(), measured.mean, variances, measured.loadings)
+        return terms if data.ndim == 1 else terms.reshape(data.shape)
 
     def conditioned(
         self,

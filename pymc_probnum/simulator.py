@@ -23,7 +23,7 @@ class Simulator(GaussianErrorModel):
     """Any PyTensor function of a resolution, as a forward model.
 
     `LocalErrorNoise` runs it a second time, twice as finely, and scales the difference by
-    Richardson's rule. Give either `resolution` or `step`.
+    Richardson's rule; `refined()` is that extrapolation. Give either `resolution` or `step`.
 
     Args:
         function: Takes the resolution or the step, a Python number, and returns the outputs as a
@@ -53,17 +53,11 @@ class Simulator(GaussianErrorModel):
         _require_positive(*(("resolution", resolution) if step is None else ("step", step)))
         if resolution is not None and resolution != int(resolution):
             raise ValueError(
-                f"`resolution` is {resolution}, but must be a whole number. Pass a length as `step`."
+                f"`resolution` is {resolution}, but must be a whole number; a length is a `step`."
             )
-        self.function, self.order = function, order
-        self._run(None if resolution is None else int(resolution), step)
-
-    def _run(self, resolution: int | None, step: float | None) -> None:
-        self.resolution, self.step = resolution, step
-        outputs = self.function(step or resolution)
-        if outputs is None:
-            raise TypeError("`function` returned None; it must return the outputs.")
-        self._solution = as_tensor(outputs, "function")
+        self.function, self.order, self.step = function, order, step
+        self.resolution = None if resolution is None else int(resolution)
+        self._solution = self._run(self.step or self.resolution)
 
     def __repr__(self) -> str:
         fineness = f"step={self.step}" if self.step else f"resolution={self.resolution}"
@@ -72,20 +66,35 @@ class Simulator(GaussianErrorModel):
     def solution(self) -> TensorVariable:
         return self._solution
 
-    def _refine(self) -> None:
-        coarse = current_shape(self._solution)
-        self._run(self.resolution and 2 * self.resolution, self.step and self.step / 2)
-        if (fine := current_shape(self._solution)) != coarse:
+    def _run(self, fineness: Any) -> TensorVariable:
+        outputs = self.function(fineness)
+        if outputs is None:
+            raise TypeError("`function` returned None; it must return the outputs.")
+        return as_tensor(outputs, "function")
+
+    def _error(self, coarse: TensorVariable, fineness: Any) -> TensorVariable:
+        fine = self._run(fineness / 2 if self.step else 2 * fineness)
+        if (shape := current_shape(coarse)) != current_shape(fine):
             raise ValueError(
-                f"`function` returns shape {coarse}, but {fine} when refined. Return the outputs "
-                "at the same times or places, whatever the resolution."
+                f"`function` returns shape {shape}, but {current_shape(fine)} when refined. Return "
+                "the outputs at the same times or places, whatever the resolution."
             )
+        return richardson(coarse, fine, self.order)
+
+    def _extrapolated(self, fineness: Any) -> TensorVariable:
+        coarse = self._run(fineness)
+        return coarse + self._error(coarse, fineness)
+
+    def _refined(self) -> "Simulator":
+        return Simulator(
+            self._extrapolated, order=self.order + 1, resolution=self.resolution, step=self.step
+        )
 
     def _randomise(self, noise: Noise) -> Gaussian:
         solution = with_static_shape(self._solution)
         if isinstance(noise, LocalErrorNoise):
-            finer = with_static_shape(self.refined().solution())
-            return local_error(solution, richardson(solution, finer, self.order), noise)
+            error = self._error(solution, self.step or self.resolution)
+            return local_error(solution, with_static_shape(error), noise)
         if isinstance(noise, AdditiveNoise):
             return additive(solution, noise, self.step or 1 / (self.resolution or 1), self.order)
         raise self.unsupported(noise, "LocalErrorNoise or AdditiveNoise")

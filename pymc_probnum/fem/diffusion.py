@@ -99,8 +99,10 @@ class Diffusion(GaussianErrorModel):
     def solution(self) -> TensorVariable:
         return self._solution
 
-    def _refine(self) -> None:
-        self._discretise(self.equation.refined)
+    def _refined(self) -> "Diffusion":
+        finer = self._copy()
+        finer._discretise(self.equation.enriched)
+        return finer
 
     def noise_shape(self, noise: Noise) -> tuple[int, ...]:
         if isinstance(noise, RandomMesh):

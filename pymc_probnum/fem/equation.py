@@ -64,10 +64,6 @@ class Equation:
         )
 
     @cached_property
-    def refined(self) -> "Equation":
-        return replace(self, space=self.space.refined)
-
-    @cached_property
     def enriched(self) -> "Equation":
         return replace(self, space=self.space.enriched)
 
@@ -119,7 +115,7 @@ class Equation:
             )
 
     def operator(self, interior: Any = None) -> TensorVariable:
-        """The entries of the left-hand side. `interior` stands in for the space, off the boundary."""
+        """The left-hand side's entries. `interior` stands in for the space, off the boundary."""
         interior = interior or self.space
         entries = interior.stiffness(self.coefficient)
         if not self.reaction.is_zero:

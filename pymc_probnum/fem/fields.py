@@ -14,7 +14,8 @@ from scipy.linalg import eigh
 
 from pymc_probnum.inputs import as_array, as_tensor, current_shape, is_fixed, is_symbolic
 
-MAX_NODES = 1500  # of the quadrature rule on which a covariance is diagonalised
+# The quadrature rule on which a covariance is diagonalised.
+MIN_NODES, NODES_PER_TERM, MAX_NODES = 600, 16, 1500
 MAX_TERMS = MAX_NODES // 3
 ENTRIES_AT_ONCE = 2**22
 
@@ -23,7 +24,7 @@ def _as_weights(weights: Any, n: int) -> TensorVariable:
     weights = as_tensor(weights, "weights")
     if weights.ndim != 1 or current_shape(weights) not in ((n,), None):
         raise ValueError(
-            f"`weights` has shape {current_shape(weights)}, but ({n},) is needed: one for each term."
+            f"`weights` has shape {current_shape(weights)}, but needs {n}: one for each term."
         )
     return weights
 
@@ -109,7 +110,9 @@ class KarhunenLoeve:
                 f"`cov` has input_dim={cov.input_dim}, but the mesh has {mesh.dim()} dimensions."
             )
         self.cov, self.terms = cov, int(terms)
-        self._nodes, volumes = _even_rule(mesh)
+        self._nodes, volumes = _even_rule(
+            mesh, min(max(NODES_PER_TERM * terms, MIN_NODES), MAX_NODES)
+        )
         root = np.sqrt(volumes)
         matrix = root[:, None] * self._covariance(self._nodes.T) * root
         values, vectors = eigh(matrix, subset_by_index=(len(root) - terms, len(root) - 1))
@@ -163,19 +166,20 @@ class KarhunenLoeve:
         return field
 
 
-def _even_rule(mesh: skfem.Mesh) -> tuple[np.ndarray, np.ndarray]:
+def _even_rule(mesh: skfem.Mesh, limit: int) -> tuple[np.ndarray, np.ndarray]:
     """Nodes `(n, dim)` and weights: the domain's centroid and volume in each box of a grid."""
     mesh = replace(mesh, _boundaries=None, _subdomains=None)
-    while mesh.nelements < 4 * MAX_NODES:
+    while mesh.nelements < 4 * limit:
         mesh = mesh.refined()
     basis = skfem.Basis(mesh, mesh.elem(), intorder=2)
     x, volumes = _columns(np.asarray(basis.global_coordinates())), basis.dx.ravel()
     low, lengths = mesh.p.min(axis=1, keepdims=True), np.ptp(mesh.p, axis=1, keepdims=True)
-    side = (volumes.sum() / MAX_NODES) ** (1 / len(x))
+    side = (volumes.sum() / limit) ** (1 / len(x))
     while True:
-        boxes = np.floor((x - low) / lengths * np.maximum(lengths // side, 1))
-        which = np.unique(boxes, axis=1, return_inverse=True)[1].ravel()
-        if which.max() < MAX_NODES:
+        counts = np.maximum(lengths // side, 1).astype(int)
+        boxes = ((x - low) / lengths * counts).astype(int)
+        which = np.unique(np.ravel_multi_index(boxes, counts[:, 0], "clip"), return_inverse=True)[1]
+        if which.max() < limit:
             break
         side *= 1.1
     weights = np.bincount(which, volumes)

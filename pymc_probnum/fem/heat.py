@@ -87,10 +87,12 @@ class Heat(GaussianErrorModel):
         self._stepper = Stepper(self.equation, self.capacity, self.initial, self.grid)
         self._solution = self._outputs(self._stepper.states)
 
-    def _refine(self) -> None:
-        self.equation = self.equation.refined
-        self.method = replace(self.method, step=self.method.step / 4 ** (1 / self.method.order))
-        self._discretise()
+    def _refined(self) -> "Heat":
+        finer = self._copy()
+        finer.equation = self.equation.enriched
+        finer.method = replace(self.method, step=self.method.step / 16 ** (1 / self.method.order))
+        finer._discretise()
+        return finer
 
     def __repr__(self) -> str:
         basis = self.basis

@@ -31,7 +31,8 @@ def mesh_error(
     else:
         # One more degree gains a factor of about h, and the field's relative error is about h**2.
         prolongation = equation.space.probes(richer.space.basis.doflocs[:, richer.space.used])
-        used = better[:, richer.space.used]
+        is_whole = len(richer.space.used) == richer.space.basis.N
+        used = better if is_whole else better[:, richer.space.used]
         squared = ((used - product(fields, prolongation.T)) ** 2).mean(axis=1, keepdims=True)
         relative = squared / (squared + used.var(axis=1, keepdims=True) + 1e-100)
         error, share = reference - solution, QUADRATIC_REMAINDER * (relative + 1e-12) ** 0.25

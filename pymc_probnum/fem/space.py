@@ -138,26 +138,21 @@ class Space:
         return cls(basis, basis, np.arange(basis.nelems), np.arange(basis.mesh.facets.shape[1]))
 
     @cached_property
-    def refined(self) -> "Space":
-        """The same element on a mesh with every edge halved."""
-        basis = self.basis
-        _require_size(basis.N * 2 ** basis.mesh.dim())
-        mesh, cells, facets = refine(basis.mesh)
-        fine = skfem.Basis(mesh, basis.elem, quadrature=basis.quadrature)
-        return Space(fine, self.root, self.cells[cells], self.facets[facets])
-
-    @cached_property
     def enriched(self) -> "Space":
-        """A space with a much smaller error: quadratic if this one is linear, or else refined."""
-        basis = self.basis
-        element = QUADRATIC_ELEMENTS.get(basis.elem.refdom) if self.degree == 1 else None
-        space = self.refined if element is None else self
-        order = 2 * self.degree + (4 if basis.mesh.dim() == 1 else 2)
-        rules = get_quadrature(basis.elem.refdom, order), basis.quadrature
-        rule = max(rules, key=lambda rule: len(rule[1]))
-        _require_size(basis.N * 2 ** basis.mesh.dim())
-        richer = skfem.Basis(space.basis.mesh, element or basis.elem, quadrature=rule)
-        return replace(space, basis=richer)
+        """A more accurate space: quadratic if this one is linear, or else on a halved mesh."""
+        basis, mesh, refdom = self.basis, self.basis.mesh, self.basis.elem.refdom
+        if refdom not in QUADRATIC_ELEMENTS:
+            raise TypeError("scikit-fem cannot refine wedges; use tetrahedra, or AdditiveNoise.")
+        _require_size(basis.N * 2 ** mesh.dim())
+        # More points than basis functions, so that they see what the elements cannot follow.
+        order = 2 * self.degree + (4 if mesh.dim() == 1 else 2)
+        rule = max(get_quadrature(refdom, order), basis.quadrature, key=lambda rule: len(rule[1]))
+        if self.degree == 1:
+            richer = skfem.Basis(mesh, QUADRATIC_ELEMENTS[refdom], quadrature=rule)
+            return replace(self, basis=richer)
+        mesh, cells, facets = refine(mesh)
+        richer = skfem.Basis(mesh, basis.elem, quadrature=rule)
+        return Space(richer, self.root, self.cells[cells], self.facets[facets])
 
     @cached_property
     def used(self) -> np.ndarray:

@@ -90,7 +90,7 @@ def test_numpyro_samples_the_right_posterior():
     assert sd == pytest.approx(least_squares()[1], rel=0.2)
 
 
-def heat_logp(a):
+def heat_logp(a, inflated):
     forward = pmp.Heat(
         unit_basis("LineP1", 4),
         coefficient=a,
@@ -99,13 +99,18 @@ def heat_logp(a):
         points=[0.3, 0.6],
         method=pmp.ImplicitEuler(step=0.1),
     )
+    if not inflated:
+        return -(forward.solve() ** 2).sum()
     return pm.logp(pmp.InflatedNormal.dist(forward, sigma=0.1), np.zeros((8, 2))).sum()
 
 
-@pytest.mark.parametrize("backend", ["NUMBA", "JAX"])
-def test_every_op_gives_the_same_value_and_gradient_on_each_backend(backend):
+@pytest.mark.parametrize(
+    ("backend", "inflated"),
+    [("NUMBA", False), ("JAX", True), pytest.param("NUMBA", True, marks=pytest.mark.slow)],
+)
+def test_the_heat_equation_has_one_value_and_gradient_on_every_backend(backend, inflated):
     a = pt.dscalar()
-    logp = heat_logp(a)
+    logp = heat_logp(a, inflated)
     expected = function([a], [logp, pt.grad(logp, a)])(0.3)
     if backend == "JAX":
         jax = pytest.importorskip("jax")
@@ -139,11 +144,11 @@ def test_models_and_compiled_functions_survive_pickling(envelope_bytes, monkeypa
 
 
 def test_predictive_draws_follow_new_data():
-    with pm.Model():
+    with pm.Model(), pytensor.config.change_flags(mode="FAST_COMPILE"):
         a = pm.Data("a", 1.0)
         pmp.InflatedNormal("y", rod(a), sigma=1e-3, observed=DATA)
         pm.set_data({"a": 1.5})
-        idata = pm.sample_prior_predictive(200, random_seed=0, compile_kwargs={"mode": PYTHON})
+        idata = pm.sample_prior_predictive(200, random_seed=0)
     draws = idata.prior_predictive.y[0]
     np.testing.assert_allclose(draws.mean("draw"), value(rod(1.5).solve()), atol=0.01)
     np.testing.assert_allclose(draws.std("draw"), DATA - value(rod(1.5).solve()), atol=0.01)

@@ -9,7 +9,7 @@ from skfem.models import laplace, unit_load
 
 import pymc_probnum as pmp
 from pymc_probnum.fem.moved import random_vertices
-from pymc_probnum.innovations import innovations
+from pymc_probnum.gaussian_terms import log_terms
 from tests.fem.helpers import PYTHON, assert_gradient, function, grid, slope, unit_basis, value
 
 POINTS = grid([0.15, 0.45, 0.8])
@@ -51,17 +51,18 @@ def moments(forward, noise):
     return mean, np.array(shifted) - mean
 
 
-@pytest.mark.parametrize("rank", [1, 2, 4, 9])
-def test_innovations_are_the_cholesky_factorisation(rank):
-    rng = np.random.default_rng(rank)
-    at = rng.normal(size=(rank + 2, 7))
+@pytest.mark.parametrize("rank", [0, 1, 4, 41])
+def test_log_terms_are_the_conditional_densities(rank):
+    at = np.random.default_rng(rank).normal(size=(rank + 3, 5))
     x = pt.dvector()
     rows = x.reshape(at.shape)
-    result = pt.stack(innovations(rows[:rank], pt.exp(rows[-2]), rows[-1]))
-    root = np.linalg.cholesky(at[:rank].T @ at[:rank] + np.diag(np.exp(at[-2])))
-    expected = np.linalg.solve(root, at[-1]) * np.diag(root), np.diag(root) ** 2
-    np.testing.assert_allclose(function([x], result)(at.ravel()), expected)
-    assert_gradient(result, x, at.ravel())
+    terms = log_terms(rows[0], rows[1], pt.exp(rows[2]), rows[3:])
+    cov = at[3:].T @ at[3:] + np.diag(np.exp(at[2]))
+    joint = [
+        stats.multivariate_normal(at[1, :n], cov[:n, :n]).logpdf(at[0, :n]) for n in range(1, 6)
+    ]
+    np.testing.assert_allclose(function([x], terms)(at.ravel()).cumsum(), joint)
+    assert_gradient(terms, x, at.ravel())
 
 
 CASES = {
@@ -210,8 +211,9 @@ def test_a_simulator_is_corrected_by_richardsons_rule():
     forward = decay(resolution=16)
     corrected, _ = moments(forward, pmp.LocalErrorNoise(centred=True))
     assert np.all(np.abs(corrected - exact) < 0.02 * np.abs(value(forward.solve()) - exact))
-    assert forward.refined().refined().resolution == 64
-    assert value(pmp.Simulator(lambda h: h, order=1, step=0.5).refined().solve()) == 0.25
+    np.testing.assert_allclose(value(forward.refined().solve()), corrected)
+    parabola = pmp.Simulator(lambda h: 1 + h + h**2, order=1, step=0.5)
+    assert value(parabola.refined().refined().solve()) == pytest.approx(1)
 
 
 def test_a_simulators_quantities_keep_their_own_units():

@@ -112,7 +112,7 @@ def test_refining_and_centring_remove_the_error_of_the_mesh_or_of_the_steps(n, h
         np.linalg.norm(value(solution) - exact)
         for solution in (model.solve(), model.refined().solve(), model.randomised(noise).mean)
     )
-    assert refined < coarse / 2.5
+    assert refined < coarse / 10
     assert centred < coarse / 10
 
 
