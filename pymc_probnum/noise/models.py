@@ -59,6 +59,11 @@ class Noise:
         return step.h
 
     @property
+    def splitting(self) -> TensorVariable | None:
+        """How fully a step near its method's stability limit is split: 0 to 1, or None."""
+        return None
+
+    @property
     def independent(self) -> bool:
         time = self.correlation_time
         return time is not None and not is_symbolic(time) and time == 0
@@ -78,7 +83,8 @@ class LocalErrorNoise(Noise):
 
     Discretisation error is systematic, so this noise follows its direction and size instead of
     scattering the state. It needs no tuning, keeps the method's order, and preserves linear
-    invariants such as a population's total.
+    invariants such as a population's total. The estimate fails as a step nears the method's
+    stability limit, so such a step is split, into as many as eight.
 
     Args:
         scale: The factor's standard deviation. May be a random variable; 0 turns the noise off.
@@ -99,6 +105,13 @@ class LocalErrorNoise(Noise):
 
     def increment(self, step: Step, zeta: TensorVariable) -> TensorVariable:
         return (float(self.centred) + as_tensor(self.scale, "scale").ravel() * zeta[0]) * step.error
+
+    @property
+    def splitting(self) -> TensorVariable | None:
+        if not is_symbolic(self.scale) and not np.any(self.scale):
+            return None
+        # It fades out below a scale of 1/2, so that the noise-free method is the limit.
+        return 1 - (1 - pt.minimum(2 * as_tensor(self.scale, "scale").max(), 1)) ** 2
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,12 +5,13 @@ from functools import cached_property
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad
-from pytensor.graph import vectorize_graph
+from pytensor.graph import graph_replace, vectorize_graph
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.compiler.functions import like, pull_back, shaped
 
 from .scheme import Scheme
+from .splitting import Graphs
 
 # An update keeps this share of the variance it removes, to outweigh its own rounding errors.
 _ROUNDING = 4e-15
@@ -50,17 +51,32 @@ class Filter(Scheme):
                 vectorize_graph(slopes, {cotangent: basis}), (self.z, noise), strict=True
             )
         ]
-        if self.program.smooth:
-            slopes = [disconnected_grad(slope) for slope in slopes]
-            value = disconnected_grad(value)
-            for slope, mean in zip(slopes, self.state, strict=False):
-                value += pt.dot(slope, mean - disconnected_grad(mean))
         return value, slopes[0], slopes[1]
 
-    def advanced(self) -> list[TensorVariable]:
-        _, mean, zz, zn, nn = self.state
+    def _anchored(self, value: TensorVariable, *slopes: TensorVariable) -> Graphs:
+        """A value and its slopes. To smooth, gradients see only that linear model."""
+        if self.program.smooth:
+            value, *slopes = map(disconnected_grad, (value, *slopes))  # type: ignore[assignment]
+            for slope, mean in zip(slopes, self.state, strict=False):
+                value += pt.dot(slope, mean - disconnected_grad(mean))
+        return [value, *slopes]
+
+    def motion(self) -> Graphs:
         noise = self._noise()
-        z, by_z, by_noise = self._linearise(shaped(self.stepped(noise), self.z.type.shape), noise)
+        return [*self._linearise(shaped(self.stepped(noise), self.z.type.shape), noise)]
+
+    def chained(self, first: Graphs, second: Graphs) -> Graphs:
+        z, by_z, by_noise = second
+        return [z, pt.dot(by_z, first[1]), pt.dot(by_z, first[2]) + by_noise]
+
+    def advanced(self) -> list[TensorVariable]:
+        return self.after_step(lambda motion: self._typed(self._predicted(*motion), self.state))
+
+    def _predicted(
+        self, z: TensorVariable, by_z: TensorVariable, by_noise: TensorVariable
+    ) -> list[TensorVariable]:
+        _, mean, zz, zn, nn = self.state
+        z, by_z, by_noise = self._anchored(z, by_z, by_noise)
         with_z = pt.dot(by_z, zz) + pt.dot(by_noise, zn.T)
         with_noise = pt.dot(by_z, zn) + pt.dot(by_noise, nn)
         zz = _symmetric(pt.dot(with_z, by_z.T) + pt.dot(with_noise, by_noise.T), zz.type.shape[0])
@@ -78,15 +94,18 @@ class Filter(Scheme):
     def read(self, between: bool) -> list[TensorVariable]:
         assert self.program.observe is not None
         (z, mean, zz, zn, nn), (datum, sigma, component) = self.state, self.row
-        noise = self._noise()
-        there = self.stepped(noise) if between else z
+        there = like(z)
         observe, parameters = self.user_function(self.program.observe, "observe", z)
         values = observe(there, *parameters)
         is_datum = component < values.type.shape[0] if self.program.smooth else pt.constant(True)
         if self.program.smooth:
             values = pt.concatenate([values, there])
         picked = pt.switch(pt.eq(np.arange(values.type.shape[0]), component), values, 0.0).sum()
-        value, by_z, by_noise = self._linearise(picked, noise)
+        (slope,) = pull_back({picked: pt.ones_like(picked)}, [there])
+        reached, *onward = self.after_step(list) if between else [z]
+        value, slope = graph_replace([picked, slope], {there: reached}, strict=False)
+        slopes = [pt.dot(slope, part) for part in onward] or [slope, pt.zeros(mean.type.shape)]
+        value, by_z, by_noise = self._anchored(value, *slopes)
 
         with_z = pt.dot(zz, by_z) + pt.dot(zn, by_noise)
         with_noise = pt.dot(by_z, zn) + pt.dot(nn, by_noise)

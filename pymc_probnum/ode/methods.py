@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import zip_longest
 from typing import Any, ClassVar
 
 import numpy as np
@@ -76,6 +77,9 @@ class FixedStep(Method):
     step: Any = None
     grid: Any = None
 
+    # Step times eigenvalue, past which `local_error` starts to fail; None if it never does.
+    splits_from: ClassVar[float | None] = None
+
     def __post_init__(self) -> None:
         name = type(self).__name__
         if (self.step is None) == (self.grid is None):
@@ -109,32 +113,38 @@ class FixedStep(Method):
 
 class _Explicit(FixedStep):
     tableau: ClassVar[tableaus.Tableau]
+    better: ClassVar[tableaus.Tableau | None] = None
 
     def advance(self, f: Field, t: TensorVariable, h: Any, z: TensorVariable) -> TensorVariable:
         return _combine(z, h, self.tableau.b, _slopes(self.tableau, f, t, h, z))
+
+    def local_error(self, f: Field, t: Any, h: Any, z: Any, result: Any) -> TensorVariable:
+        if self.better is None:
+            return super().local_error(f, t, h, z, result)
+        # A step of a higher order costs about as much as step doubling, and misses less.
+        slopes = _slopes(self.better, f, t, h, z)
+        if self.better.a[: len(self.tableau.a)] == self.tableau.a:
+            weights = [a - b for a, b in zip_longest(self.better.b, self.tableau.b, fillvalue=0)]
+            return _combine(0, h, weights, slopes)
+        return _combine(z - result, h, self.better.b, slopes)
 
 
 class Euler(_Explicit):
     """The explicit Euler method: order 1, one evaluation a step. Takes `step` or `grid`."""
 
-    order, tableau = 1, tableaus.EULER
-
-    def local_error(self, f: Field, t: Any, h: Any, z: Any, result: Any) -> TensorVariable:
-        # Step doubling, arranged so that nothing large cancels.
-        slope = f(stage_time(t, h, 0), z)
-        return h * (f(stage_time(t, h, 1 / 2), z + h / 2 * slope) - slope)
+    order, tableau, better, splits_from = 1, tableaus.EULER, tableaus.KUTTA3, 0.8
 
 
 class Heun(_Explicit):
     """The explicit trapezoidal rule: order 2, two evaluations a step. Takes `step` or `grid`."""
 
-    order, tableau = 2, tableaus.HEUN
+    order, tableau, better, splits_from = 2, tableaus.HEUN, tableaus.RK4, 0.7
 
 
 class RK4(_Explicit):
     """The classical Runge-Kutta method: order 4, four evaluations. Takes `step` or `grid`."""
 
-    order, tableau = 4, tableaus.RK4
+    order, tableau, splits_from = 4, tableaus.RK4, 1.0
 
 
 class ImplicitEuler(FixedStep):
@@ -146,16 +156,18 @@ class ImplicitEuler(FixedStep):
         return f.implicit(stage_time(t, h, 1), z, h)
 
     def local_error(self, f: Field, t: Any, h: Any, z: Any, result: Any) -> TensorVariable:
-        # Step doubling, with one Newton correction for each half step.
-        middle = (stage_time(t, h, 1 / 2), (z + result) / 2)
-        damped = f.resolvent(*middle, h / 2)
-        return damped(damped(h * f(*middle) - (result - z)))
+        # The defect of the straight line, by Radau's rule, whose node at the end has none. The
+        # resolvents carry it to the end of the step, and damp its stiff part.
+        node = (stage_time(t, h, 1 / 3), (2 * z + result) / 3)
+        damped = f.resolvent(*node, h / 4)
+        carried = damped(damped(h * f(*node) - (result - z)))
+        return (carried + 2 * damped(carried)) / 4
 
 
 class ImplicitMidpoint(FixedStep):
     """The implicit midpoint rule: order 2, A-stable and symplectic. Takes `step` or `grid`."""
 
-    order, is_implicit = 2, True
+    order, is_implicit, splits_from = 2, True, 0.8
 
     def advance(self, f: Field, t: TensorVariable, h: Any, z: TensorVariable) -> TensorVariable:
         return 2 * f.implicit(stage_time(t, h, 1 / 2), z, h / 2) - z

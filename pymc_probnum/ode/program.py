@@ -30,7 +30,8 @@ class NoiseGraph:
     """A randomisation.
 
     Attributes:
-        graph: From `t, h, cell, state, error, zeta` and parameters, to a length and an increment.
+        graph: From `t, h, cell, state, error, zeta` and parameters, to a length and an increment,
+            and for noise that splits steps, how fully it does.
         limit: The bound on `zeta`, if any.
         process: How to read `zeta` from the input "knots"; None if nothing is sampled.
     """
@@ -42,6 +43,10 @@ class NoiseGraph:
     @property
     def size(self) -> int:
         return self.graph.inputs[5].type.shape[0]
+
+    @property
+    def splits(self) -> bool:
+        return len(self.graph.outputs) > 2
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The graphs that the time loop calls: what a step does to the state, and how a row is read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -16,8 +16,9 @@ from pymc_probnum.compiler.functions import Function, like, placeholder, pull_ba
 
 from .field import Field, ImplicitStage
 from .linear import Factor, Solve
-from .methods import Adaptive, FixedStep
+from .methods import Adaptive, FixedStep, stage_time
 from .program import Program
+from .splitting import Graphs, either, split, stiffness
 from .switches import next_switch
 from .thresholds import with_saltation
 
@@ -91,12 +92,36 @@ class Scheme:
         pairs = [(var, value) for var, value in zip(inner, given, strict=True) if var in read]
         return Function([var for var, _ in pairs], [output])(*(value for _, value in pairs))
 
+    def motion(self) -> Graphs:
+        """The state after one whole step, then whatever `chained` needs."""
+        return [shaped(self.stepped(self.bounded(self.zeta)), self.z.type.shape)]
+
+    def chained(self, first: Graphs, second: Graphs) -> Graphs:
+        """The motion of two steps in a row."""
+        return second
+
+    def after_step(self, finish: Callable[[Graphs], Graphs]) -> Graphs:
+        """`finish` of the step's motion, with the step split if the noise asks for that."""
+        whole, method, noise = self.motion(), self.program.method, self.program.noise
+        if noise is None or not noise.splits or not isinstance(method, FixedStep):
+            return finish(whole)
+        if method.splits_from is None:
+            return finish(whole)
+        t, h, z = self.t, self.h, self.z
+        excess = stiffness(self.field, stage_time(t, h, 0), h, z, self.error)
+        excess /= method.splits_from**4
+        inputs = [t, h, z, *(var for var in self.inputs if var not in (t, h, z))]
+        strength = self._noise_term(2, t, h, self.cell, z, z, self.zeta)[0]
+        parts = split(inputs, whole, excess, strength, self.chained)
+        below = [shaped(x, x.type.shape) for x in finish(whole)]
+        return either([*inputs, *self.row], excess, finish(parts), below)
+
     def advanced(self) -> list[TensorVariable]:
-        return [self.stepped(self.bounded(self.zeta))]
+        return self.after_step(list)
 
     def read(self, between: bool) -> list[TensorVariable]:
         """The state after reading a row, then the row."""
-        return [self.z, self.stepped(self.bounded(self.zeta)) if between else self.z]
+        return [self.z, self.advanced()[0] if between else self.z]
 
     @cached_property
     def _step(self) -> tuple[list[TensorVariable], list[TensorVariable]]:

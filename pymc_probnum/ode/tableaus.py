@@ -20,6 +20,7 @@ class Tableau:
 
 EULER = Tableau(a=((),), b=(1,))
 HEUN = Tableau(a=((), (1,)), b=(1 / 2, 1 / 2))
+KUTTA3 = Tableau(a=((), (1 / 2,), (-1, 2)), b=(1 / 6, 2 / 3, 1 / 6))
 RK4 = Tableau(a=((), (1 / 2,), (0, 1 / 2), (0, 0, 1)), b=(1 / 6, 1 / 3, 1 / 3, 1 / 6))
 
 # fmt: off

@@ -192,4 +192,5 @@ def trace_noise(noise: Noise, order: int, n_states: int) -> Captured:
         raise ValueError(
             f"{type(noise).__name__} does not fit a state of {n_states} entries: {problem}"
         ) from problem
-    return capture([t, h, cell, state, error, zeta], [length, increment])
+    strength = [] if noise.splitting is None else [shaped(noise.splitting, ())[None]]
+    return capture([t, h, cell, state, error, zeta], [length, increment, *strength])
