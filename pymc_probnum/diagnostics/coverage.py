@@ -262,15 +262,15 @@ class _Fitter:
             distances = _squared_distances(offsets, np.atleast_2d(np.cov(offsets[1:].T)))
             level, converged = np.mean(distances[1:] <= distances[0]), np.ptp(draws, 0).all()
         values = self.natural(np.vstack([truth, draws]))
-        true, values = values[0], values[1:]
-        lower, upper = np.quantile(values, [(1 - self.prob) / 2, (1 + self.prob) / 2], axis=0)
+        true, values = values[0], np.sort(values[1:].T)
+        tail = min(int(len(draws) * (1 - self.prob) / 2), len(draws) // 2 - 1)
         return {
             "truth": true,
-            "mean": values.mean(0),
-            "sd": values.std(0),
-            "lower": lower,
-            "upper": upper,
-            "quantile": (values < true).mean(0),
+            "mean": values.mean(1),
+            "sd": values.std(1),
+            "lower": values[:, tail],
+            "upper": values[:, -1 - tail],
+            "quantile": (values < true[:, None]).mean(1),
             "level": level,
             "converged": converged,
         }
