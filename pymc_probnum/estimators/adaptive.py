@@ -23,7 +23,7 @@ TINY = 1e-300
 
 OUT_OF_BUDGET = "max_evaluations was reached"
 AT_ROUNDING = "rounding error is larger than the tolerance"
-TOO_ROUGH = "the finest rule does not resolve the function, which may have a kink, jump or spike"
+TOO_ROUGH = "the function is too rough for this tolerance: a kink, jump, spike or solver jitter"
 TOO_LARGE = f"points times outputs reached the limit of {MAX_STORED:,}"
 
 
@@ -123,7 +123,7 @@ class Run:
         return self.grid.size + len(self.probes)
 
     def refine_axes(self, dims: np.ndarray) -> None:
-        """Lay these axes out in full: one on which the function is flat would block its dimension."""
+        """Lay these axes out in full: one where the function is flat would block its dimension."""
         self._open(len(self._closed), NEVER)
         for dim in dims.tolist():
             self.grid.refine_axis(dim)
@@ -145,7 +145,7 @@ class Run:
         while True:
             columns = goal.columns(self._all_values())
             found = goal.assess(grid, grid.surpluses(columns[: grid.size]))
-            history.append((grid.size - grid.sizes[1], found.value))
+            history.append((grid.size, found.value))
             floor = found.noise + grid.accuracy * found.scores.max(axis=0)
             frontier = kernels.frontier_scores(
                 grid.blocks, grid.slots, grid.frontier, found.scores, found.noise, len(grid.rules)
@@ -186,7 +186,7 @@ class Run:
                 if len(self.probes):
                     error = self._verify(found, columns[grid.size :], history, error)[0]
                 if problem != AT_ROUNDING:
-                    error = np.maximum(error, _drift(history))
+                    error = np.maximum(error, _drift(history, grid.sizes[1]))
                 problem = TOO_LARGE if problem == OUT_OF_BUDGET and room < limit else problem
                 return Outcome(found.value, error, found.tolerance, problem)
             self._evaluate()
@@ -214,7 +214,7 @@ class Run:
         if found.kind is Kind.POINTWISE:
             return np.maximum(error, excess.max() ** 2 * found.tolerance), False
         # Slow convergence shows as a drifting value, long after each increment looks small.
-        if found.kind is Kind.INTEGRAL and excess.max() > 0.3:
+        if found.kind is Kind.INTEGRAL and excess.max() > 0.01:
             # An interpolant that is still far off cannot have a much better integral.
             spread = np.abs(at_probes - at_probes.mean(axis=0)).mean(axis=0) + misses + TINY
             rough = excess * misses / spread * found.tolerance
@@ -278,11 +278,11 @@ class Run:
             self.values = np.concatenate([self.values, self.function(points)])
 
 
-def _drift(history: list[tuple[int, np.ndarray]]) -> np.ndarray:
-    """Three times how far the value has moved over the latter half of the refinement."""
+def _drift(history: list[tuple[int, np.ndarray]], base: int = 0) -> np.ndarray:
+    """Five times how far the value has moved over the latter half of the points beyond `base`."""
     size, value = history[-1]
-    start = max((i for i, (n, _) in enumerate(history) if 2 * n <= size), default=0)
-    return 3 * np.abs(np.array([earlier for _, earlier in history[start:]]) - value).max(axis=0)
+    start = max((i for i, (n, _) in enumerate(history) if 2 * n <= size + base), default=0)
+    return 5 * np.abs(np.array([earlier for _, earlier in history[start:]]) - value).max(axis=0)
 
 
 @lru_cache(maxsize=8)

@@ -1,11 +1,12 @@
 """Posterior integrals of a model that costs little to evaluate: an interpolant."""
 
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import islice, pairwise
 
 import numpy as np
+from scipy.special import gammainccinv
 
-from . import cells
+from . import cells, lattice
 from .adaptive import OUT_OF_BUDGET, TINY, Outcome, Run
 from .frames import arrangements
 from .goals import Model, Pilot, Ratios, Tolerances
@@ -48,6 +49,8 @@ def integrate(
     def estimates() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         race = _race(arrangements(model, priors, modes), pilot, tolerances, effort)
         yield from islice(race, int(len(modes) == 1))
+        if 2 < priors.dim <= lattice.MAX_DIMENSION and len(modes) == 1:
+            yield from _on_lattices(model, priors, modes[0], pilot.spread, unit, effort)
         if priors.dim <= cells.MAX_DIMENSION:
             reach = 9 + max(np.abs(mode.z).max() for mode in modes)
             yield from cells.halvings(model, priors, reach, 20 * effort)
@@ -71,6 +74,18 @@ def integrate(
         if best.met:
             return best
     return best._replace(problem=TOO_IRREGULAR)
+
+
+def _on_lattices(
+    model: Model, priors: Priors, mode: Mode, spread: np.ndarray, unit: np.ndarray, effort: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    # What a Gaussian would lose to the cut, with room for tails that are heavier and farther out.
+    lost = np.clip((unit / (spread + TINY)).min() / 3, 1e-14, 1e-3)
+    depth = gammainccinv(priors.dim / 2 + 1, lost / 10)
+    for coarse, fine in pairwise(lattice.refinements(model, priors, mode, depth, 3 * effort)):
+        # One output's change can be small by luck, so each answers for the largest.
+        change = (np.abs(fine - coarse) / (spread + unit)).max()
+        yield fine, (change + lost) * spread + 1e-15 * np.abs(fine)
 
 
 def _race(

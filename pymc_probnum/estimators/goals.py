@@ -129,7 +129,7 @@ class Faithful:
         coupling = amplitude[:, 0] + (amplitude[:, 1:] / floor).max(axis=1)
         # Bounds on each basis function's posterior mean: near the prior's in a weak dimension.
         self.table = grid.tables.envelope[grid.rule_of] + coupling[:, None]
-        for j in np.flatnonzero(coupling > 0.5):
+        for j in np.flatnonzero(coupling > 0.5).tolist():
             rows = grid.rules[j].basis(draws[:, j])
             self.table[j, : len(rows)] = np.maximum(np.sqrt(rows**2 @ pilot.weights), 0.01)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from . import cheap
 from .adaptive import SAFETY, TINY, Run, Tolerance, scores_of
-from .goals import Map, Pointwise, Ratios, with_evidence
+from .goals import Map, Model, Pointwise, Ratios, with_evidence
 from .measurements import CHUNK, Measurements
 from .modes import Mode
 from .posterior import posterior_mean, true_modes
@@ -206,6 +206,10 @@ class SampleLadder:
             yield self.batches[-1]
 
 
+def _composed(split: Model, solve: Map) -> Model:
+    return lambda t: split(solve(t))
+
+
 class Ladders:
     """The prior's grid for mild likelihoods, and importance samples for the others."""
 
@@ -269,7 +273,7 @@ class Ladders:
         for row in rows[attempt % len(rows) :][: 1 + min(attempt, 3)]:
             split = self.budget.solves.splitter(data.joint(np.array([row])).residuals)
             if solve is not self.budget and self.budget.left:
-                found = cheap.search(lambda t, split=split: split(self._solve(t)), priors)
+                found = cheap.search(_composed(split, solve), priors)
                 # Out in a prior's tail the interpolant may be wrong.
                 t = priors.from_normal(found[0].z[None])
                 if (

@@ -16,7 +16,7 @@ def as_floats(values: Any, name: str) -> np.ndarray:
         if hasattr(values, "isna"):
             values = values.to_numpy(float, na_value=np.nan)
         if np.ma.isMaskedArray(values):
-            return values.astype(float).filled(np.nan)
+            return np.ma.filled(values.astype(float), np.nan)
         return np.asarray(values, float)
     except (TypeError, ValueError) as error:
         raise ValueError(
@@ -34,11 +34,11 @@ class Noise:
         if self.cov is None:
             self.sigma = as_floats(sigma, "sigma")
             if not (np.isfinite(self.sigma) & (self.sigma > 0)).all():
-                raise ValueError(f"sigma must be positive and finite, got {sigma}.")
+                raise ValueError(f"sigma must be positive and finite, got {self.sigma}.")
             return
         if self.cov.shape != (len(self.cov),) * 2:
             raise ValueError(
-                f"cov must be a square matrix, got shape {np.shape(cov)}. "
+                f"cov must be a square matrix, got shape {self.cov.shape}. "
                 "For independent errors pass their standard deviations as sigma."
             )
         with np.errstate(all="ignore"):

@@ -29,13 +29,14 @@ class Mode(NamedTuple):
 
     def informed(self) -> np.ndarray:
         """Parameters that, once pinned down, leave the rest close to their priors."""
-        precision, chosen = self.precision.copy(), []
+        precision = self.precision.copy()
+        chosen: list[int] = []
         while True:
             information = np.diag(precision) + 4 * self.z**2
             information[chosen] = 0
             j = int(information.argmax())
             if information[j] < 3:
-                return np.sort(np.array(chosen, int))
+                return np.array(sorted(chosen), np.int64)
             chosen.append(j)
             precision -= np.outer(precision[j], precision[j] / precision[j, j])
 
@@ -61,6 +62,7 @@ def find_modes(
         around = at(z[:, None] + stencil)
         r, jacobian = around[:, 0], (around[:, 1:] - around[:, :1]) / STEP
         precision = jacobian @ jacobian.mT + np.eye(dim) * (1 + _bending(priors, z))[:, None]
+        precision *= 1 + 1e-13 * np.eye(dim)  # stays definite however small the noise
         gradient = (jacobian @ r[..., None])[..., 0] + z
         step = -np.linalg.solve(precision, gradient[..., None])[..., 0]
         settled = -(step * gradient).sum(axis=1) < 1e-3

@@ -143,7 +143,7 @@ class Priors:
 
 def _identity(prior: Any, j: int) -> Any:
     """Equal for equal priors, so that they share one rule."""
-    if not isinstance(getattr(prior, "dist", None), stats.rv_continuous):
+    if not (hasattr(prior, "dist") and isinstance(prior.dist, stats.rv_continuous)):
         raise TypeError(
             f"priors[{j}] must be a frozen continuous scipy.stats distribution, such as "
             f"stats.uniform(-1, 2) or stats.norm(0, 1); got a {type(prior).__name__}. "

@@ -48,14 +48,15 @@ class Compiled:
     """Graphs of one parameter vector, as functions of many. One solve serves them all."""
 
     def __init__(self, function: Any) -> None:
-        self.function, self._last = function, (b"", [])
+        self.function = function
+        self._last: tuple[bytes, list[list[np.ndarray]]] = b"", []
 
     def __call__(self, which: int, points: np.ndarray) -> np.ndarray:
         points = np.ascontiguousarray(points, float)
         with _LOCK:
             if self._last[0] != points.tobytes():
                 rows = [[np.array(output) for output in self.function(x)] for x in points]
-                self._last = points.tobytes(), rows  # type: ignore[assignment]
+                self._last = points.tobytes(), rows
             return np.array([row[which] for row in self._last[1]])
 
     @cached_property
@@ -79,8 +80,8 @@ def translate(model: pm.Model | None, qoi: Any) -> tuple[list[str], dict[str, An
         raise TypeError(f"model must be a pm.Model, got a {type(model).__name__}.")
     if model.potentials:
         raise ValueError(
-            f"The model has the potential {model.potentials[0].name!r}. Quadrature needs independent"
-            " priors and Gaussian observations only: remove it, or use pm.sample."
+            f"The model has the potential {model.potentials[0].name!r}. Quadrature needs"
+            " independent priors and Gaussian observations only: remove it, or use pm.sample."
         )
     if not model.observed_RVs:
         raise ValueError("The model has no observed variable. Add pm.Normal(..., observed=data).")
@@ -178,7 +179,7 @@ def _joined(parts: Any) -> Any:
 
 
 def _frozen(outputs: list[Any]) -> list[Any]:
-    """With its own copy of the data: remembered solves would go stale if `pm.set_data` changed them."""
+    """With its own copy of the data, so that `pm.set_data` cannot make remembered solves stale."""
     shared = [var for var in ancestors(outputs) if isinstance(var, SharedVariable)]
     if any(isinstance(var.type, RandomType) for var in shared):
         raise ValueError(

@@ -108,8 +108,11 @@ def _integrate(
         raise
 
     def refine(**changes: Any) -> Integral:
-        same = {} if {"atol", "rtol"} & set(changes) else {"atol": atol, "rtol": rtol}
-        return again(**{"max_evaluations": max(max_evaluations, MAX_EVALUATIONS)} | same | changes)
+        same: dict[str, Any] = (
+            {} if {"atol", "rtol"} & set(changes) else {"atol": atol, "rtol": rtol}
+        )
+        same["max_evaluations"] = max(max_evaluations, MAX_EVALUATIONS)
+        return again(**same | changes)
 
     value, error_ = (shaped(flat, solves.shapes[0]) for flat in (outcome.value, outcome.error))
     result = Integral(value, error_, solves.count, not outcome.problem, outcome.problem, refine)

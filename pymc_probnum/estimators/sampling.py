@@ -4,6 +4,7 @@ It is less precise than a sparse grid, but any shape of posterior gives it a sen
 honest error, so it guides the grids and checks them.
 """
 
+from collections.abc import Iterator
 from functools import lru_cache
 
 import numpy as np
@@ -17,6 +18,7 @@ from .priors import Priors
 
 REPLICATES = 16
 STANDARD_ERRORS = 4.0
+MIN_EFFECTIVE = 30
 BITS = 30
 
 
@@ -49,74 +51,7 @@ class Linearised:
         strength = np.diag(information) + np.abs(natural) / 10
         order = self.order = np.argsort(strength)[(strength < 0.01).sum() :]
         precision = (information + np.diag(np.where(flat, 3.0, 1.0)))[np.ix_(order, order)]
-        self.mean = np.linalg.solve(precision, natural[order])
-        self.factor = np.linalg.cholesky(precision[::-1, ::-1])[::-1, ::-1]
-
-    def draw(self, uniform: np.ndarray) -> np.ndarray:
-        s = from_uniform(uniform, self.flat)
-        chosen = np.empty((len(self.order), len(s)))
-        for i, j in enumerate(self.order):
-            mean, sd = self._conditional(i, chosen)
-            if self.flat[j]:
-                low, high = _log_cdfs(mean, sd)
-                u = np.where(mean < 0, 1 - uniform[:, j], uniform[:, j])
-                score = ndtri_exp(high + np.log(u + (1 - u) * np.exp(low - high)))
-                chosen[i] = np.clip(mean + np.where(mean < 0, -sd, sd) * score, -1, 1)
-            else:
-                chosen[i] = mean + sd * s[:, j]
-        s[:, self.order] = chosen.T
-        return s
-
-    def log_ratio(self, s: np.ndarray) -> np.ndarray:
-        """The log of this density over the prior's."""
-        chosen, total = np.ascontiguousarray(s[:, self.order].T), np.zeros(len(s))
-        for i, j in enumerate(self.order):
-            mean, sd = self._conditional(i, chosen)
-            total -= ((chosen[i] - mean) / sd) ** 2 / 2 + np.log(sd)
-            if self.flat[j]:
-                low, high = _log_cdfs(mean, sd)
-                total -= high + np.log(-np.expm1(low - high) * np.sqrt(np.pi / 2))
-            else:
-                total += chosen[i] ** 2 / 2
-        return total
-
-    def _conditional(self, i: int, chosen: np.ndarray) -> tuple[np.ndarray, float]:
-        column, diagonal = self.factor[:i, i], self.factor[i, i]
-        mean = self.mean[i] - (column @ chosen[:i] - column @ self.mean[:i]) / diagonal
-        # A Gaussian stood in for each uniform prior. For this parameter the bounds take over.
-        precision = max(diagonal**2 - 3 * self.flat[self.order[i]], 0.01)
-        return mean * diagonal**2 / precision, precision**-0.5
-
-
-def _log_cdfs(mean: np.ndarray, sd: float) -> tuple[np.ndarray, np.ndarray]:
-    """At the bounds -1 and 1, mirrored so that they lie in the lower tail, where logs are exact."""
-    return log_ndtr((-1 - np.abs(mean)) / sd), log_ndtr((1 - np.abs(mean)) / sd)
-
-
-def from_uniform(uniform: np.ndarray, flat: np.ndarray) -> np.ndarray:
-    s = 2 * uniform - 1
-    s[:, ~flat] = ndtri(uniform[:, ~flat])
-    return s
-
-
-class Linearised:
-    """The posterior of the model linearised at a mode, with its noise scaled by `width`.
-
-    Parameters are drawn one by one, best informed last, each from a normal distribution that is
-    cut off at a uniform prior's bounds (Genz's separation of variables).
-    """
-
-    def __init__(self, priors: Priors, mode: Mode, width: float) -> None:
-        flat = self.flat = priors.flat
-        here, near = priors.from_normal(mode.z + np.array([[0], [STEP]]))
-        stretch = np.where(flat, STEP / np.maximum(near - here, 1e-15), 1.0)
-        jacobian = mode.jacobian * stretch[:, None]
-        information = jacobian @ jacobian.T / width**2
-        pull = jacobian @ mode.residuals / np.where(flat, width, 1.0)
-        natural = information @ np.where(flat, here, mode.z) - pull
-        strength = np.diag(information) + np.abs(natural) / 10
-        order = self.order = np.argsort(strength)[(strength < 0.01).sum() :]
-        precision = (information + np.diag(np.where(flat, 3.0, 1.0)))[np.ix_(order, order)]
+        precision *= 1 + 1e-13 * np.eye(len(order))
         self.mean = np.linalg.solve(precision, natural[order])
         self.factor = np.linalg.cholesky(precision[::-1, ::-1])[::-1, ::-1]
 
@@ -222,34 +157,59 @@ class Sums:
 
     def estimate(self) -> tuple[np.ndarray, np.ndarray]:
         """The log evidence and the means, one row a measurement, and their errors."""
+        value, changes = self.replicates()
+        return value, _error(changes, self.effective_size() >= MIN_EFFECTIVE)
+
+    def replicates(self) -> tuple[np.ndarray, np.ndarray]:
+        """The estimate, and how each replicate alone would change it, to first order."""
         evidence = self.sums[..., :1].mean(axis=0) + TINY
         value = self.sums.mean(axis=0) / evidence
         changes = self.sums / evidence
         changes[..., 1:] -= value[:, 1:] * changes[..., :1]
-        error = STANDARD_ERRORS * changes.std(axis=0, ddof=1) / np.sqrt(REPLICATES)
-        # A few heavy points agree with themselves, however wrong they are.
-        error[self.effective_size() < 30] = np.inf
         value[:, 0] = np.log(evidence[:, 0] * REPLICATES / self.count) + self.offset
-        return value, error
+        return value, changes
+
+
+def _error(changes: np.ndarray, enough: np.ndarray) -> np.ndarray:
+    error = STANDARD_ERRORS * changes.std(axis=0, ddof=1) / np.sqrt(REPLICATES)
+    # A few heavy points agree with themselves, however wrong they are.
+    return np.where(enough[:, None], error, np.inf)
+
+
+def _batches(mixture: Mixture, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    step = 1 << int(np.log2(max(2**20 // (mixture.width * max(mixture.priors.dim, 64)), 1)))
+    return (mixture.draw(start, min(start + step, count)) for start in range(0, count, step))
 
 
 def sample(model: Model, mixture: Mixture, count: int) -> Pilot:
-    """Estimate from `count` indices of the sequence, a power of 2."""
-    step = 1 << int(np.log2(max(2**20 // (mixture.width * max(mixture.priors.dim, 64)), 1)))
-    for start in range(0, count, step):
-        t, logs = mixture.draw(start, min(start + step, count))
+    """Estimate from the first `count` indices of the sequence, a power of 2."""
+    for i, (t, logs) in enumerate(_batches(mixture, count)):
         residuals, quantity = model(t)
         lengths = (residuals**2).sum(axis=1)
         logs = logs - lengths / 2
-        if start == 0:
+        if i == 0:
             sums, origin = Sums(1, quantity.shape[1]), quantity[logs.argmax()]
             first = t, np.exp(logs - max(logs.max(), -1e300)) + TINY, lengths, quantity
         sums.add(logs[:, None], quantity - origin, mixture.components)
     (value,), (error,) = sums.estimate()
     value[1:] += origin
     t, weights, lengths, quantity = first
-    weights /= weights.sum()
     used = weights > 1e-30 * weights.max()
-    weights = weights[used]
+    weights = weights[used] / weights.sum()
     spread = np.r_[1.0, np.sqrt(weights @ (quantity[used] - value[1:]) ** 2)]
     return Pilot(value, error, spread, float(np.sqrt(weights @ lengths[used])), t[used], weights)
+
+
+def difference(
+    model: Model, other: Model, mixture: Mixture, count: int, origin: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """One model's log evidence and means less another's, from the same points, and its error."""
+    both = Sums(1, len(origin)), Sums(1, len(origin))
+    for t, logs in _batches(mixture, count):
+        for sums, (residuals, quantity) in zip(both, (model(t), other(t)), strict=True):
+            total = logs - (residuals**2).sum(axis=1) / 2
+            sums.add(total[:, None], quantity - origin, mixture.components)
+    (value, changes), (less, its_changes) = (sums.replicates() for sums in both)
+    enough = np.minimum(*(sums.effective_size() for sums in both)) >= MIN_EFFECTIVE
+    # An interpolant errs most in the tails, so differences are far from normal: allow double.
+    return (value - less)[0], 2 * _error(changes - its_changes, enough)[0]

@@ -42,21 +42,35 @@ class Solves:
         self._values = np.empty((0, 0))
         self._batch = 3
 
-    def get(self, t: np.ndarray, executor: Executor | None, tick: Callable[[], None]) -> np.ndarray:
-        """The functions' flattened values, side by side, at reference coordinates `t`."""
+    def get(
+        self,
+        t: np.ndarray,
+        executor: Executor | None,
+        tick: Callable[[], None],
+        strict: bool = True,
+    ) -> np.ndarray:
+        """The functions' flattened values, side by side, at reference coordinates `t`.
+
+        A value that is not finite raises, unless `strict` is off, and is not remembered.
+        """
         keys = [sha1(row, usedforsecurity=False).digest() for row in np.ascontiguousarray(t)]
         missing = {key: i for i, key in enumerate(keys) if key not in self._row_of}
+        failed: dict[bytes, np.ndarray] = {}
         if missing:
             x, names = self.priors.parameters(t[list(missing.values())]), list(missing)
 
             def keep(part: slice, outputs: Outputs) -> None:
-                self._keep(names[part], x[part], outputs)
+                failed.update(self._keep(names[part], x[part], outputs, strict))
                 tick()
 
             if executor is None:
                 self._in_turn(x, keep)
             else:
                 self._in_parallel(x, keep, executor)
+        if failed:
+            return np.array(
+                [failed[k] if k in failed else self._values[self._row_of[k]] for k in keys]
+            )
         return self._values[[self._row_of[key] for key in keys]]
 
     @property
@@ -72,7 +86,13 @@ class Solves:
         self, residuals: Function
     ) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
         """Maps values to the residuals of the first function's columns, and the last one's."""
-        return lambda values: (residuals(self.unpack(values)[0]), self.unpack(values)[1])
+
+        def split(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            outputs, quantity = self.unpack(values)
+            # Any such residual means no likelihood at all, and a larger one could overflow.
+            return np.clip(residuals(outputs), -1e30, 1e30), quantity
+
+        return split
 
     def _in_turn(self, x: np.ndarray, keep: Callable[[slice, Outputs], None]) -> None:
         done = 0
@@ -106,7 +126,8 @@ class Solves:
                         continue  # the first failure is the one to report
             raise
 
-    def _keep(self, keys: list[bytes], x: np.ndarray, outputs: Outputs) -> None:
+    def _keep(self, keys: list[bytes], x: np.ndarray, outputs: Outputs, strict: bool) -> dict:
+        """Remember the finite values, and return the others by key."""
         self.count += len(x)
         shapes = [output.shape[1:] for output in outputs]
         if self.shapes and shapes != self.shapes:
@@ -118,9 +139,11 @@ class Solves:
         values = np.concatenate([output.reshape(len(x), -1) for output in outputs], axis=1)
         if np.isfinite(values).all():
             self._store(keys, values)
-            return
+            return {}
         good = np.isfinite(values).all(axis=1)
         self._store([key for key, ok in zip(keys, good, strict=True) if ok], values[good])
+        if not strict:
+            return {keys[i]: values[i] for i in np.flatnonzero(~good)}
         bad = int(good.argmin())
         named = zip(self.functions, outputs, strict=True)
         name, output = next((n, o[bad]) for n, o in named if not np.isfinite(o[bad]).all())
@@ -178,14 +201,18 @@ class Budget:
     def evaluations(self) -> int:
         return self.solves.count - self._before
 
-    def __call__(self, t: np.ndarray) -> np.ndarray:
+    def __call__(self, t: np.ndarray, strict: bool = True) -> np.ndarray:
         self.left -= len(t)
+        return self.solves.get(t, self.executor, self._tick, strict)
+
+    def centre(self) -> np.ndarray:
+        """The values where every grid starts, and which that grid pays for."""
+        t = np.array([[rule.nodes[0] for rule in self.solves.priors.rules]])
         return self.solves.get(t, self.executor, self._tick)
 
     def shapes(self) -> list[tuple[int, ...]]:
-        """Each function's shape for one point, from the centre, where every grid starts."""
-        centre = np.array([[rule.nodes[0] for rule in self.solves.priors.rules]])
-        self.solves.get(centre, self.executor, self._tick)
+        """Each function's shape for one point."""
+        self.centre()
         return self.solves.shapes
 
     @contextmanager

@@ -6,7 +6,6 @@ from scipy.interpolate import CubicSpline
 
 from .grid import Grid
 from .priors import Marginal, Priors
-from .rules import predecessor
 
 
 def interpolant(
@@ -23,24 +22,33 @@ def interpolant(
         if marginal.width is None:
             t = t[..., columns].set(_normal_score(marginal, x[..., columns]))
 
-    # One table of the one-dimensional functions, node by node, then products of its entries.
-    count = int(grid.layout[:, 3].max()) + 1
-    roots, scale = (table[grid.rule_of] for table in (grid.tables.roots, grid.tables.scale))
-    used = np.zeros(priors.dim, int)
-    np.maximum.at(used, grid.layout[1:, 2], grid.layout[1:, 3])
-    rows = [pt.ones_like(t)]
-    for i in range(1, count):
-        row = rows[predecessor(i)] * (scale[:, i] * (i <= used)) * (t - roots[:, i, 0])
-        rows.append(row * (t - roots[:, i, 1]) if i > 1 and i % 2 else row)
-    table = pt.concatenate(rows, axis=-1)
-    basis = pt.mul(1.0, *(table[..., places] for places in _factors(grid)))
+    table, levels = _table(grid, t)
+    basis = pt.mul(1.0, *(table[..., places] for places in _factors(grid, levels)))
     return (basis @ surpluses).reshape((*x.shape[:-1], *shape), ndim=x.ndim - 1 + len(shape))
 
 
-def _factors(grid: Grid) -> np.ndarray:
+def _table(grid: Grid, t: pt.TensorVariable) -> tuple[pt.TensorVariable, int]:
+    """The one-dimensional functions side by side: ones, each level's first, each level's second."""
+    used = np.zeros(len(grid.rules), int)
+    np.maximum.at(used, grid.layout[1:, 2], grid.layout[1:, 3])
+    levels = max(int(used.max()) // 2, 1)
+    nodes = np.arange(1, 2 * levels + 1)
+    roots = grid.tables.roots[grid.rule_of[:, None], nodes].T
+    scale = grid.tables.scale[grid.rule_of[:, None], nodes].T * (nodes[:, None] <= used)
+    t, paired = t[..., None, :], ~np.isnan(roots[1, ::2])
+    first = scale[::2] * (t - roots[0, ::2]) * (paired * t - np.where(paired, roots[1, ::2], -1))
+    # A running product in log2(levels) steps; the gradient of cumprod fails at a zero.
+    for step in 2 ** np.arange((levels - 1).bit_length()):
+        later = first[..., step:, :] * first[..., :-step, :]
+        first = pt.concatenate([first[..., :step, :], later], axis=-2)
+    rows = [pt.ones_like(t), first, first * scale[1::2] * (t - roots[0, 1::2])]
+    return pt.concatenate(rows, axis=-2).flatten(t.ndim - 1), levels
+
+
+def _factors(grid: Grid, levels: int) -> np.ndarray:
     """For each basis function (a column), its factors' places in the table; 0 holds a one."""
     left, right, dim, node = grid.layout.T
-    places = node * len(grid.rules) + dim
+    places = ((node + 1) // 2 + levels * (1 - node % 2)) * len(grid.rules) + dim
     rest = np.where(right < 0, 0, left)
     places[0] = rest[0] = 0
     at, rows = np.arange(grid.size), [places]

@@ -1,0 +1,127 @@
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+import skfem
+from scipy import stats
+
+import pymc_probnum as pmp
+from pymc_probnum.estimators import pymc_model
+
+TIMES = np.linspace(0.5, 6, 8)
+
+
+def assert_same(problem, other, data, rtol=1e-6):
+    result, expected = problem.posterior_mean(), other.posterior_mean(data)
+    assert result.converged
+    np.testing.assert_allclose(result.value, expected.value, rtol=rtol)
+    assert result.log_evidence == pytest.approx(expected.log_evidence, abs=100 * rtol)
+
+
+def test_an_ode_model_agrees_with_its_closed_form():
+    data = 2 * np.exp(-0.5 * TIMES) + 0.05 * np.random.default_rng(0).standard_normal(8)
+    with pm.Model():
+        k, y0 = pm.LogNormal("k", 0, 0.7), pm.Normal("y0", 2, 1)
+        ode = pmp.ODE(lambda t, y, k: -k * y, y0=y0, times=TIMES, args=(k,))
+        pm.Normal("y", ode.solve(), 0.05, observed=data)
+        problem = pmp.InverseProblem.from_model(qoi=["k", y0])
+    closed = pmp.InverseProblem(
+        lambda x: x[:, 1:] * np.exp(-x[:, :1] * TIMES),
+        [stats.lognorm(0.7), stats.norm(2, 1)],
+        sigma=0.05,
+        qoi=lambda x: x,
+    )
+    assert_same(problem, closed, data, rtol=1e-5)
+    copy = pickle.loads(pickle.dumps(problem.forward))
+    np.testing.assert_allclose(copy(np.array([[0.5, 2]]))[0], 2 * np.exp(-0.5 * TIMES), rtol=1e-5)
+
+
+def test_a_diffusion_model_agrees_with_its_closed_form():
+    basis = skfem.Basis(skfem.MeshLine(np.linspace(0, 1, 9)), skfem.ElementLineP1())
+    with pm.Model() as model:
+        a = pm.Uniform("a", 0.5, 2)
+        fem = pmp.Diffusion(basis, coefficient=a, source=1.0, points=np.array([[0.5]]))
+        pm.Normal("u", fem.solve(), 0.01, observed=[0.11])
+    closed = pmp.InverseProblem(lambda x: 1 / (8 * x), [stats.uniform(0.5, 1.5)], sigma=0.01)
+    assert_same(pmp.InverseProblem.from_model(model), closed, 0.11)
+
+
+@pytest.mark.filterwarnings("ignore:Data in")
+def test_several_observations_with_gaps_and_data_containers():
+    cov, design = np.array([[0.3, 0.1], [0.1, 0.2]]), np.array([[1.0, 2], [0, 1], [3, -1]])
+    with pm.Model() as model:
+        x = pm.Normal("x", [0, 1], [1, 2])
+        pm.Normal("a", pm.Data("design", design) @ x, [0.5, 1, 2], observed=[1, np.nan, 2])
+        pm.MvNormal("b", x, cov, observed=[[0.2, 0.4], [0.1, 0.9]])
+        problem = pmp.InverseProblem.from_model(qoi=x)
+    model.set_data("design", 0 * design)
+    matrix = np.vstack([design[::2], np.eye(2), np.eye(2)])
+    noise = np.diag([0.25, 4, 0, 0, 0, 0]) + np.kron(np.diag([0, 1, 1]), cov)
+    priors = [stats.norm(0, 1), stats.norm(1, 2)]
+    closed = pmp.InverseProblem(lambda x: x @ matrix.T, priors, cov=noise, qoi=lambda x: x)
+    with ThreadPoolExecutor(4) as executor:
+        problem.posterior_mean(executor=executor)
+    assert problem.parameter_names == ["x[0]", "x[1]"]
+    assert_same(problem, closed, [1, 2, 0.2, 0.4, 0.1, 0.9])
+
+
+def test_every_translated_prior_has_pymcs_density():
+    with pm.Model() as model:
+        pm.Beta("a", 2, 3), pm.Cauchy("b", 1, 2), pm.Exponential("c", 3), pm.Gamma("d", 2, 3)
+        pm.Gumbel("e", 1, 2), pm.HalfCauchy("f", 2), pm.HalfNormal("g", 2), pm.Laplace("h", 1, 2)
+        pm.InverseGamma("i", 3, 2), pm.Logistic("j", 1, 2), pm.LogNormal("k", 1, 2)
+        pm.Normal("l", 1, tau=2), pm.Pareto("m", 3, 0.2), pm.StudentT("n", 4, mu=1, sigma=2)
+        pm.Triangular("o", lower=0, c=1, upper=3), pm.TruncatedNormal("p", 1, 2, lower=0)
+        pm.Uniform("q", -1, 3), pm.Weibull("r", 2, 3)
+    assert len(model.free_RVs) == len(pymc_model.PRIORS)
+    for rv in model.free_RVs:
+        (prior,) = pymc_model._priors(model, rv)[1]
+        assert prior.logpdf(0.4) == pytest.approx(pm.logp(rv, 0.4).eval(mode="FAST_COMPILE"))
+
+
+def observe(mean, sigma=1):
+    return pm.Normal("y", mean, sigma, observed=1.0)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda x: None, "no observed"),
+        (lambda x: (observe(x), pm.Potential("p", -x)), "potential 'p'"),
+        (lambda x: observe(x, pm.HalfNormal("s")), r"noise of 'y' depends on \['s'\]"),
+        (lambda x: observe(pm.Normal("z", x)), "non-centred"),
+        (lambda x: observe(pm.Poisson("n", 3)), "'n' is poisson"),
+        (lambda x: observe(x + pm.Normal.dist()), "random numbers"),
+        (lambda x: pm.Poisson("y", pt.exp(x), observed=1), "'y' is poisson"),
+    ],
+)
+def test_a_model_it_cannot_handle_is_told_why(build, message):
+    with pm.Model() as model:
+        build(pm.Normal("x"))
+    with pytest.raises(ValueError, match=message):
+        pmp.InverseProblem.from_model(model)
+
+
+def test_the_surrogate_is_a_differentiable_part_of_a_model():
+    def forward(x):
+        return np.c_[np.exp(x[:, 0]) * np.log(x[:, 1]), np.sin(x[:, 0] * x[:, 2])]
+
+    priors = [stats.uniform(-1, 2), stats.gamma(3), stats.norm(0, 0.5)]
+    surrogate = pmp.InverseProblem(forward, priors, sigma=1).surrogate(atol=1e-7)
+    with pm.Model() as model:
+        x = pm.Flat("x", shape=3)
+        pm.Normal("y", surrogate(x), 1, observed=[1, 0])
+    # At the centre most basis functions are zero, which is where a product's gradient can fail.
+    gradient = model.compile_dlogp(mode="FAST_COMPILE")
+    for point in np.array([[0.3, 2.0, -0.4], [0.0, priors[1].median(), 0.0]]):
+        up, down = (
+            stats.norm.logpdf(forward(point + step * np.eye(3)), [1, 0]).sum(axis=1)
+            for step in (1e-5, -1e-5)
+        )
+        np.testing.assert_allclose(gradient({"x": point}), (up - down) / 2e-5, atol=1e-5)
+    batch = np.array([[0.3, 2.0, -0.4], [-0.5, 4.0, 0.2]])
+    values = surrogate(pt.as_tensor(batch)).eval(mode="FAST_COMPILE")
+    np.testing.assert_allclose(values, forward(batch), atol=1e-6)

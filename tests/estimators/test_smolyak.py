@@ -1,0 +1,224 @@
+import json
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from scipy import integrate, special, stats
+
+import pymc_probnum as pmp
+from benchmarks.layered_diffusion import DECAY, PRIORS, midpoint_pressure
+from pymc_probnum.estimators.rules import uniform_rule
+
+UNIFORM, NORMAL = stats.uniform(-1, 2), stats.norm()
+quietly = pytest.mark.filterwarnings("ignore:Not converged")
+
+
+@pytest.fixture(scope="module")
+def reference(shared_data):
+    return json.loads((shared_data / "diffusion_1d" / "reference.json").read_text())
+
+
+def test_nodes_are_the_symmetrised_leja_points(reference):
+    expected, nodes = reference["symmetrised_leja_nonnegative_nodes"], uniform_rule().nodes
+    np.testing.assert_allclose(nodes[1 : 2 * len(expected) - 1 : 2], expected[1:], atol=1e-12)
+    np.testing.assert_array_equal(nodes[1::2], -nodes[2::2])
+
+
+def test_prior_mean_of_the_diffusion_model(reference):
+    result = pmp.smolyak(midpoint_pressure, PRIORS, rtol=1e-10)
+    assert result.converged
+    assert result.value == pytest.approx(reference["section5"]["prior_mean"], rel=1e-10)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_random_polynomials_are_integrated_exactly(seed):
+    rng = np.random.default_rng(seed)
+    priors = [stats.uniform(0.5, 1), stats.norm(1, 0.5), stats.beta(2, 3), stats.laplace(1, 0.2)]
+    powers, weights = rng.integers(4, size=(6, 4)), rng.normal(size=6)
+    exact = weights @ [np.prod([*map(lambda p, k: p.moment(k), priors, row)]) for row in powers]
+    result = pmp.smolyak(lambda x: (x[:, None] ** powers).prod(axis=2) @ weights, priors, atol=1e-8)
+    assert result.converged
+    assert result.value == pytest.approx(exact, abs=1e-8)
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [
+        stats.gamma(3),
+        stats.expon(),
+        stats.beta(0.5, 0.5),
+        stats.beta(200, 100),
+        stats.lognorm(0.5),
+        stats.t(5),
+        stats.logistic(),
+        stats.halfnorm(),
+        stats.triang(0.3),
+        stats.truncnorm(-1, 3),
+    ],
+    ids=lambda prior: prior.dist.name,
+)
+def test_other_priors_give_their_moments(prior):
+    result = pmp.smolyak(lambda x: x**2, [prior], rtol=1e-8)
+    assert result.converged
+    assert result.value == pytest.approx([prior.moment(2)], rel=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("f", "priors", "exact"),
+    [
+        (lambda x: np.exp(x[:, 0] * x[:, 1]), [UNIFORM] * 2, special.shichi(1)[0]),
+        (lambda x: (x[:, 0] * x[:, 1]) ** 2, [UNIFORM] * 2, 1 / 9),
+        (lambda x: x.sum(axis=1) + (x[:, 0] * x[:, 1]) ** 2, [UNIFORM] * 2, 1 / 9),
+        (lambda x: (x[:, 40] * x[:, 61]) ** 2, [UNIFORM] * 64, 1 / 9),
+        (lambda x: np.sin(np.pi * x[:, 0]) ** 2, [UNIFORM], 1 / 2),
+        (lambda x: np.sin(x[:, 0]), [UNIFORM] * 2, 0),
+        (lambda x: np.zeros(len(x)), [UNIFORM], 0),
+        (
+            lambda x: np.exp(x[:, 0]) * np.cos(x[:, 1]) + x[:, 2] ** 4 - 3 * x[:, 2] ** 2,
+            [NORMAL] * 3,
+            1,
+        ),
+    ],
+)
+def test_symmetry_does_not_stop_a_run_early(f, priors, exact):
+    result = pmp.smolyak(f, priors, rtol=1e-8)
+    assert result.converged
+    assert result.value == pytest.approx(exact, rel=1e-8, abs=1e-12)
+
+
+def genz(family, a, u):
+    """One of Genz's test functions on the unit cube, and its integral."""
+    if family == "oscillatory":
+        exact = np.exp(2j * np.pi * u[0]) * np.prod(np.expm1(1j * a) / (1j * a))
+        return lambda x: np.cos(2 * np.pi * u[0] + x @ a), exact.real
+    if family == "product peak":
+        exact = np.prod(a * (np.arctan(a * (1 - u)) + np.arctan(a * u)))
+        return lambda x: np.prod(1 / (a**-2 + (x - u) ** 2), axis=1), exact
+    if family == "corner peak":
+        exact = integrate.quad(lambda s: np.exp(-s) * np.prod(-np.expm1(-s * a) / a), 0, 80)[0]
+        return lambda x: (1 + x @ a) ** -(len(a) + 1.0), exact / special.factorial(len(a))
+    if family == "gaussian":
+        exact = np.prod(np.pi**0.5 / (2 * a) * (special.erf(a * (1 - u)) + special.erf(a * u)))
+        return lambda x: np.exp(-((a * (x - u)) ** 2).sum(axis=1)), exact
+    if family == "continuous":
+        exact = np.prod((2 - np.exp(-a * u) - np.exp(-a * (1 - u))) / a)
+        return lambda x: np.exp(-np.abs(x - u) @ a), exact
+    ends = np.where(np.arange(len(a)) < 2, u, 1)
+    return lambda x: np.exp(x @ a) * (x <= ends).all(axis=1), np.prod(np.expm1(a * ends) / a)
+
+
+@quietly
+@pytest.mark.parametrize(
+    ("family", "difficulty", "smooth"),
+    [
+        ("oscillatory", 4.5, True),
+        ("product peak", 3.6, True),
+        ("corner peak", 0.9, True),
+        ("gaussian", 3.5, True),
+        ("continuous", 6, False),
+        ("discontinuous", 2, False),
+    ],
+)
+def test_converged_can_be_trusted_on_genz_families(family, difficulty, smooth):
+    rng = np.random.default_rng(1)
+    for dim in (1, 2, 3, 5):
+        for rtol in (1e-2, 1e-3, 1e-6) * (3 if smooth else 1):
+            a = rng.uniform(0.1, 1, dim)
+            f, exact = genz(family, a * difficulty / a.sum(), rng.uniform(0.05, 0.95, dim))
+            budget = 100_000 if smooth else 3000
+            result = pmp.smolyak(f, [stats.uniform()] * dim, rtol=rtol, max_evaluations=budget)
+            assert result.converged or not smooth
+            assert not result.converged or result.value == pytest.approx(exact, rel=rtol)
+
+
+def test_order_of_parameters_does_not_matter_and_known_decay_saves_solves():
+    plain = pmp.smolyak(midpoint_pressure, PRIORS)
+    for decay in (None, DECAY[::-1]):
+        flipped = pmp.smolyak(lambda y: midpoint_pressure(y[:, ::-1]), PRIORS, decay=decay)
+        assert flipped.value == pytest.approx(plain.value, rel=1e-6)
+    assert flipped.evaluations < 0.7 * plain.evaluations
+
+
+def test_wrongly_claimed_order_is_caught():
+    result = pmp.smolyak(lambda x: np.exp(x[:, -1]), [UNIFORM] * 8, decay="ordered")
+    assert result.value == pytest.approx(np.sinh(1), rel=1e-6)
+
+
+def test_outputs_keep_their_shape_and_each_meets_its_own_tolerance():
+    scales = np.array([[1e-9, 1.0, 1e9], [2.0, 3.0, 4.0]])
+    rates = np.array([[3.0], [0.1]])
+    result = pmp.smolyak(lambda x: scales * np.exp(x[:, :1, None] * rates), [UNIFORM], rtol=1e-9)
+    assert result.error.shape == (2, 3)
+    np.testing.assert_allclose(result.value, scales * np.sinh(rates) / rates, rtol=1e-9)
+
+
+def test_refining_solves_no_point_twice():
+    points = []
+
+    def f(y):
+        points.extend(map(bytes, y))
+        return midpoint_pressure(y)
+
+    coarse = pmp.smolyak(f, PRIORS, rtol=1e-4)
+    assert coarse.evaluations == len(points)
+    fine = coarse.refine(rtol=1e-8)
+    assert coarse.evaluations < fine.evaluations == len(points) == len(set(points))
+    assert fine.value == pytest.approx(pmp.smolyak(f, PRIORS, rtol=1e-8).value, rel=1e-14)
+
+
+@pytest.mark.parametrize("budget", [1, 10, 130, 300])
+def test_a_small_budget_is_kept_and_reported(budget):
+    with pytest.warns(pmp.ConvergenceWarning, match="max_evaluations"):
+        result = pmp.smolyak(midpoint_pressure, PRIORS, rtol=1e-9, max_evaluations=budget)
+    assert not result.converged
+    assert result.evaluations <= budget
+    assert abs(result.value - pmp.smolyak(midpoint_pressure, PRIORS).value) < result.error
+
+
+def test_a_nan_names_its_node():
+    with pytest.raises(ValueError, match=r"nan at the node \[0.0, -1.0\]"):
+        pmp.smolyak(lambda x: np.where(x[:, 1] == -1, np.nan, 1.0), [UNIFORM] * 2)
+
+
+@pytest.mark.parametrize(
+    ("f", "priors", "options", "message"),
+    [
+        (np.sin, NORMAL, {}, "list"),
+        (np.sin, [stats.norm], {}, "frozen"),
+        (np.sin, [stats.poisson(2)], {}, "continuous"),
+        (np.sin, [stats.norm([0, 1])], {}, "array parameters"),
+        (np.sin, [stats.norm(0, -1)], {}, "invalid"),
+        (np.sin, [], {}, "1 to 4096"),
+        (np.sum, [NORMAL], {}, "one row a point"),
+        (lambda x: 1j * x, [NORMAL], {}, "real"),
+        (np.sin, [NORMAL], {"rtol": -1}, "rtol"),
+        (np.sin, [NORMAL], {"max_evaluations": 0}, "max_evaluations"),
+        (np.sin, [NORMAL], {"decay": [1, 2]}, "decay"),
+        (np.sin, [NORMAL], {"executor": 4}, "Executor"),
+    ],
+)
+def test_misuse_is_named(f, priors, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        pmp.smolyak(f, priors, **options)
+
+
+def test_results_print_and_pickle(capsys):
+    result = pmp.smolyak(lambda x: x[:, 0] ** 2, [NORMAL], progressbar=True)
+    assert f"{result.evaluations}/{result.evaluations}" in capsys.readouterr().out
+    assert "converged    yes" in repr(result)
+    assert "<table>" in result._repr_html_()
+    assert pickle.loads(pickle.dumps(result)).value == result.value
+
+
+def test_the_estimators_do_not_import_pymc():
+    script = """
+import sys, pymc_probnum as pmp
+from scipy import stats
+problem = pmp.InverseProblem(lambda x: x[:, 0], [stats.norm()], sigma=0.1)
+pmp.smolyak(problem.forward, problem.priors), problem.posterior_mean(1), problem.surrogate()([1])
+pmp.binned_mlmc(problem, [1, 2])
+assert not {"pymc", "pytensor"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
