@@ -40,3 +40,9 @@ from .diagnostics.plots.solutions import plot_ensemble as plot_ensemble
 from .diagnostics.plots.solutions import plot_field as plot_field
 from .diagnostics.plots.studies import plot_coverage as plot_coverage
 from .diagnostics.plots.studies import plot_work as plot_work
+from .calibration import calibrate_noise as calibrate_noise
+from .diagnostics.convergence import convergence_study as convergence_study
+from .linear_gaussian import LinearGaussian as LinearGaussian
+from .prediction import compute_log_likelihood as compute_log_likelihood
+from .prediction import sample_solution as sample_solution
+from .diagnostics.plots.studies import plot_convergence as plot_convergence

@@ -47,6 +47,13 @@ def _ensemble(forward: ForwardModel, noise: Noise, normals: TensorVariable) -> T
     return vectorize_graph(forward.perturbed(noise, member), {member: normals.astype("float64")})
 
 
+def seeded_ensemble(forward: ForwardModel, noise: Noise, size: int, seed: Any) -> TensorVariable:
+    """`size` perturbed solutions, with their noise fixed by `seed`."""
+    _require_kinds(forward, noise)
+    normals = np.random.default_rng(seed).standard_normal((size, *forward.noise_shape(noise)))
+    return _ensemble(forward, noise, pt.constant(normals))
+
+
 class RandomSolution:
     """The randomised solution of a forward model, for use in any likelihood.
 

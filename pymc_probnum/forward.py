@@ -70,6 +70,12 @@ class ForwardModel(ABC):
         A model that evolves in time gives it at `times`, or by default at its own.
         """
 
+    def linearised_logp(
+        self, noise: Noise, data: TensorVariable, sigma: TensorVariable, observe: Observe | None
+    ) -> TensorVariable:
+        """`marginal_logp`, whose gradients in `data` and `sigma` hold the linearisation fixed."""
+        return self.marginal_logp(noise, data, sigma, observe)
+
     def measured(self, solution: TensorVariable, observe: Observe | None) -> TensorVariable:
         """What is measured of a solution: the mean of the data."""
         return solution if observe is None else pt.as_tensor(observe(solution))

@@ -33,13 +33,14 @@ def forward_models(model: pm.Model) -> list[ForwardModel]:
     return list(dict.fromkeys(marked + inflated))
 
 
-def reconnected(new: TensorVariable, old: TensorVariable) -> TensorVariable:
-    """`new`, reading its named variables from `old`'s graph.
+def reconnected(new: Any, old: TensorVariable) -> Any:
+    """`new`, a tensor or a list of them, reading its named variables from `old`'s graph.
 
     A forward model keeps the variables it was built from, but `pm.do` and the like copy a model.
     """
     current = {var.name: var for var in ancestors(old.owner.inputs) if var.name is not None}
-    nearest = walk([new], lambda var: var.owner.inputs if var.owner and not var.name else None)
+    outputs = new if isinstance(new, list) else [new]
+    nearest = walk(outputs, lambda var: var.owner.inputs if var.owner and not var.name else None)
     stale = {var: current[var.name] for var in nearest if current.get(var.name, var) is not var}
     return graph_replace(new, stale) if stale else new
 
@@ -75,7 +76,7 @@ def log_densities(model: pm.Model, swap: Swap | None = None) -> dict[str, Tensor
     """
     variables = model.basic_RVs + model.potentials
     current = variables if swap is None else swapped(variables, swap)
-    terms = {}
+    terms, names = {}, {rv.name for rv in model.basic_RVs}
     for original, var in zip(variables, current, strict=True):
         if original in model.potentials:
             terms[original.name] = var
@@ -83,7 +84,10 @@ def log_densities(model: pm.Model, swap: Swap | None = None) -> dict[str, Tensor
         is_observed = original in model.observed_RVs
         value = model.rvs_to_values[original] if is_observed else original
         stand_in = value.type()
-        term = pm.logp(var, stand_in, warn_rvs=False)
+        # Deriving a density may rewrite the variables above it, and lose their names.
+        above = [x for x in ancestors(var.owner.inputs) if x.name in names]
+        alone = graph_replace(var, {x: x.type(name=x.name) for x in above}, strict=False)
+        term = pm.logp(alone, stand_in, warn_rvs=False)
         if is_observed and not isinstance(original.owner.op, type(var.owner.op)):
             gaps = pt.isnan(stand_in)
             term = graph_replace(term, {stand_in: pt.switch(gaps, 0.0, stand_in)})

@@ -132,7 +132,7 @@ class _Explicit(FixedStep):
 class Euler(_Explicit):
     """The explicit Euler method: order 1, one evaluation a step. Takes `step` or `grid`."""
 
-    order, tableau, better, splits_from = 1, tableaus.EULER, tableaus.KUTTA3, 0.8
+    order, tableau, better, splits_from = 1, tableaus.EULER, tableaus.KUTTA3, 0.6
 
 
 class Heun(_Explicit):

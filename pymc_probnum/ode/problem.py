@@ -233,6 +233,11 @@ class ODE(ForwardModel):
     ) -> TensorVariable:
         return self._with(noise).marginal_logp(data, sigma, observe)
 
+    def linearised_logp(
+        self, noise: Noise, data: TensorVariable, sigma: TensorVariable, observe: Observe | None
+    ) -> TensorVariable:
+        return self._with(noise).marginal_logp(data, sigma, observe, smooth=True)
+
     def conditioned(
         self,
         noise: Noise,

@@ -93,6 +93,7 @@ class Randomised:
         observe: Observe | None,
         rows: Timetable,
         columns: Inputs,
+        smooth: bool,
     ) -> TensorVariable:
         if self.problem.n_states > MAX_FILTER_STATES:
             raise ValueError(
@@ -102,18 +103,22 @@ class Randomised:
         state, measured = trace_observe(observe, self.problem.state_shape)
         traced = capture([state], [pt.specify_shape(measured.ravel(), self._width(observe))])
         inputs = columns | noise[1] | {f"observe{i}": x for i, x in enumerate(traced.parameters)}
-        return self.problem.integrate(rows, inputs, noise[0], traced.graph, "knots" in inputs)[0]
+        return self.problem.integrate(rows, inputs, noise[0], traced.graph, smooth)[0]
 
     def _width(self, observe: Observe | None) -> int:
         return math.prod(trace_observe(observe, self.problem.state_shape)[1].type.shape)
 
     def marginal_logp(
-        self, data: TensorVariable, sigma: TensorVariable, observe: Observe | None
+        self,
+        data: TensorVariable,
+        sigma: TensorVariable,
+        observe: Observe | None,
+        smooth: bool = False,
     ) -> TensorVariable:
         rows, columns = _entries(
             self.problem.timetable, data, sigma, np.arange(self._width(observe))
         )
-        terms = self._filter(self._noise(), observe, rows, columns)
+        terms = self._filter(self._noise(), observe, rows, columns, smooth)
         terms = pt.switch(pt.isnan(terms), -np.inf, terms).reshape(data.shape)
         return pt.switch(pt.isnan(data), 0.0, terms)
 
@@ -123,8 +128,9 @@ class Randomised:
         """Matheron's rule: draw the noise and the measurement errors from the prior, and smooth."""
         own, width, n_states = self.problem.timetable, self._width(observe), self.problem.n_states
         process = self.process(forecasts=asked is not own)
-        normals = pt.random.normal(size=self.shape(process), dtype="float64")
-        blurred = data + sigma * pt.random.normal(size=data.shape, dtype="float64")
+        rng = pt.random.shared_rng(seed=None)
+        rng, normals = rng.normal(size=self.shape(process), dtype="float64")
+        blurred = data + sigma * rng.normal(size=data.shape, dtype="float64")[1]
         tilts = pt.zeros((asked.times.shape[0], n_states), "float64").copy()
         rows, columns = _entries(own, blurred, sigma, np.arange(width))
         probes, more = _entries(asked, tilts, pt.ones_like(tilts), width + np.arange(n_states))
@@ -134,7 +140,7 @@ class Randomised:
             members=pt.concatenate([rows.members, probes.members]),
         )
         columns = {name: pt.concatenate([columns[name], more[name]]) for name in columns}
-        values = self._filter(self._noise(process, normals), observe, both, columns)
+        values = self._filter(self._noise(process, normals), observe, both, columns, smooth=True)
         logp, filtered = values[: data.size], values[data.size :].reshape(tilts.shape)
         total = pt.switch(pt.isnan(data).ravel(), 0.0, logp).sum()
         return (filtered + pt.grad(total, tilts)).reshape((-1, *self.problem.state_shape))
