@@ -12,9 +12,10 @@ import pytensor
 import pytensor.tensor as pt
 from pymc.logprob.utils import local_check_parameter_to_ninf_switch
 from pytensor.compile.mode import Mode
-from pytensor.graph import FunctionGraph, vectorize_graph
+from pytensor.graph import FunctionGraph, graph_replace, rewrite_graph, vectorize_graph
 from pytensor.graph.rewriting.basic import MergeOptimizer, in2out
 from pytensor.tensor import TensorVariable
+from pytensor.xtensor.type import XTensorVariable, as_xtensor
 
 from pymc_probnum.forward import solutions
 
@@ -27,13 +28,22 @@ INTERPRETED = Mode("py", None)
 _BATCH = 64  # bounds the memory of a large mesh's intermediate results
 
 
+def unlabelled(x: TensorVariable | XTensorVariable) -> TensorVariable:
+    """The tensor behind a variable of `pymc.dims`."""
+    return x.values if isinstance(x, XTensorVariable) else x
+
+
 def batched(inputs: Mapping[str, TensorVariable], outputs: Sequence[TensorVariable]) -> Batched:
     """Compile a graph of one draw into a function of many."""
+    plain = {x: pt.tensor(dtype=x.dtype, shape=x.type.shape) for x in inputs.values()}
+    labelled = {x: as_xtensor(plain[x], x.dims) for x in plain if isinstance(x, XTensorVariable)}
+    outputs = graph_replace([*map(unlabelled, outputs)], plain | labelled, strict=False)
     graph = FunctionGraph(outputs=outputs, clone=True, copy_inputs=False)
+    rewrite_graph(graph, include=("lower_xtensor",))
     in2out(local_check_parameter_to_ninf_switch).rewrite(graph)
     MergeOptimizer().rewrite(graph)
     stacks = [pt.tensor(dtype=x.dtype, shape=(None, *x.type.shape)) for x in inputs.values()]
-    stacked = vectorize_graph(graph.outputs, dict(zip(inputs.values(), stacks, strict=True)))
+    stacked = vectorize_graph(graph.outputs, dict(zip(plain.values(), stacks, strict=True)))
     function = pytensor.function(stacks, stacked, mode=INTERPRETED, on_unused_input="ignore")
 
     def evaluate(draws: Draws) -> list[np.ndarray]:
@@ -73,7 +83,7 @@ class BatchedDensity:
             needed |= fresh
             names += [rv.name for rv in model.free_RVs if rv.name in fresh]
         self.variables = [rv for rv in model.free_RVs if rv.name in needed]
-        totals = {name: terms[name].sum() for name in names}
+        totals = {name: unlabelled(terms[name]).sum() for name in names}
         logp = pt.stack(list(totals.values())).sum()
         solved = solutions([logp]) + [
             totals[rv.name] for rv in inflated_variables(model) if rv.name in totals
@@ -105,7 +115,8 @@ class Coordinates:
                 free.append(rv)
             else:
                 free.append(transform.forward(rv, *rv.owner.inputs))
-                jacobian += transform.log_jac_det(model.rvs_to_values[rv], *rv.owner.inputs).sum()
+                term = transform.log_jac_det(model.rvs_to_values[rv], *rv.owner.inputs)
+                jacobian += unlabelled(term).sum()
         blocks = batched(*with_inputs(model, free))(draws)
         self._shapes = {rv.name: x.shape[1:] for rv, x in zip(continuous, blocks, strict=True)}
         n_draws = len(next(iter(draws.values())))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pytensor
 from pymc.distributions.shape_utils import change_dist_size
 from pytensor.tensor import TensorVariable
 
@@ -16,7 +17,7 @@ from .graphs import Swap, inflated_variables, posterior_of, swapped, with_inputs
 from .refinement import MIN_DRAWS, Fit
 from .report import SolverCheck
 
-# A refined mesh keeps part of the error, so these lie nearer to harmless than to harmful.
+# A refined model keeps part of the error, so these lie nearer to harmless than to harmful.
 MAX_SHIFT, MAX_SD_RATIO = 0.2, 1.2
 # In many dimensions a joint region is wide enough to hide one badly placed parameter.
 MAX_RANDOMISED_SHIFT = 4.0
@@ -24,6 +25,8 @@ MAX_RANDOMISED_SHIFT = 4.0
 MAX_FAILURES = 0.01
 
 
+# Some Ops would otherwise call the C++ compiler, even in an interpreted graph.
+@pytensor.config.change_flags(cxx="")
 def check_solver(
     idata: Any,
     model: pm.Model | None = None,
@@ -44,9 +47,8 @@ def check_solver(
         idata: What `pm.sample` returned.
         model: The model that was sampled; by default the one in the `with` block.
         draws: How many draws to reweight, and so how many `corrected()` returns.
-        refine: Maps a forward model to a more accurate one. By default an ODE gets an adaptive
-            method with a tight tolerance, and a mesh is refined once, or twice if its error
-            is modelled.
+        refine: Maps a forward model to a more accurate one. By default its `refined()`: an
+            adaptive method with a tight tolerance, or elements of higher degree.
         random_seed: For the choice of draws.
     """
     if not isinstance(model := pm.modelcontext(model), pm.Model):

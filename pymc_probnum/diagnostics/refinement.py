@@ -6,13 +6,15 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import xarray as xr
+from pytensor.graph import ancestors
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.error_model import GaussianErrorModel
+from pymc_probnum.fem.solver import Solve
 from pymc_probnum.forward import ForwardModel, solutions
 from pymc_probnum.inputs import current_shape
+from pymc_probnum.ode.ops import Integrate
 
-from .batches import BatchedDensity, Coordinates, Draws, batched, rows
+from .batches import BatchedDensity, Coordinates, Draws, batched, rows, unlabelled
 from .graphs import Swap, forward_models, inflated_variables, with_inputs
 from .labels import columns, stacked
 from .reweighting import Weights, moved, smoothed, whitened
@@ -44,8 +46,9 @@ class Fit:
 
     def __init__(self, model: pm.Model, posterior: xr.Dataset, refine: Swap | None) -> None:
         self.model, self.posterior = model, posterior
-        self.refine = refine or _refiner(model)
+        self.refine = refine or (lambda forward: forward.refined())
         self.forwards = forward_models(model)
+        _require_marked_solves(model)
         if not self.forwards or not model.observed_RVs + model.potentials:
             raise ValueError(
                 "The model has no data that depend on a forward model, so there is no solver to "
@@ -199,17 +202,16 @@ class Fit:
         return bool((chains.mean(axis=1).var(axis=0) > chains.var(axis=1).mean(axis=0)).any())
 
 
-def _refiner(model: pm.Model) -> Swap:
-    marks = [var.owner.op for var in solutions(model.basic_RVs + model.potentials)]
-    modelled = [mark.forward for mark in marks if mark.noise is not None]
-    modelled += [rv.owner.op.observation.forward for rv in inflated_variables(model)]
-
-    def refine(forward: ForwardModel) -> ForwardModel:
-        # Such an error model already knows the first refinement, and is judged by the next.
-        twice = isinstance(forward, GaussianErrorModel) and forward in modelled
-        return forward.refined().refined() if twice else forward.refined()
-
-    return refine
+def _require_marked_solves(model: pm.Model) -> None:
+    """A solve that cannot be swapped would pass unchecked."""
+    outputs = model.basic_RVs + model.potentials
+    for var in ancestors(outputs, blockers=solutions(outputs)):
+        op = var.owner and var.owner.op
+        if isinstance(getattr(op, "core_op", op), Integrate | Solve):
+            raise ValueError(
+                "The data depend on a solve that cannot be refined, because it is vectorised or "
+                "did not come from solve(). Use solve() itself, and ODE.batch for many subjects."
+            )
 
 
 def _draws_of(posterior: xr.Dataset, variables: list[TensorVariable]) -> Draws:
@@ -222,7 +224,7 @@ def _draws_of(posterior: xr.Dataset, variables: list[TensorVariable]) -> Draws:
         raise ValueError("The data depend on no free variable, so there is no posterior to check.")
     draws = {rv.name: stacked(posterior[rv.name]) for rv in variables}
     for rv in variables:
-        if (given := draws[rv.name].shape[1:]) != (needed := current_shape(rv)):
+        if (given := draws[rv.name].shape[1:]) != (needed := current_shape(unlabelled(rv))):
             raise ValueError(
                 f"The draws of {rv.name} have shape {given}, but the model's variable has "
                 f"{needed}. Pass the model that was sampled, with the data that it had then."

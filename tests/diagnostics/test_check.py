@@ -5,6 +5,7 @@ import pickle
 import arviz as az
 import numpy as np
 import pymc as pm
+import pymc.dims as pmd
 import pytensor.tensor as pt
 import pytest
 import skfem
@@ -91,23 +92,21 @@ def test_a_wrong_sd_alone_is_flagged():
     assert not report.reliable
 
 
-@pytest.mark.parametrize("cells", [3, 33])
-def test_a_finite_element_fit_is_judged_by_its_refined_mesh(cells):
+@pytest.mark.parametrize("cells", [3, 49])
+def test_a_finite_element_fit_is_judged_as_the_exact_solution_would(cells):
     points, sigma = np.array([0.2, 0.5, 0.9]), 0.002
     data = points * (1 - points)
 
-    def design(n):  # linear elements interpolate the exact solution of -u'' = 1
-        nodes = np.linspace(0, 1, n + 1)
-        return np.interp(points, nodes, nodes * (1 - nodes) / 2)
-
-    (mean, sd), (refined, _) = (conjugate(design(n), data, sigma**2) for n in (cells, 2 * cells))
-    basis = skfem.Basis(skfem.MeshLine(np.linspace(0, 1, cells + 1)), skfem.ElementLineP1())
+    nodes = np.linspace(0, 1, cells + 1)  # linear elements interpolate the solution of -u'' = 1
+    mean, sd = conjugate(np.interp(points, nodes, nodes * (1 - nodes) / 2), data, sigma**2)
+    exact, _ = conjugate(data / 2, data, sigma**2)
+    basis = skfem.Basis(skfem.MeshLine(nodes), skfem.ElementLineP1())
     with pm.Model():
         forward = pmp.Diffusion(basis, source=pm.Normal("x", 0, 10), points=points[None])
         pm.Normal("y", forward.solve(), sigma, observed=data)
         report = pmp.check_solver(normal_fit(mean, sd))
-    assert report.table.loc["x", "shift"] == pytest.approx((refined - mean) / sd, rel=0.1)
-    assert report.reliable is (cells == 33)
+    assert report.table.loc["x", "shift"] == pytest.approx((exact - mean) / sd, rel=0.1)
+    assert report.reliable is (cells == 49)
 
 
 @pytest.mark.parametrize(("n", "shift", "reliable"), [(200, 0.09, True), (30, 3, False)])
@@ -284,6 +283,24 @@ def test_a_sampled_fit_survives_netcdf_and_its_report_survives_pickling(tmp_path
     assert "<th>x[north]</th>" in restored._repr_html_()
     restored.corrected().to_netcdf(tmp_path / "corrected.nc")
     assert restored.corrected().posterior["x"].sizes == {"chain": 1, "draw": 400, "site": 1}
+
+
+def test_a_model_written_with_pymc_dims_gives_the_same_table():
+    with pm.Model(coords={"time": TIMES}) as model:
+        ode = pmp.ODE(decay, pmd.Normal("x", 0, 10), TIMES, args=(0.5,), method=pmp.Euler(0.1))
+        mean, data = (pmd.as_xtensor(x, dims=("time",)) for x in (ode.solve(), 2 * EXACT))
+        pmd.Normal("y", mean, 0.02, observed=data)
+    fit = normal_fit(*conjugate(euler(0.1), 2 * EXACT, 0.02**2))
+    first, second = (pmp.check_solver(fit, m).table for m in (model, decay_model(0.1, 0.02)))
+    np.testing.assert_allclose(first, second)
+
+
+def test_a_solve_that_cannot_be_refined_is_not_passed_over():
+    with decay_model(0.1, 0.1) as model:
+        solve = pt.vectorize(lambda y0: pmp.ODE(decay, y0, [1], args=(1,)).solve(), "()->(n)")
+        pm.Normal("more", solve(model["x"] * np.ones(2)), observed=np.ones((2, 1)))
+        with pytest.raises(ValueError, match="vectorised"):
+            pmp.check_solver(normal_fit(2, 0.1))
 
 
 def test_chains_that_disagree_are_pointed_out():

@@ -3,6 +3,7 @@
 import arviz as az
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 import skfem
 import xarray as xr
@@ -10,6 +11,8 @@ from arviz_plots import PlotCollection
 from scipy import stats
 
 import pymc_probnum as pmp
+from pymc_probnum.diagnostics.convergence import ConvergenceStudy
+from pymc_probnum.diagnostics.coverage import CoverageStudy
 
 NORMALS = np.random.default_rng(0).standard_normal((2, 2, 2000))
 
@@ -107,6 +110,45 @@ def test_a_field_on_a_line_is_a_band():
     np.testing.assert_allclose([x, mean], np.outer([1, 2], np.linspace(0, 1, 5)))
 
 
+def test_coverage_counts_failed_fits_as_misses():
+    levels = (np.arange(100) + 0.5) / 100
+    fits = xr.Dataset(
+        {
+            "level": ("dataset", np.sqrt(levels)),
+            "quantile": (("dataset", "parameter"), levels[:, None]),
+            "converged": ("dataset", levels < 0.9),
+        },
+        {"parameter": ["a"]},
+    )
+    plots = pmp.plot_coverage(CoverageStudy(fits, 0.95))
+    assert legend_of(plots) == ["measured", "ideal", "chance, in 100 data sets"]
+    stated, held = plots.viz["coverage"]["layers"].sel(panel="joint region").item().get_data()
+    np.testing.assert_allclose(held, np.minimum(stated**2, 0.9), atol=0.011)
+    stated, held = plots.viz["coverage"]["layers"].sel(panel="a").item().get_data()
+    np.testing.assert_allclose(held[:160], stated[:160], atol=0.011)
+
+
+def test_convergence_shows_each_norms_rate():
+    steps = np.array([0.4, 0.2, 0.1])
+    study = ConvergenceStudy(pd.DataFrame({"L2": 3 * steps**2, "Orlicz": steps**1.5}, steps))
+    plots = pmp.plot_convergence({"Heun": study}, norms=["L2", "Orlicz"])
+    labels = [line.get_label() for line in plots.viz["fit"]["layers"].values.flat]
+    assert labels == ["Heun: slope 2.00", "Heun: slope 1.50"]
+    with pytest.raises(ValueError, match="the studies measured"):
+        pmp.plot_convergence(study, norms="L4")
+
+
+def test_slopes_are_fitted_to_the_chosen_runs():
+    work = np.array([1, 10, 100, 1000.0])
+    errors = np.r_[work**-0.25, 7, work[1:] ** -0.5]
+    table = pd.DataFrame(
+        {"method": np.repeat(["MC", "ML"], 4), "work": [*work] * 2, "error": errors}
+    )
+    plots = pmp.plot_work(table, fitted=table["error"] < 7)
+    texts = plots.get_viz("legend", "layers", panel="work").get_texts()
+    assert [text.get_text() for text in texts] == ["MC: slope -0.25", "ML: slope -0.50"]
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -119,6 +161,8 @@ def test_a_field_on_a_line_is_a_band():
         (lambda: pmp.plot_bands([0, 1], np.zeros((5, 2)), truth=[0]), "`truth` has shape"),
         (lambda: pmp.plot_ensemble([0, 1], np.zeros((5, 2)), names=["v", "w"]), "2 `names`"),
         (lambda: pmp.plot_field(skfem.MeshTri(), np.zeros((5, 3))), r"length \[2, 4\]"),
+        (lambda: pmp.plot_coverage(fit(0, 1)), "must be a CoverageStudy"),
+        (lambda: pmp.plot_work(pd.DataFrame({"error": [1]})), "no column"),
         (lambda: pmp.plot_field(skfem.MeshTet(), np.zeros((5, 8))), "1-D or 2-D"),
     ],
 )

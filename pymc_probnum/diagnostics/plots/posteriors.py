@@ -44,10 +44,9 @@ def plot_posteriors(
     figure = layout(len(names), kwargs.setdefault("col_wrap", 4), (3.2, 2.7))
     visuals: dict[str, Any] = {"point_estimate_text": False, "title": False, "remove_axis": False}
     visuals |= {"face": {"alpha": 0.2}, "credible_interval": {"width": 2.5}}
-    # ArviZ needs fits of one length.
-    thinned = {
-        label: x.iloc[np.linspace(0, len(x) - 1, fewest).astype(int)] for label, x in draws.items()
-    }
+    # ArviZ needs fits of one length. Quantiles, unlike thinning, keep each marginal as it is.
+    levels = (np.arange(fewest) + 0.5) / fewest
+    thinned = {label: x[names].quantile(levels) for label, x in draws.items()}
     plots = azp.plot_dist(
         {
             label: xr.Dataset({name: ("draw", x[name].to_numpy()) for name in names})
@@ -121,6 +120,8 @@ def plot_contours(
         sharey=True,
     )
 
+    outlines: list[np.ndarray] = []
+
     def contours(axes: Axes, panel: int, series: int, colour: Any) -> Any:
         if labels[series] not in draws[panel]:
             return None
@@ -128,20 +129,24 @@ def plot_contours(
         ordered = np.sort(density, axis=None)[::-1]
         levels = ordered[np.searchsorted(np.cumsum(ordered) / ordered.sum(), probs)]
         drawn = axes.contour(x, y, density, np.unique(levels), colors=[colour], linewidths=1.3)
-        drawn.sticky_edges.x[:], drawn.sticky_edges.y[:] = [], []
+        outlines.extend(path.vertices for path in drawn.get_paths())
         return drawn
 
     canvas.each_series("contours", contours)
     masses = " and ".join(f"{100 * prob:g}%" for prob in sorted(probs))
     for axes, title in zip(canvas.axes, panels, strict=True):
         axes.set(title=f"{title}: {masses} regions", xlabel=names[0], ylabel=names[1])
-        axes.autoscale()
     if truth is not None:
         first = next(iter(panels.values()))
         true = entries(true_values(truth, first, next(iter(posteriors[0].values()))))
         x, y = true.reindex(names)
         style = {"marker": "+", "markersize": 13, "markeredgewidth": 2, "label": "truth"}
         canvas.each_panel("truth", lambda axes, _: axes.plot(x, y, "k", ls="", **style)[0])
+        outlines.append(np.array([[x, y]]))
+    low, high = np.nanmin(np.vstack(outlines), axis=0), np.nanmax(np.vstack(outlines), axis=0)
+    xlim, ylim = np.transpose([low - 0.08 * (high - low), high + 0.08 * (high - low)])
+    for axes in canvas.axes:
+        axes.set(xlim=xlim, ylim=ylim)
     return canvas.finished(Line2D([], [], color=f"C{i}", label=x) for i, x in enumerate(labels))
 
 

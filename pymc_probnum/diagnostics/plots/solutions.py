@@ -10,6 +10,7 @@ from arviz_plots import PlotCollection
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.lines import Line2D
+from matplotlib.patheffects import withStroke
 from matplotlib.tri import Triangulation
 
 from pymc_probnum.diagnostics.compare import require_probability
@@ -131,7 +132,8 @@ class _Courses:
     def finished(self, truth: Any, observed: Any, keys: list[Line2D]) -> PlotCollection:
         def mean(axes: Axes, panel: int, series: int, colour: Any) -> Line2D:
             values = np.ma.masked_invalid(self.paths[series][..., panel]).mean(axis=0)
-            return axes.plot(self.times, values, c=colour, label=f"{self.prefixes[series]}mean")[0]
+            style = {"color": colour, "path_effects": [withStroke(linewidth=3, foreground="white")]}
+            return axes.plot(self.times, values, label=f"{self.prefixes[series]}mean", **style)[0]
 
         self.canvas.each_series("mean", mean)
         if truth is not None:
@@ -199,7 +201,8 @@ def plot_field(
         plots.viz["plot"].item().set_xlabel("x")
         return plots
 
-    canvas = Canvas(list(fields), [name], n_columns=3, size=(3.9, 3.1), figure_kwargs=figure_kwargs)
+    figure_kwargs = {"layout": "compressed"} | (figure_kwargs or {})
+    canvas = Canvas(list(fields), [name], n_columns=3, size=(3.7, 3.3), figure_kwargs=figure_kwargs)
     fans = [mesh.t[[0, i, i + 1]].T for i in range(1, len(mesh.t) - 1)]
     triangles = Triangulation(*mesh.p, np.vstack(fans))
     comparable = [field for title, field in fields.items() if title != "sd"]
@@ -212,8 +215,8 @@ def plot_field(
             image = axes.tripcolor(triangles, facecolors=np.tile(field, len(fans)), **style)
         else:  # a Lagrange basis numbers the vertices first
             image = axes.tripcolor(triangles, field[: mesh.p.shape[1]], shading="gouraud", **style)
-        axes.figure.colorbar(image, ax=axes, label=f"sd of {name}" if title == "sd" else name)
-        axes.set(title=title, xlabel="x", ylabel="y", aspect="equal")
+        axes.figure.colorbar(image, ax=axes)
+        axes.set(title=f"{name}: {title}", xlabel="x", ylabel="y", aspect="equal")
         axes.margins(0)
         return image
 

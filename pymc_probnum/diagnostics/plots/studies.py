@@ -8,8 +8,10 @@ import pandas as pd
 from arviz_plots import PlotCollection
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
+from matplotlib.ticker import NullFormatter
 from scipy import stats
 
+from pymc_probnum.diagnostics.convergence import ConvergenceStudy
 from pymc_probnum.diagnostics.coverage import CoverageStudy
 
 from .canvas import TRUTH, Canvas
@@ -62,6 +64,35 @@ def _levels(study: CoverageStudy) -> dict[str, np.ndarray]:
     return levels | {name: single.sel(parameter=name).to_numpy() for name in fits.parameter.values}
 
 
+def plot_convergence(
+    studies: ConvergenceStudy | Mapping[Any, ConvergenceStudy],
+    *,
+    norms: str | Sequence[str] | None = None,
+    figure_kwargs: dict[str, Any] | None = None,
+) -> PlotCollection:
+    """The strong error against the step on logarithmic axes, with fitted slopes.
+
+    Args:
+        studies: The result of `convergence_study`, or several by label.
+        norms: Columns of the studies' tables, for a panel each; by default the first.
+        figure_kwargs: For Matplotlib's `subplots`.
+    """
+    tables = {label: x.table for label, x in _labelled(studies, ConvergenceStudy, "error").items()}
+    first = next(iter(tables.values()))
+    panels = [first.columns[0]] if norms is None else np.atleast_1d(norms).tolist()
+    if missing := [name for name in panels if any(name not in x for x in tables.values())]:
+        raise ValueError(f"`norms` has {missing}, but the studies measured {list(first)}.")
+    curves = {
+        name: {label: (x.index, x[name], True) for label, x in tables.items()} for name in panels
+    }
+    canvas = _rates(curves, figure_kwargs)
+    for axes, name in zip(canvas.axes, panels, strict=True):
+        axes.set(xlabel="step", ylabel=f"strong error, {name} norm")
+        axes.set_xticks(first.index, [f"{step:.3g}" for step in first.index])
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    return canvas.plots
+
+
 def plot_work(
     table: pd.DataFrame,
     work: str | Sequence[str] = "work",
@@ -95,7 +126,8 @@ def plot_work(
 def _rates(curves: dict[str, dict[Any, tuple]], figure_kwargs: Any) -> Canvas:
     """For each panel and label: x, y, and a mask of the points to fit a power law to."""
     labels = list(next(iter(curves.values())))
-    canvas = Canvas(list(curves), labels, n_columns=3, size=(4.6, 3.6), figure_kwargs=figure_kwargs)
+    size = (4.8, 3.2 + 0.22 * len(labels))
+    canvas = Canvas(list(curves), labels, n_columns=3, size=size, figure_kwargs=figure_kwargs)
 
     def arrays(panel: int, series: int) -> tuple[np.ndarray, ...]:
         x, y, used = np.broadcast_arrays(*list(curves.values())[panel][labels[series]])
