@@ -155,8 +155,8 @@ class Run:
             # Rounding errors have random signs, so they add up far more slowly than the rest.
             floor += found.noise * np.sqrt((frontier == 0).sum(axis=0))
             error = SAFETY * (frontier.sum(axis=0) + stuck + unopened.sum(axis=0)) + floor
-            surprised = False
-            if (error <= found.tolerance).all():
+            surprised, claimed = False, (error <= found.tolerance).all()
+            if claimed:
                 if not len(self.probes) and grid.size + PROBES <= limit:
                     self.probe()
                     limit -= PROBES
@@ -177,7 +177,7 @@ class Run:
                 priority = (np.concatenate([frontier, unopened]) / unit).max(axis=1)
                 # One more ordinary round often explains a surprise. If not, something is hidden.
                 surprises += surprised
-                if surprised and (surprises % 2 == 0 or not priority.any()):
+                if (surprised and surprises % 2 == 0) or (claimed and not priority.any()):
                     self.trusted_from = len(grid.sizes)
                     problem = self._explore(min(limit, room))
                 else:

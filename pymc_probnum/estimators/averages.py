@@ -84,7 +84,7 @@ def binned_mlmc(
         observe: What each row observes, if that differs: integer indices into the flattened
             outputs of `forward`, shaped like `measurements`; or one matrix a row to apply to them.
         scale: Multiplies all tolerances, in the units of the quantity of interest. The default is
-            about four times the spread of the posterior means.
+            five or six times the spread of the posterior means.
         s: The work for one measurement is taken to grow as `tolerance ** -s`.
         top_level: The finest level L; by default the one with the least work for its error.
         random_seed: For the shuffle.
@@ -109,7 +109,7 @@ def binned_mlmc(
         guess = np.ones(int(np.prod(shapes[-1])))
         if scale is None or len(data) == 1:
             guess = _spread_of_means(ladders, data, order)
-        unit = 3 * guess if scale is None else np.full(len(guess), scale)
+        unit = 4 * guess if scale is None else np.full(len(guess), scale)
         tolerances = levels.tolerances(sizes, s)[:, None] * unit
         leeway = tolerances[-1]
         # Finest first, so that the coarse bins find the shared points complete.

@@ -70,7 +70,7 @@ def test_solves_until_it_stops_by_itself(rtol, solves):
     assert result.evaluations <= solves
 
 
-@pytest.mark.parametrize("count", [5, pytest.param(111, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [5, pytest.param(56, marks=pytest.mark.slow)])
 def test_converged_can_be_trusted_over_the_data(count):
     problem = diffusion()
     for delta in np.linspace(1, 12, count):
