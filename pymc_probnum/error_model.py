@@ -20,7 +20,7 @@ from pymc_probnum.inputs import as_tensor, current_shape, current_value
 from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
 
 # The standard deviation of what an error estimate misses, as a share of the estimate's size.
-REMAINDER = 0.3
+REMAINDER = 0.2
 MAX_COVARIANCE_ENTRIES = 50_000_000
 
 
@@ -66,9 +66,9 @@ class Gaussian:
         return Gaussian(self.mean, loadings, pt.zeros_like(self.mean))
 
 
-def smooth_root(variance: TensorVariable, floor: float = 1e-100) -> TensorVariable:
+def smooth_root(variance: TensorVariable) -> TensorVariable:
     """A square root whose gradient is finite where an error is exactly zero."""
-    return pt.sqrt(variance + floor)
+    return pt.sqrt(variance + 1e-100)
 
 
 def require_room(entries: int) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+import skfem
 from pytensor.tensor import TensorVariable
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
@@ -31,6 +32,7 @@ class Equation:
     conditions: list[Condition]
     point_sources: tuple[np.ndarray, Field] | None
     sensors: Sensors
+    source_region: skfem.CellBasis | None = None  # the basis with a denser rule, for the source
 
     @classmethod
     def of(
@@ -65,7 +67,9 @@ class Equation:
 
     @cached_property
     def enriched(self) -> "Equation":
-        return replace(self, space=self.space.enriched)
+        space = self.space.enriched
+        dense = space.with_dense_rule() if self.source.function else None
+        return replace(self, space=space, source_region=dense)
 
     def _dofs(self, condition: Condition) -> np.ndarray:
         return self.space.basis.get_dofs(self.space.boundary(condition.facets)).all()
@@ -130,7 +134,7 @@ class Equation:
     def load(self, times: np.ndarray | None = None, interior: Any = None) -> TensorVariable:
         """The right-hand side."""
         interior = interior or self.space
-        load = interior.load(self.source, times=times)
+        load = interior.load(self.source, self.source_region, times)
         for condition in self.conditions:
             if not (condition.prescribed or condition.value.is_zero):
                 region = self.space.on_facets(condition.facets)

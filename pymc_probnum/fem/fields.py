@@ -110,6 +110,7 @@ class KarhunenLoeve:
                 f"`cov` has input_dim={cov.input_dim}, but the mesh has {mesh.dim()} dimensions."
             )
         self.cov, self.terms = cov, int(terms)
+        self._latest: tuple[np.ndarray, np.ndarray] | None = None
         self._nodes, volumes = _even_rule(
             mesh, min(max(NODES_PER_TERM * terms, MIN_NODES), MAX_NODES)
         )
@@ -139,6 +140,11 @@ class KarhunenLoeve:
         x = as_array(x, "x")
         if x.ndim < 2 or len(x) != self.cov.input_dim:
             raise ValueError(f"`x` has shape {x.shape}, but ({self.cov.input_dim}, n) is needed.")
+        if self._latest is None or not np.array_equal(self._latest[0], x):
+            self._latest = x, self._evaluate(x)  # an error model asks for the same points again
+        return self._latest[1].copy()
+
+    def _evaluate(self, x: np.ndarray) -> np.ndarray:
         columns = _columns(x)
         parts = np.array_split(columns, 1 + x[0].size * len(self._nodes) // ENTRIES_AT_ONCE, axis=1)
         modes = np.hstack([(self._covariance(part) @ self._expansion).T for part in parts])

@@ -14,9 +14,10 @@ from pymc_probnum.fem.space import Field
 from pymc_probnum.fem.sparse import product
 from pymc_probnum.noise import LocalErrorNoise
 
-# These two were chosen for coverage on some 1,400 linearised inverse problems.
-QUADRATIC_REMAINDER = 0.3
+# Chosen for coverage and width on linearised inverse problems, not derived.
+QUADRATIC_REMAINDER = 0.22
 ROUGHNESS = 0.5
+DENSE_RULE_ERROR = 0.3  # in the source's integrals, as a share of the usual rule's
 
 
 def mesh_error(
@@ -39,6 +40,9 @@ def mesh_error(
     doubts = []
     if equation.coefficient.function:
         doubts.append(richer.observed(solve(_weakened(equation, richer))) - reference)
+    if richer.source_region is not None:
+        sparser = richer.observed(solve(replace(richer, source_region=None)))
+        doubts.append(DENSE_RULE_ERROR * (sparser - reference))
     outputs = local_error(solution, error, noise, share, doubts, axis=1)
     return replace(outputs, spread=outputs.spread * np.sqrt(_crowding(equation) * richer.computed))
 
@@ -54,10 +58,12 @@ def _weakened(equation: Equation, richer: Equation) -> Equation:
     unresolved = np.eye(len(smooth)) - smooth @ np.linalg.pinv(smooth)
 
     def coefficient(x: np.ndarray) -> TensorVariable:
-        values = pt.broadcast_to(equation.coefficient.at(x), (1, x.shape[1]))
-        values = values.reshape(basis.dx.shape)
-        variance = ((pt.log(values) @ unresolved) ** 2).mean(axis=1, keepdims=True)
-        return (values * pt.exp(-ROUGHNESS * smooth_root(variance, 1e-20))).reshape((x.shape[1],))
+        values = equation.coefficient.at(x)
+        if values.type.shape == (1, 1):
+            return values
+        values = values.reshape(basis.dx.T.shape)
+        variance = ((unresolved @ pt.log(values)) ** 2).mean(axis=0)
+        return (values * pt.exp(-ROUGHNESS * smooth_root(variance))).reshape((x.shape[1],))
 
     return replace(richer, coefficient=Field("coefficient", coefficient))
 

@@ -14,7 +14,7 @@ from scipy import sparse
 
 from pymc_probnum.fem import sparse as ops
 from pymc_probnum.fem.geometry import LINEAR_ELEMENTS, locate, shape_functions
-from pymc_probnum.fem.space import Field, Space, spreading
+from pymc_probnum.fem.space import Field, Space
 from pymc_probnum.inputs import as_tensor
 from pymc_probnum.noise.mesh import RandomMesh
 
@@ -76,7 +76,7 @@ class MovedSpace:
         weights = self._at_quadrature(field) * self.volume
         return self._matrix(weights, self.values[i] * self.values[j])
 
-    def load(self, field: Field, times: None = None) -> TensorVariable:
+    def load(self, field: Field, region: Any = None, times: Any = None) -> TensorVariable:
         local = (self._at_quadrature(field) * self.volume) @ self.values.T
         return _summed(local, self.space.basis.element_dofs.T, self.space.basis.N)
 
@@ -141,13 +141,12 @@ class MovedSpace:
 
 
 def _summed(local: TensorVariable, slots: np.ndarray, size: int) -> TensorVariable:
-    matrix = spreading(np.ones((slots.size, 1, 1)), slots.reshape(-1, 1), size)
-    return ops.product(local.reshape((1, slots.size)), matrix)
+    return ops.summed(local.reshape((1, slots.size)), slots, size)
 
 
 def _neighbours(mesh: skfem.Mesh, cells: np.ndarray) -> np.ndarray:
     """The elements that touch each of `cells`, repeated to make rows of one length."""
-    touches = spreading(np.ones((mesh.nelements, 1, len(mesh.t))), mesh.t.T, mesh.p.shape[1])
+    touches = ops.spreading(np.ones(mesh.t.T.shape), mesh.t.T, mesh.p.shape[1])
     near = sparse.csr_array(touches[cells] @ touches.T)
     counts = np.diff(near.indptr)
     return near.indices[near.indptr[:-1, None] + np.arange(counts.max()) % counts[:, None]]

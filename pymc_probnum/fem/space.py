@@ -15,11 +15,12 @@ from scipy import sparse
 from skfem.quadrature import get_quadrature
 
 from pymc_probnum.fem.geometry import locate, refine, shape_functions
-from pymc_probnum.fem.sparse import Pattern, product
+from pymc_probnum.fem.sparse import Pattern, by_element, product, spreading, summed
 from pymc_probnum.inputs import as_tensor, current_shape
 
 MAX_UNKNOWNS = 5_000_000
-MAX_WEIGHTS = 500_000_000  # of an assembly map, at 12 bytes each
+MAX_WEIGHTS = 500_000_000  # of an assembly map, at 8 bytes each
+DENSE_ORDERS = {1: 39, 2: 13, 3: 7}  # of quadrature rules, by dimension
 QUADRATIC_ELEMENTS = {
     element.refdom: element()
     for element in (
@@ -145,7 +146,7 @@ class Space:
             raise TypeError("scikit-fem cannot refine wedges; use tetrahedra, or AdditiveNoise.")
         _require_size(basis.N * 2 ** mesh.dim())
         # More points than basis functions, so that they see what the elements cannot follow.
-        order = 2 * self.degree + (4 if mesh.dim() == 1 else 2)
+        order = 2 * self.degree + (13 if mesh.dim() == 1 else 2)
         rule = max(get_quadrature(refdom, order), basis.quadrature, key=lambda rule: len(rule[1]))
         if self.degree == 1:
             richer = skfem.Basis(mesh, QUADRATIC_ELEMENTS[refdom], quadrature=rule)
@@ -186,6 +187,13 @@ class Space:
         """Where in the pattern each element's pairs of basis functions lie."""
         return self._numbering[1]
 
+    def with_dense_rule(self) -> skfem.CellBasis:
+        """The basis, with enough quadrature points to find the edge of a patch in an element."""
+        basis = self.basis
+        rule = get_quadrature(basis.elem.refdom, DENSE_ORDERS[basis.mesh.dim()])
+        rule = max(rule, basis.quadrature, key=lambda rule: len(rule[1]))
+        return skfem.Basis(basis.mesh, basis.elem, quadrature=rule)
+
     def on_facets(self, root_facets: np.ndarray) -> skfem.FacetBasis:
         return self.basis.boundary(self.boundary(root_facets))
 
@@ -223,7 +231,7 @@ class Space:
     def load(self, field: Field, region: Any = None, times: Any = None) -> TensorVariable:
         """The integrals of `field * v`: one row, or one for each time."""
         region = region or self.basis
-        local = np.stack([np.asarray(f) * region.dx for (f,) in region.basis], axis=-1)
+        local = np.stack([(np.asarray(f) * region.dx).T for (f,) in region.basis], axis=1)
         return self._integral(field, region, local, region.element_dofs.T, self.basis.N, times)
 
     def point_load(self, points: np.ndarray, strengths: TensorVariable) -> TensorVariable:
@@ -236,46 +244,38 @@ class Space:
                 f"Assembling the function `{field.name}` needs {region.dx.size * len(pairs):,} "
                 f"weights, but the limit is {MAX_WEIGHTS:,}. Give one value for each element."
             )
-        local = np.empty((region.nelems, region.dx.shape[1] if field.function else 1, len(pairs)))
-        subscripts = "deq,deq,eq->eq" if field.function else "deq,deq,eq->e"
+        local = np.empty((region.dx.shape[1] if field.function else 1, len(pairs), region.nelems))
+        subscripts = "deq,deq,eq->qe" if field.function else "deq,deq,eq->e"
         for k, (i, j) in enumerate(pairs):
-            integral = np.einsum(subscripts, functions[i], functions[j], region.dx)
-            local[..., k] = integral.reshape(region.nelems, -1) / (2 if i == j else 1)
+            integrals = np.einsum(subscripts, functions[i], functions[j], region.dx)
+            local[:, k] = integrals / (2 if i == j else 1)
         slots = self.slots if region is self.basis else self.slots[region.tind]
         return self._integral(field, region, local, slots, len(self.pattern.rows), None)[0]
 
     def _integral(
         self, field: Field, region: Any, local: np.ndarray, slots: np.ndarray, size: int, times: Any
     ) -> TensorVariable:
-        """Sum `field * local[element, point, k]` into `slots[element, k]`."""
+        """Sum `field * local[point, k, element]` into `slots[element, k]`."""
         if field.function:
-            x = np.asarray(region.global_coordinates())
+            x = np.asarray(region.global_coordinates()).transpose(0, 2, 1)
             values = field.at(x.reshape(len(x), -1), times)
         else:
             values = field.values
         if values.type.shape[1] == 1:
-            total = np.bincount(slots.ravel(), local.sum(axis=1).ravel(), size)
-            return (
-                pt.constant(values.data * total) if isinstance(values, Constant) else values * total
-            )
-        if not field.function:
-            local = local.sum(axis=1, keepdims=True)
-            if self.basis.mesh is not self.root.mesh:
-                values = values[:, self.cells]
-        return product(values, spreading(local, slots, size))
-
-
-def spreading(weights: np.ndarray, slots: np.ndarray, size: int) -> sparse.csr_array:
-    """The matrix whose row `(element, point)` has `weights[element, point]` in `slots[element]`."""
-    columns = np.broadcast_to(slots[:, None], weights.shape).ravel()
-    starts = np.arange(0, weights.size + 1, weights.shape[2], dtype="int32")
-    return sparse.csr_array((weights.ravel(), columns, starts), shape=(len(starts) - 1, size))
+            total = np.bincount(slots.T.ravel(), local.sum(axis=0).ravel(), size)
+            fixed = isinstance(values, Constant)
+            return pt.constant(values.data * total) if fixed else values * total
+        if field.function:
+            return summed(by_element(values, local), slots.T, size)
+        if self.basis.mesh is not self.root.mesh:
+            values = values[:, self.cells]
+        return product(values, spreading(local.sum(axis=0).T, slots, size))
 
 
 def _probes(basis: skfem.CellBasis, points: np.ndarray) -> sparse.csr_array:
     cells, X = locate(basis.mesh, points)
     values, _ = shape_functions(basis.elem, X)
-    return spreading(values.T[:, None], basis.element_dofs[:, cells].T, basis.N)
+    return spreading(values.T, basis.element_dofs[:, cells].T, basis.N)
 
 
 def _is_lagrange(element: Any) -> bool:

@@ -88,6 +88,56 @@ def product(x: TensorVariable, matrix: sparse.sparray) -> TensorVariable:
     return op(*layout, pt.constant(matrix.data.copy()), x)  # SciPy may sort its own in place
 
 
+def spreading(weights: np.ndarray, slots: np.ndarray, size: int) -> sparse.csr_array:
+    """The matrix whose row `i` has `weights[i]` in the columns `slots[i]`."""
+    starts = np.arange(0, slots.size + 1, slots.shape[1], dtype="int32")
+    return sparse.csr_array((weights.ravel(), slots.flatten(), starts), shape=(len(slots), size))
+
+
+def summed(x: TensorVariable, slots: np.ndarray, size: int) -> TensorVariable:
+    """Each row of `x`, with its entries added into their `slots`."""
+    return product(x, spreading(np.ones(slots.size), slots.reshape(-1, 1), size))
+
+
+def _blocks(weights: np.ndarray, x: np.ndarray) -> np.ndarray:
+    n_in, n_out, n = weights.shape
+    out = np.zeros((len(x), n_out * n))
+    for row in range(len(x)):
+        for a in range(n_in):
+            # Elements run fastest, and these copy nothing: they let the last loop vectorise.
+            source = np.ascontiguousarray(x[row, a * n : (a + 1) * n])
+            for b in range(n_out):
+                weight, target = np.ascontiguousarray(weights[a, b]), out[row, b * n : (b + 1) * n]
+                for e in range(n):
+                    target[e] += weight[e] * source[e]
+    return out
+
+
+class Blocks(KernelOp):
+    """A small dense product in each element: `out[b, e] = sum(weights[:, b, e] * x[:, e])`.
+
+    The rows of `x` and of the result are those matrices, flattened.
+    """
+
+    gufunc_signature = "(a,b,e),(k,m)->(k,n)"
+    kernel = _blocks
+    n_differentiable = 1
+
+    def output_shape(self, *shapes: Any) -> tuple[Any, ...]:
+        return shapes[1][0], shapes[0][1] * shapes[0][2]
+
+    def gradients(self, inputs: Any, output: Any, cotangent: Any) -> list[TensorVariable]:
+        return [self(inputs[0].transpose(1, 0, 2), cotangent)]
+
+
+def by_element(x: TensorVariable, weights: np.ndarray) -> TensorVariable:
+    """See `Blocks`."""
+    if isinstance(x, Constant):
+        values = x.data.reshape(len(x.data), len(weights), -1)
+        return pt.constant(np.einsum("abe,kae->kbe", weights, values).reshape(len(values), -1))
+    return Blocks()(weights, pt.specify_shape(x, (None, len(weights) * weights.shape[2])))
+
+
 def _multiply(
     rows: np.ndarray, columns: np.ndarray, entries: np.ndarray, x: np.ndarray
 ) -> np.ndarray:

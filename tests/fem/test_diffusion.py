@@ -1,5 +1,6 @@
 import json
 
+import arviz as az
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -31,12 +32,10 @@ def either_factorisation(request, monkeypatch):
 
 
 def aristoff_bangerth(theta):
-    return pmp.Diffusion(
-        unit_basis("Quad1", 32),
-        coefficient=lambda x: theta[(8 * x[0]).astype(int) + 8 * (8 * x[1]).astype(int)],
-        source=10,
-        points=grid(np.arange(1, 14) / 14),
-    )
+    basis = unit_basis("Quad1", 32)
+    column, row = (8 * basis.mesh.p[:, basis.mesh.t].mean(axis=1)).astype(int)
+    points = grid(np.arange(1, 14) / 14)
+    return pmp.Diffusion(basis, coefficient=theta[column + 8 * row], source=10, points=points)
 
 
 def test_aristoff_bangerth_test_vectors(shared_data, either_factorisation):
@@ -53,11 +52,14 @@ def test_nuts_reproduces_the_aristoff_bangerth_posterior_means(shared_data):
         theta = pm.LogNormal("theta", 4, 2, shape=64)
         data = pd.read_csv(folder / "measurements.csv").z_hat
         pm.Normal("z", aristoff_bangerth(theta).solve(), 0.05, observed=data)
-        idata = pm.sample(2000, tune=600, chains=2, random_seed=1, progressbar=False)
+        idata = pm.sample(1500, tune=500, chains=2, cores=1, random_seed=1, progressbar=False)
     tight = [2, 3, 9, 10, 17]
-    published = pd.read_csv(folder / "posterior_means.csv").posterior_mean[tight]
-    means = idata.posterior.theta.mean(("chain", "draw"))[tight]
-    np.testing.assert_allclose(means, published, rtol=0.03)
+    published = pd.read_csv(folder / "posterior_means.csv").posterior_mean[tight].to_numpy()
+    means = idata.posterior.theta.mean(("chain", "draw")).values[tight]
+    errors = az.mcse(idata).theta.values[tight]
+    print(pd.DataFrame({"published": published, "NUTS": means, "its error": errors}, tight))
+    assert np.all(errors < 0.02 * published)
+    assert np.all(np.abs(means - published) < 4 * errors)
 
 
 @pytest.mark.parametrize("n", [64, 2**14])

@@ -143,6 +143,20 @@ def test_the_estimated_error_is_close_to_the_true_one(element):
     assert 0.3 < np.linalg.norm(missed) / np.linalg.norm(value(outputs.spread)) < 2
 
 
+@pytest.mark.parametrize("term", ["coefficient", "source"])
+def test_the_noise_mostly_holds_the_error_of_a_jump_inside_an_element(term):
+    edges, distances = np.arange(0.13, 0.87, 0.04), []
+    for edge in edges:
+        terms = {"source": 1, term: lambda x, edge=edge: np.where(x[0] < edge, 1, 4)}
+        exact = pmp.Diffusion(unit_basis("LineP2", 100), points=POINTS[1, :3], **terms).solve()
+        forward = pmp.Diffusion(unit_basis("LineP1", 8), points=POINTS[1, :3], **terms)
+        mean, loadings = moments(forward, pmp.LocalErrorNoise())
+        error = value(exact) - mean
+        distances.append(error @ np.linalg.solve(loadings.T @ loadings, error))
+    share = np.mean(np.less(distances, stats.chi2.ppf(0.95, 3)))
+    assert share > 2 / 3
+
+
 @pytest.mark.parametrize(("make", "times"), [(plate, None), (rod, [0.3, 0.1])])
 def test_conditioned_draws_have_the_conditional_moments(make, times):
     forward, noise = make(), pmp.LocalErrorNoise()
