@@ -143,7 +143,8 @@ class Priors:
 
 def _identity(prior: Any, j: int) -> Any:
     """Equal for equal priors, so that they share one rule."""
-    if not (hasattr(prior, "dist") and isinstance(prior.dist, stats.rv_continuous)):
+    distribution: Any = getattr(prior, "dist", None)
+    if not isinstance(distribution, stats.rv_continuous):
         raise TypeError(
             f"priors[{j}] must be a frozen continuous scipy.stats distribution, such as "
             f"stats.uniform(-1, 2) or stats.norm(0, 1); got a {type(prior).__name__}. "
@@ -154,6 +155,7 @@ def _identity(prior: Any, j: int) -> Any:
         raise ValueError(
             f"priors[{j}] has array parameters. List one scalar distribution for each parameter."
         )
-    if type(prior.dist) is not type(getattr(stats, prior.dist.name, None)):
+    family: str = prior.dist.name
+    if type(prior.dist) is not type(getattr(stats, family, None)):
         return id(prior)
-    return prior.dist.name, tuple(prior.kwds), tuple(map(float, arguments))
+    return family, tuple(prior.kwds), tuple(map(float, arguments))
