@@ -86,7 +86,9 @@ class Equation:
 
     @cached_property
     def system(self) -> System:
-        return System(self.space.pattern, np.flatnonzero(self.free), self.space.basis.doflocs)
+        free, locations = np.flatnonzero(self.free), self.space.basis.doflocs
+        unsigned = self.reaction, *(condition.transfer for condition in self.conditions)
+        return System(self.space.pattern, free, locations, all(f.is_zero for f in unsigned))
 
     @cached_property
     def readout(self) -> sparse.csr_array:

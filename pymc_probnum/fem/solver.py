@@ -4,6 +4,7 @@ Narrow systems use the native envelope factorisation, and the rest SciPy's Super
 """
 
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,7 @@ from pymc_probnum.fem import envelope
 from pymc_probnum.fem.sparse import Multiply, Outer, Pattern, indices
 from pymc_probnum.kernel_op import KernelOp
 
-MAX_ENVELOPE_BYTES = 400e6  # the envelope is still the faster there, but SuperLU is the smaller
+MAX_ENVELOPE_BYTES = 400e6  # past this, SuperLU needs much less memory
 
 
 class Factorise(KernelOp):
@@ -86,18 +87,49 @@ class SparseSolve(Solve):
         return out
 
 
+# Numba would copy whatever an object-mode block refers to into the machine code.
+_COMPILED: weakref.WeakValueDictionary[int, SparseSolve] = weakref.WeakValueDictionary()
+
+
+def _run_compiled(key: int, arrays: tuple[np.ndarray, ...]) -> np.ndarray:
+    return _COMPILED[key].run(*arrays)
+
+
 @register_funcify_and_cache_key(SparseSolve)
 def _numba_sparse_solve(op: SparseSolve, node: Apply, **_: Any) -> tuple[Callable, None]:
-    def run(arrays: tuple[np.ndarray, ...]) -> np.ndarray:
-        return op.run(*arrays)
+    _COMPILED[key := id(op)] = op
 
     @numba_njit
     def call(*arrays: np.ndarray) -> np.ndarray:
         with numba.objmode(out="float64[:, ::1]"):
-            out = run(arrays)
+            out = _run_compiled(key, arrays)
         return out
 
+    call.op = op  # alive for as long as the code is
     return call, None
+
+
+def _nested_dissection(graph: sparse.csr_array, x: np.ndarray) -> np.ndarray:
+    """An order with little fill: cut each region across its length, and number the cut last."""
+    start, end = graph.nonzero()
+    path = np.zeros(x.shape[1], "int64")  # a digit for each cut: before it, after it, or on it
+    is_open = np.ones(x.shape[1], bool)
+    for _ in range(39):  # as many digits as fit
+        nodes = np.flatnonzero(is_open)
+        if not len(nodes):
+            break
+        _, region, sizes = np.unique(path[nodes], return_inverse=True, return_counts=True)
+        offsets = np.array(
+            [row - (np.bincount(region, row) / sizes)[region] for row in x[:, nodes]]
+        )
+        spreads = np.array([np.bincount(region, row**2) / sizes for row in offsets])
+        along = offsets[spreads.argmax(axis=0)[region], np.arange(len(nodes))]
+        side = np.zeros_like(path)
+        side[nodes] = along > -1e-6 * np.sqrt(spreads.max(axis=0))[region]
+        side[end[is_open[start] & is_open[end] & (side[start] < side[end])]] = 2
+        is_open[nodes] = (side[nodes] < 2) & (sizes[region] > 8)
+        path = 3 * path + side
+    return np.argsort(path, kind="stable")
 
 
 class System:
@@ -107,16 +139,19 @@ class System:
         pattern: Where the matrices are not zero.
         free: The degrees of freedom whose values are not prescribed.
         locations: The coordinates of all degrees of freedom.
+        is_definite: Whether every finite matrix that will be solved is positive definite.
     """
 
-    def __init__(self, pattern: Pattern, free: np.ndarray, locations: np.ndarray) -> None:
-        self.pattern = pattern
+    def __init__(
+        self, pattern: Pattern, free: np.ndarray, locations: np.ndarray, is_definite: bool
+    ) -> None:
+        self.pattern, self.is_definite = pattern, is_definite
         # Sweeping along an axis beats Cuthill-McKee on grids, and loses on most other meshes.
         x = locations[:, free]
         x = np.round((x - locations[:, :1]) / np.ptp(locations, axis=1, keepdims=True), 9)
         orders = [free[np.lexsort(np.roll(x, axis, 0))] for axis in range(len(x))]
+        graph = pattern.graph()[free][:, free]
         if len(free):
-            graph = pattern.graph()[free][:, free]
             orders.append(free[reverse_cuthill_mckee(graph, symmetric_mode=True)])
         layouts = ((order, *envelope.layout(len(free), *self._ends(order))) for order in orders)
         self.order, self.starts, self.targets = min(
@@ -125,6 +160,12 @@ class System:
         self.length = envelope.TILE * (int(self.starts[-1]) + 1)
         self.is_narrow = 8 * self.length <= MAX_ENVELOPE_BYTES
         self._factors: dict[int, tuple[np.ndarray, SuperLU | None]] = {}
+        if not self.is_narrow:
+            self.order = free[_nested_dissection(graph, locations[:, free])]
+            # Which entry goes where in the whole matrix, counted from 1 so that none is dropped.
+            numbers = np.arange(1, len(pattern.rows) + 1, dtype="int32")
+            half = sparse.csc_array((numbers, self._ends(self.order)), [len(free) + 1] * 2)
+            self._sources = half.maximum(half.T)[:-1, :-1].sorted_indices()
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_factors": {}}
@@ -158,18 +199,21 @@ class System:
     def _superlu(self, entries: np.ndarray) -> SuperLU | None:
         if not np.isfinite(entries).all():
             return None
-        half = sparse.csc_array((entries, self._ends(self.order)), [len(self.order) + 1] * 2)
-        matrix = (half + half.T)[:-1, :-1]
+        whole = np.where(self.pattern.rows == self.pattern.columns, 2 * entries, entries)
+        sources = self._sources
+        matrix = sparse.csc_array((whole[sources.data - 1], sources.indices, sources.indptr))
         try:
             factor = splu(
                 matrix,
-                permc_spec="MMD_AT_PLUS_A",
+                permc_spec="NATURAL",
                 diag_pivot_thresh=0,
-                relax=4,
-                panel_size=8,  # narrower than the default, which suits the supernodes of a mesh
+                relax=1,
+                panel_size=4,  # narrower than the default, which suits the supernodes of a mesh
                 options={"SymmetricMode": True, "Equil": False},
             )
         except RuntimeError:  # exactly singular
             return None
+        if self.is_definite:  # reading the pivots copies the whole factor
+            return factor
         pivots = factor.U.diagonal()[factor.perm_c]
         return factor if np.all(pivots > envelope.SMALLEST_PIVOT * abs(matrix.diagonal())) else None
