@@ -38,7 +38,9 @@ def _require_kinds(forward: Any, noise: Any) -> None:
 
 
 def _as_size(size: Any) -> tuple[Any, ...]:
-    return () if size is None else tuple(size) if np.iterable(size) else (size,)
+    if size is None:
+        return ()
+    return tuple(size) if getattr(size, "ndim", np.iterable(size)) else (size,)
 
 
 def _ensemble(forward: ForwardModel, noise: Noise, normals: TensorVariable) -> TensorVariable:
@@ -212,6 +214,8 @@ class InflatedNormal:
         observe: Maps a state to what is measured, such as `lambda z: z[0]` or `pt.log`.
         observed: The data. NaN, None and masked entries are left out of the likelihood.
         dims: Names for the data's dimensions.
+        shape: As for any distribution, but never needed: the shape follows the forward model's.
+        initval: Where sampling starts, if the variable is not observed.
     """
 
     def __new__(
@@ -224,6 +228,8 @@ class InflatedNormal:
         observe: Observe | None = None,
         observed: Any = None,
         dims: Any = None,
+        shape: Any = None,
+        initval: Any = None,
     ) -> TensorVariable:
         _require_kinds(forward, noise)
         model, dims = pm.modelcontext(None), convert_dims(dims)
@@ -234,8 +240,8 @@ class InflatedNormal:
             observed = _as_data(observed, mean)
             today = current_value(observed)
             forward = forward.fitted_to(as_tensor(today, "observed"))
-        rv = cls.dist(forward, sigma=sigma, noise=noise, observe=observe)
-        rv = model.register_rv(rv, name, observed=observed, dims=dims)
+        rv = cls.dist(forward, sigma=sigma, noise=noise, observe=observe, shape=shape)
+        rv = model.register_rv(rv, name, observed=observed, dims=dims, initval=initval)
         rv.str_repr = MethodType(str_for_dist, rv)
         return rv
 
@@ -248,11 +254,13 @@ class InflatedNormal:
         noise: Noise = DEFAULT_NOISE,
         observe: Observe | None = None,
         size: Any = None,
+        shape: Any = None,
     ) -> TensorVariable:
         """The distribution outside any model, for `pm.draw` and `pm.logp`."""
         _require_kinds(forward, noise)
-        sigma = _as_sigma(sigma, forward.measured(forward.solution(), observe))
-        return _random_variable(Observation(forward, noise, sigma, observe), _as_size(size))
+        mean = forward.measured(forward.solution(), observe)
+        size = _as_size(size) or _as_size(shape)[: -mean.ndim or None]
+        return _random_variable(Observation(forward, noise, _as_sigma(sigma, mean), observe), size)
 
 
 def _as_data(observed: Any, mean: TensorVariable) -> TensorVariable:

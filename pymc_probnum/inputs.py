@@ -104,6 +104,8 @@ def current_shape(tensor: TensorVariable) -> tuple[int, ...] | None:
         return tuple(tensor.type.shape)
     # Inferring the shape first spares running the graph, which may hold a solve.
     shape = current_value(
-        rewrite_graph(tensor.shape, include=("lower_xtensor", "ShapeOpt", "canonicalize"), clone=True)
+        rewrite_graph(
+            tensor.shape, include=("lower_xtensor", "ShapeOpt", "canonicalize"), clone=True
+        )
     )
     return None if shape is None else tuple(int(length) for length in shape)

@@ -7,7 +7,7 @@ import pytensor.tensor as pt
 from pytensor import scalar as ps
 from pytensor.graph import Constant, Variable
 from pytensor.graph.fg import FrozenFunctionGraph
-from pytensor.graph.traversal import toposort, walk
+from pytensor.graph.traversal import graph_inputs, toposort, walk
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.subtensor import Subtensor
@@ -57,10 +57,12 @@ def capture(arguments: Sequence[Variable], outputs: Sequence[Variable]) -> Captu
                 f"The function uses {var}, of type {var.type}, but only real, dense tensors can "
                 "vary. Make it a constant (a SciPy sparse matrix will do), or pass its entries."
             )
-    inner = [pt.tensor(dtype="float64", shape=var.type.shape) for var in parameters]
-    casts = [x.astype(var.dtype) for var, x in zip(parameters, inner, strict=True)]
-    body = FrozenFunctionGraph.from_io([*arguments, *parameters], outputs).bind(
-        [*arguments, *casts]
-    )
-    graph = FrozenFunctionGraph.from_io([*arguments, *inner], body)
-    return Captured(graph, [var.astype("float64") for var in parameters])
+    # An expression that is written twice is one parameter.
+    roots = [var for var in graph_inputs(parameters) if not isinstance(var, Constant)]
+    forms = FrozenFunctionGraph.from_io(roots, parameters, dedup_nodes=True).outputs
+    distinct = dict(zip(forms, parameters, strict=True))
+    inner = {form: pt.tensor(dtype="float64", shape=form.type.shape) for form in distinct}
+    whole = FrozenFunctionGraph.from_io([*arguments, *parameters], outputs)
+    body = whole.bind([*arguments, *(inner[form].astype(form.type.dtype) for form in forms)])
+    graph = FrozenFunctionGraph.from_io([*arguments, *inner.values()], body)
+    return Captured(graph, [var.astype("float64") for var in distinct.values()])

@@ -117,7 +117,11 @@ def _is_known(value: Any) -> bool:
 
 def _lower_node(op: Op, node: Apply, arguments: list[Any]) -> Sequence[Any]:
     is_known = all(map(_is_known, arguments))
-    if is_known and not isinstance(op, OpFromGraph | Blockwise) and not _reads_only_shape(node):
+    if (
+        is_known
+        and not isinstance(op, OpFromGraph | Blockwise | Dot)
+        and not _reads_only_shape(node)
+    ):
         return _perform(
             node, [_as_input(x, v) for x, v in zip(arguments, node.inputs, strict=True)]
         )

@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 from pytensor import scalar as ps
 from pytensor.gradient import disconnected_grad
 from pytensor.graph import Apply, Variable
-from pytensor.graph.traversal import toposort, walk
+from pytensor.graph.traversal import ancestors, toposort, walk
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.basic import MakeVector
 from pytensor.tensor.elemwise import DimShuffle
@@ -137,5 +137,10 @@ def without_gradient(t: Variable, y: Variable, output: Variable, adaptive: bool)
     """The variables that act on `output` only through switches whose movement is not followed."""
     located = _located(t, y, output, with_kinks=adaptive)
     located.update(thresholds(t, y, output) if adaptive else [])
-    felt = _reached([output], lambda node: node in located or not _is_staircase(node))
+
+    def passes(node: Apply) -> bool:
+        is_settled = {t, y}.isdisjoint(ancestors(node.inputs)) if _is_staircase(node) else True
+        return is_settled or node in located
+
+    felt = _reached([output], passes)
     return _reached([output], lambda node: True) - felt

@@ -2,7 +2,8 @@
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,14 @@ _ADVICE = (
     "pt.maximum for max. Pass a sparse matrix in `args`."
 )
 
-in_float64 = pytensor.config.change_flags(floatX="float64")
+
+@contextmanager
+def _float64() -> Iterator[None]:
+    with pytensor.config.change_flags(floatX="float64"):
+        yield
+
+
+in_float64 = _float64()  # as a decorator it starts afresh at each call, so calls may nest
 
 
 def as_argument(value: Any) -> Any:
