@@ -1,0 +1,1 @@
+"""Timings beside peers, and studies too long for the tests."""

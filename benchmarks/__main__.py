@@ -1,0 +1,23 @@
+"""Runs every benchmark, one after another: `python -m benchmarks`. It takes about an hour.
+
+Name modules to run only those, as in `python -m benchmarks interfaces`. CmdStan's comparison,
+`stan`, runs only when it is named.
+"""
+
+import subprocess
+import sys
+
+TIMINGS = (
+    "interfaces",
+    "gradients",
+    "populations",
+    "scaling",
+    "work_precision",
+    "fem",
+    "quadrature",
+)
+STUDIES = ("mlmc", "check_solver", "coverage", "modes", "fem_coverage")
+
+for name in sys.argv[1:] or (*TIMINGS, *STUDIES):
+    print(f"\n## {name}", flush=True)
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

@@ -1,0 +1,215 @@
+"""Each feature through each interface that users call, beside the fastest peer there.
+
+Run `python -m benchmarks.interfaces`, optionally with words that pick rows. Every side runs in
+its own process. A job is called at a small size, which is mostly compiling, and at its full size;
+its run time is the difference once warm. Peers reach PyMC through `pytensor.wrap_jax`.
+"""
+
+import logging
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+import skfem
+
+import pymc_probnum as pmp
+
+from . import contestants as c
+from . import fem
+from .problems import FITZHUGH_NAGUMO, HIRES, HODGKIN_HUXLEY, NETWORK, SEIR, Problem
+from .processes import in_new_process, peak_megabytes
+from .timing import duration, print_table, ratio
+
+type Job = Callable[[bool], object]  # its argument says whether to run at full size
+
+
+def repeated(call: c.Call, times: int) -> Job:
+    return lambda full: [call() for _ in range(1 + times * full)]
+
+
+def sampling(model: pm.Model, sampler: str, backend: str | None = None) -> Job:
+    options = {"nuts_sampler": sampler, "backend": backend, "chains": 1, "random_seed": 1}
+    options |= {"quiet": True, "compute_convergence_checks": False, "model": model}
+    options |= {
+        "nutpie": {"compile_kwargs": {"jitter_rvs": set()}},
+        "pymc": {"init": "adapt_diag"},
+        "numpyro": {"nuts": {"jitter": False}},
+    }[sampler]
+    return lambda full: pm.sample(2000 if full else 10, tune=200, **options)
+
+
+def predicting(model: pm.Model, problem: Problem, backend: str | None = None) -> Job:
+    draws = problem.theta * np.random.default_rng(0).lognormal(0, 0.02, (4001, len(problem.theta)))
+
+    def job(full):
+        points = [{"theta": theta} for theta in draws[: None if full else 1]]
+        return pm.sample_posterior_predictive(points, model, progressbar=False, backend=backend)
+
+    return job
+
+
+def ode_job(problem: Problem, method, use: str, interface: str, peer: Callable | None) -> Job:
+    """`peer` makes a JAX solver, or for InflatedNormal a log-likelihood, given a problem."""
+    if peer is None:
+        model, backend = c.model(problem, method, use), None
+    elif interface == "gradient":
+        log_likelihood = (
+            peer(problem) if use == "InflatedNormal" else c.gaussian(problem, peer(problem))
+        )
+        return repeated(c.jax_posterior(problem, log_likelihood), 200)
+    else:
+        model, backend = c.model(problem, pytensor.wrap_jax(peer(problem))), "jax"
+    if interface == "gradient":
+        return repeated(c.compiled(model), 200)
+    if interface == "predictive":
+        return predicting(model, problem, backend)
+    if interface == "eval":
+        mean, theta = model["y"].owner.op.dist_params(model["y"].owner)[0], model["theta"]
+        mode = {} if peer is None else {"mode": "JAX"}
+        return repeated(lambda: np.asarray(mean.eval({theta: problem.theta}, **mode)), 2000)
+    return sampling(model, interface, backend if interface != "numpyro" else None)
+
+
+def ode_row(problem: Problem, method, interface: str, peer: str, use: str = "solve") -> tuple:
+    solvers = {
+        "diffrax": partial(
+            c.diffrax_like, method=method, differentiated=interface not in ("eval", "predictive")
+        ),
+        "lax.scan": lambda p: c.lax_scan_rk4(p, method.step),
+        "probdiffeq": lambda p: c.probdiffeq_likelihood(p, method.step, isotropic=True),
+    }
+    job = partial(ode_job, problem, method, use, interface)
+    name = f"{type(method).__name__}, {use}, {problem.name}"
+    return name, interface, partial(job, None), peer, partial(job, solvers[peer])
+
+
+def ensemble_job(at_once: bool, is_peer: bool) -> Job:
+    from . import populations
+
+    noise = pmp.LocalErrorNoise()
+    if is_peer:
+        return repeated(populations.jax_ensemble(pmp.ImplicitEuler, noise), 20)
+    times = populations.STEP * np.arange(1, populations.N_STEPS + 1)
+    ode = pmp.ODE(
+        FITZHUGH_NAGUMO.field(pt),
+        [-1, 1],
+        times,
+        args=(FITZHUGH_NAGUMO.theta,),
+        method=pmp.ImplicitEuler(0.1),
+    )
+    paths = pmp.RandomSolution.dist(ode, size=500 if at_once else None)
+    return lambda full: pm.draw(paths, 1 + full * (20 if at_once else 20 * 500))
+
+
+def batch_job(is_peer: bool) -> Job:
+    from . import populations
+
+    trial = populations.Trial(200)
+    return repeated(trial.peers()[0]["forward"] if is_peer else c.compiled(trial.model(1e-6)), 200)
+
+
+def l_shape_job(refinements: int, use: str, is_peer: bool) -> Job:
+    mesh, element, rng = (
+        skfem.MeshTri.init_lshaped().refined(refinements),
+        skfem.ElementTriP1(),
+        np.random.default_rng(0),
+    )
+    blocks, points = fem.block((mesh.p[:, mesh.t].mean(1) + 1) / 2), rng.uniform(-1, 0, (2, 25))
+    if is_peer:
+        return repeated(fem.peers(mesh, element, blocks, points, np.zeros(64))["tuned"], 20)
+    with pm.Model() as model:
+        coefficient = pt.exp(pm.Normal("theta", shape=64))[blocks]
+        forward = pmp.Diffusion(
+            skfem.Basis(mesh, element), coefficient=coefficient, source=10, points=points
+        )
+        if use == "solve":
+            pm.Normal("y", forward.solve(), 0.05, observed=np.ones(25))
+        else:
+            pmp.InflatedNormal("y", forward, sigma=0.05, observed=np.ones(25))
+    return repeated(c.compiled(model), 20)
+
+
+def both(name: str, interface: str, peer: str, job: Callable[[bool], Job]) -> tuple:
+    return name, interface, partial(job, False), peer, partial(job, True)
+
+
+TSIT5 = pmp.Tsit5(1e-6, 1e-6)
+ROWS = [
+    ode_row(HODGKIN_HUXLEY, pmp.Euler(0.025), "gradient", "diffrax"),
+    ode_row(SEIR, pmp.Heun(0.5), "gradient", "diffrax"),
+    ode_row(NETWORK, pmp.RK4(0.05), "gradient", "lax.scan"),
+    ode_row(NETWORK, pmp.ImplicitEuler(0.05), "gradient", "diffrax"),
+    ode_row(HIRES, pmp.Rosenbrock(1e-6, 1e-10), "gradient", "diffrax"),
+    ode_row(HODGKIN_HUXLEY, pmp.Euler(0.025), "gradient", "probdiffeq", "InflatedNormal"),
+    ode_row(SEIR, pmp.Euler(0.5), "gradient", "probdiffeq", "InflatedNormal"),
+    ode_row(SEIR, pmp.RK4(1), "gradient", "lax.scan", "RandomSolution"),
+    ode_row(FITZHUGH_NAGUMO, TSIT5, "nutpie", "diffrax"),
+    ode_row(FITZHUGH_NAGUMO, TSIT5, "pymc", "diffrax"),
+    ode_row(FITZHUGH_NAGUMO, TSIT5, "numpyro", "diffrax"),
+    ode_row(NETWORK, TSIT5, "nutpie", "diffrax"),
+    ode_row(NETWORK, TSIT5, "numpyro", "diffrax"),
+    ode_row(SEIR, TSIT5, "predictive", "diffrax"),
+    ode_row(HODGKIN_HUXLEY, TSIT5, "eval", "diffrax"),
+    both("500 paths by `size=`", "pm.draw", "vmap of lax.scan", partial(ensemble_job, True)),
+    both("500 paths by `draws=`", "pm.draw", "vmap of lax.scan", partial(ensemble_job, False)),
+    both("200 subjects", "gradient", "diffrax, vmap", batch_job),
+    both(
+        "L-shape, 1,536 elements, solve",
+        "gradient",
+        "scikit-fem, value",
+        partial(l_shape_job, 4, "solve"),
+    ),
+    both(
+        "L-shape, 98,304 elements, solve",
+        "gradient",
+        "scikit-fem, value",
+        partial(l_shape_job, 7, "solve"),
+    ),
+]
+
+
+def measure(row: int, is_peer: bool, with_run: bool) -> tuple[float, float, float]:
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+
+    def timed(full: bool) -> float:
+        start = time.perf_counter()
+        job(full)
+        return time.perf_counter() - start
+
+    start = time.perf_counter()
+    job = ROWS[row][4 if is_peer else 2]()
+    first = time.perf_counter() - start + timed(False)
+    run = timed(True) - timed(False) if with_run else np.nan
+    return first, run, peak_megabytes()
+
+
+def rows(words: list[str]) -> Iterator[tuple]:
+    for row, (name, interface, _, peer, _) in enumerate(ROWS):
+        if words and not any(word in f"{name} {interface}" for word in words):
+            continue
+        with TemporaryDirectory() as cache:
+            cold, run, memory = in_new_process(cache, measure, row, False, True)
+            warm = in_new_process(cache, measure, row, False, False)[0]
+            peer_cold, peer_run, peer_memory = in_new_process(cache, measure, row, True, True)
+        yield (
+            name,
+            interface,
+            f"{cold:.1f} / {warm:.1f} s",
+            duration(run),
+            f"{memory:.0f} MB",
+            f"{peer}: {peer_cold:.1f} s, {duration(peer_run)}, {peer_memory:.0f} MB",
+            ratio(peer_run / run),
+        )
+
+
+if __name__ == "__main__":
+    header = ("Feature", "Interface", "Compile, cold / warm", "Run", "Peak memory")
+    print_table((*header, "Peer: cold compile, run, memory", "Ratio"), rows(sys.argv[1:]))
