@@ -205,7 +205,7 @@ class Fit:
 def _require_marked_solves(model: pm.Model) -> None:
     """A solve that cannot be swapped would pass unchecked."""
     outputs = model.basic_RVs + model.potentials
-    for var in ancestors(outputs, blockers=solutions(outputs)):
+    for var in ancestors(outputs, blockers=solutions(outputs) + inflated_variables(model)):
         op = var.owner and var.owner.op
         if isinstance(getattr(op, "core_op", op), Integrate | Solve):
             raise ValueError(

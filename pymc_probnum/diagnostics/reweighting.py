@@ -102,17 +102,20 @@ def moved(
         precisions, axes = linalg.eigh(np.eye(size) - curvature)
         precisions = np.abs(precisions).clip(0.4)
         step = axes @ (slope @ axes / precisions)
-        for share in (1, 0.4, 0.1):
+        for share in (1, 0.4, 0.15, 0.05, 0.01):
             scales = precisions ** (-share / 2)
             new_centre, new_root = centre + share * step @ root, (axes * scales) @ axes.T @ root
             new = target(new_centre + normals @ new_root, which) - base
             if (both := held & np.isfinite(new)).mean() < 0.5:
                 continue
-            # Their mean is the fall in Kullback-Leibler divergence. Near the target that drowns in
-            # sampling error, and the ratios' spread is the better guide.
             gains = new[both] - ratios[both] + np.log(scales).sum()
-            nearer = gains.mean() > 3 * gains.std() / np.sqrt(len(gains)) + 0.1
-            if nearer or new[both].std() < spread:
+            gain, doubt = gains.mean(), 3 * gains.std() / np.sqrt(len(gains)) + 0.1
+            # A long step that falls well short of its promise may have reached another mode.
+            if gain + doubt + size < 0.7 * share * (1 - share / 2) * (slope @ step):
+                continue
+            # The gain is the fall in Kullback-Leibler divergence. Near the target that drowns in
+            # sampling error, and the ratios' spread is the better guide.
+            if (nearer := gain > doubt) or new[both].std() < spread:
                 break
         else:
             break

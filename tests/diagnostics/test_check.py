@@ -327,3 +327,29 @@ def test_misuse_is_named():
         pmp.check_solver(model, model)
     with pytest.raises(TypeError, match=r"check_solver\(idata, model\)"):
         pmp.check_solver(model, fit)
+
+
+def test_a_distant_posterior_is_followed_without_jumping_to_another_mode():
+    """The likelihood of a frequency has a side lobe every few dozen deviations."""
+    times, grid = np.arange(1.0, 21), np.linspace(0.8, 1.2, 8001)
+    data = np.cos(times)
+    stepped = ((1 + 0.5j * grid[:, None] - 0.125 * grid[:, None] ** 2) ** (2 * times)).real
+    draws = grid_draws(grid, stats.norm.logpdf(data, stepped, 0.05).sum(axis=1))
+    with pm.Model():
+        w = pm.Flat("w")
+        ode = pmp.ODE(lambda t, z: [-w * z[1], w * z[0]], [1, 0], times, method=pmp.Heun(0.5))
+        pm.Normal("y", ode.solve()[:, 0], 0.05, observed=data)
+        row = pmp.check_solver(as_fit(w=draws)).table.loc["w"]
+    assert row["shift"] > 20
+    assert row["refined_mean"] == pytest.approx(1, abs=0.2 * row["refined_sd"])
+
+
+def test_an_inflated_finite_element_fit_is_checked():
+    basis = skfem.Basis(skfem.MeshLine().refined(2), skfem.ElementLineP1())
+    with pm.Model():
+        x = pm.Normal("x", 0, 0.1)
+        forward = pmp.Diffusion(basis, coefficient=lambda z: pt.exp(x * z[0]), source=1)
+        pmp.InflatedNormal("y", forward, sigma=100, observed=np.zeros(5))
+        report = pmp.check_solver(normal_fit(0, 0.1), draws=50)
+    assert report.randomised and report.reliable
+    assert report.distance < 0.3
