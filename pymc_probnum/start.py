@@ -16,7 +16,7 @@ from pytensor.graph.rewriting.basic import graph_rewriter
 from pytensor.tensor import TensorVariable, _as_tensor_variable
 
 from pymc_probnum.diagnostics.graphs import forward_models, inflated_variables, reconnected
-from pymc_probnum.inputs import current_value
+from pymc_probnum.inputs import current_shape, current_value
 from pymc_probnum.laplace import Density, Flattening, Peak, bound, climb, principal_axes
 
 _CANDIDATES = 16  # points screened for each start
@@ -104,33 +104,32 @@ def _eased_logp(
             terms = model.replace_rvs_by_values([reconnected(terms, rv)])[0]
         else:
             terms = model.logp(rv, sum=False)[0] / widening**2
-        if (progress := _progress(model, terms)) is not None:
+        if terms.ndim and (progress := _progress(model, model.rvs_to_values[rv])) is not None:
             terms = pt.switch(pt.shape_padright(progress, terms.ndim - 1) <= horizon, terms, 0.0)
         total += terms.sum()
     return total
 
 
-def _progress(model: pm.Model, terms: TensorVariable) -> TensorVariable | None:
+def _progress(model: pm.Model, data: TensorVariable) -> TensorVariable | None:
     """For data with one row for each of a forward model's times, the share that come no later."""
     for forward in forward_models(model):
         times = current_value(forward.times) if hasattr(forward, "times") else None
-        if times is not None and terms.ndim and terms.type.shape[0] == len(times):
+        if times is not None and (current_shape(data) or ())[:1] == times.shape:
             return pt.constant(np.searchsorted(np.sort(times), times) / len(times))
     return None
 
 
 def _candidates(flat: Flattening, n: int, rng: np.random.Generator) -> np.ndarray:
-    """The model's initial point, then draws of the prior. Flat priors are jittered instead."""
-    model = flat.model
-    improper = [rv for rv in model.free_RVs if rv.owner.op.name in ("flat", "half_flat")]
-    draw = make_initial_point_fn(
-        model=model,
-        overrides={rv: "prior" for rv in model.free_RVs if rv not in improper},
-        jitter_rvs=set(improper),
-    )
-    points = (draw(seed) for seed in rng.integers(2**31, size=max(n, 32)))
-    rows = np.array([np.concatenate([x.ravel() for x in point.values()]) for point in points])
-    return np.vstack([flat.centre, np.where(np.isfinite(rows), rows, flat.centre)])
+    """The model's initial point, then draws of the prior, or where there are none, jitter."""
+    model, seeds = flat.model, rng.integers(2**31, size=max(n, 32))
+    jittered = flat.centre + rng.uniform(-2, 2, (len(seeds), len(flat.centre)))
+    draw = make_initial_point_fn(model=model, overrides=dict.fromkeys(model.free_RVs, "prior"))
+    try:
+        with np.errstate(all="ignore"):
+            rows = [np.concatenate([x.ravel() for x in draw(seed).values()]) for seed in seeds]
+    except NotImplementedError:  # an improper prior, or a CustomDist with only a log-density
+        rows = [*jittered]
+    return np.vstack([flat.centre, np.where(np.isfinite(rows), rows, jittered)])
 
 
 def _hyperparameters(flat: Flattening) -> np.ndarray:

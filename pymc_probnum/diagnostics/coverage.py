@@ -113,7 +113,7 @@ def coverage_study(
         var_names: The free variables to judge; by default all but the solver's noise.
         draws: If given, each fit is one chain of NUTS with this many draws, instead of Laplace's
             approximation.
-        reference: From a forward model to the one that simulates; by default its `refined()`.
+        reference: From a forward model to the one that simulates; by default it is refined twice.
         executor: Any `concurrent.futures` executor, or Dask's `client.get_executor()`.
         progressbar: Whether to show progress.
         random_seed: Fixes the result, whatever the executor.
@@ -127,7 +127,7 @@ def coverage_study(
             f"The model has {len(flat.centre)} free numbers, but each fit forms their covariance "
             f"and the limit is {MAX_PARAMETERS}. Study a model with fewer subjects."
         )
-    simulated = swapped(model.observed_RVs, reference or (lambda forward: forward.refined()))
+    simulated = swapped(model.observed_RVs, reference or (lambda forward: forward.refined().refined()))
     used = {var.name for var in ancestors(simulated)}
     noise = [rv for rv in model.free_RVs if rv.name not in used and rv.name.endswith("_noise")]
     judged = [rv for rv in model.free_RVs if rv not in noise]

@@ -59,7 +59,7 @@ def test_an_uneven_grid_keeps_the_order(noise):
     def on_grid(step):
         return pmp.Heun(grid=2 * np.linspace(0, 1, round(2 / step) + 1) ** 1.5)
 
-    np.testing.assert_allclose(rates(on_grid, noise, STEPS[::2]), 2, atol=0.15)
+    np.testing.assert_allclose(rates(on_grid, noise, [1 / 32, 1 / 512]), 2, atol=0.15)
 
 
 def test_ones_own_noise_may_be_dependent_and_not_gaussian():
@@ -127,9 +127,11 @@ def test_a_scale_is_calibrated_to_the_indicator():
     assert noise.scale == pytest.approx(0.03, rel=0.1)
 
 
-def test_the_default_noise_is_calibrated_as_it_stands():
+def test_a_constant_factor_is_calibrated_to_unit_variance():
     ode = pmp.ODE(decay, 2.0, FEW, args=(0.5,), method=pmp.Euler(0.25))
-    assert pmp.calibrate_noise(ode, pmp.LocalErrorNoise()).scale == pytest.approx(1.2, abs=0.3)
+    zeta = np.random.default_rng(0).normal(size=10_000)
+    noise = pmp.calibrate_noise(ode, pmp.LocalErrorNoise(correlation_time=1e4))
+    assert noise.scale * np.std(zeta / np.hypot(1, zeta / 3)) == pytest.approx(1, abs=0.15)
 
 
 def test_misuse_is_named():

@@ -77,7 +77,8 @@ def test_sampled_noise_is_not_judged_and_gaps_are_kept():
     options = {"n_datasets": 3, "mode": PYTHON, **QUIET}
     sampled = pmp.coverage_study(decay_model("sampled"), {"k": 0.5}, **options)
     assert list(sampled.table.index) == ["k"]
-    assert sampled.joint_coverage == 1
+    assert sampled.failures == 0
+    assert sampled.table.error.k < 3 * sampled.table.sd.k
     empty = pmp.coverage_study(decay_model("inflated", data=np.r_[[np.nan] * 6]), **options)
     prior_sd = np.exp(-0.5 + 0.045) * np.sqrt(np.expm1(0.09))
     np.testing.assert_allclose(empty.table.sd, prior_sd, rtol=0.02)
