@@ -115,7 +115,9 @@ def beside():
             texts = [f"{describe(result)}, {width(result):.2g}" for result in results]
             yield *labels, *texts, name_of(rival)
 
-    print_table(["problem", "method", "noise sd", "additive", "centred", "equal cost", "by"], rows())
+    print_table(
+        ["problem", "method", "noise sd", "additive", "centred", "equal cost", "by"], rows()
+    )
 
 
 def limits():

@@ -38,7 +38,7 @@ def calibrate_noise[N: Noise](
         random_seed: Fixes the ensemble.
     """
     given: Any = noise
-    if not (is_dataclass(given) and hasattr(given, "scale")):
+    if not (is_dataclass(type(noise)) and hasattr(noise, "scale")):
         raise TypeError(f"`noise` is {noise!r}, but one with a `scale` is needed.")
     scale, factor = as_array(given.scale, "scale"), pytensor.shared(1.0)
     if draws < 2 or not scale.any():

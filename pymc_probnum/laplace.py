@@ -14,7 +14,6 @@ from pytensor.tensor import TensorVariable
 type Density = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
 _MEMORY = 20
-_DIFFERENCE = 1e-3  # the finite differences' step, in standard deviations
 
 
 class Flattening:
@@ -135,15 +134,15 @@ def _newton_step(slope: np.ndarray, history: deque[tuple[np.ndarray, np.ndarray]
 
 
 def principal_axes(
-    density: Density, x: np.ndarray, axes: np.ndarray | None = None
+    density: Density, x: np.ndarray, axes: np.ndarray | None = None, difference: float = 1e-3
 ) -> tuple[np.ndarray, bool]:
     """A square root of Laplace's covariance at `x`, and whether the density is concave there.
 
-    Differences the gradient along `axes`, an earlier guess at that root.
+    Differences the gradient over `difference` times `axes`, an earlier guess at that root.
     """
     axes = np.diag(1e-3 * abs(x) + 1e-5) if axes is None else axes
-    slopes = [density(x - d)[1] - density(x + d)[1] for d in _DIFFERENCE * axes.T]
-    precision = np.array(slopes) @ axes / (2 * _DIFFERENCE)
+    slopes = [density(x - d)[1] - density(x + d)[1] for d in difference * axes.T]
+    precision = np.array(slopes) @ axes / (2 * difference)
     if not np.isfinite(precision).all():
         return axes, False
     values, vectors = np.linalg.eigh((precision + precision.T) / 2)
@@ -158,4 +157,15 @@ def laplace(density: Density, x: np.ndarray) -> tuple[Peak, np.ndarray]:
         x, (axes, is_concave) = peak.x, principal_axes(density, peak.x, axes)
         if is_concave and np.linalg.norm(density(x)[1] @ axes) < 0.05:
             return Peak(x, peak.logp, True), axes
-    return Peak(x, peak.logp, False), axes
+    # An adaptive solver or a kink can leave the density rough. Its slopes over a whole standard
+    # deviation still show the bulk.
+    for _ in range(8):
+        axes, is_concave = principal_axes(density, x, axes, difference=1)
+        slope = np.mean([density(x + d)[1] for d in (*axes.T, *-axes.T)], axis=0) @ axes
+        logp = density(moved := x + axes @ slope / max(1, np.linalg.norm(slope) / 3))[0]
+        if not logp > peak.logp - 10:
+            break
+        if is_concave and np.linalg.norm(slope) < 0.2:
+            return Peak(moved, logp, True), axes
+        x = moved
+    return Peak(peak.x, peak.logp, False), axes

@@ -94,7 +94,7 @@ def compute_log_likelihood(
     for rv in inflated:
         dims, coords = _axes(model, rv, rv.ndim, is_measured=True)
         dataset = _dataset(idata, rv, values[rv.name], dims, coords)
-        if (gaps := np.isnan(current_value(model.rvs_to_values[rv]))).any():
+        if (gaps := np.isnan(np.asarray(current_value(model.rvs_to_values[rv])))).any():
             entry = f"{rv.name}_entry"
             listed = dataset.stack({entry: dims}).reset_index(entry).isel({entry: ~gaps.ravel()})
             dataset = listed.rename({dim: f"{entry}_{dim}" for dim in dims})
@@ -143,7 +143,7 @@ def _observation(
 def _axes(
     model: pm.Model, rv: TensorVariable, ndim: int, is_measured: bool
 ) -> tuple[list[str], dict[str, Any]]:
-    """Dimensions and coordinates. A state that is not measured whole shares only the data's rows."""
+    """Dimensions and coordinates. A state not measured whole shares only the data's rows."""
     coords, named = coords_and_dims_for_inferencedata(model)
     given = [*named.get(rv.name, ()), *[None] * ndim]
     dims = [given[i] or f"{rv.name}_dim_{i}" for i in range(ndim)]

@@ -66,7 +66,7 @@ def convergence_study(
     steps = np.unique(as_array(steps, "steps"))[::-1]
     if len(steps) < 2 or draws < 1 or min(powers, default=1) < 1:
         raise ValueError(
-            f"A rate needs two different `steps`, `draws` of at least 1 and `powers` of at least 1, "
+            f"A rate needs two different `steps`, with `draws` and `powers` of at least 1, "
             f"but they are {steps}, {draws} and {powers}."
         )
     models, rng = [_at_step(forward, float(h)) for h in steps], np.random.default_rng(random_seed)

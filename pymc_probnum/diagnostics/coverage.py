@@ -127,7 +127,9 @@ def coverage_study(
             f"The model has {len(flat.centre)} free numbers, but each fit forms their covariance "
             f"and the limit is {MAX_PARAMETERS}. Study a model with fewer subjects."
         )
-    simulated = swapped(model.observed_RVs, reference or (lambda forward: forward.refined().refined()))
+    simulated = swapped(
+        model.observed_RVs, reference or (lambda forward: forward.refined().refined())
+    )
     used = {var.name for var in ancestors(simulated)}
     noise = [rv for rv in model.free_RVs if rv.name not in used and rv.name.endswith("_noise")]
     judged = [rv for rv in model.free_RVs if rv not in noise]
@@ -260,7 +262,7 @@ class _Fitter:
             draws = peak.x + _nuts(density, peak.x, axes, self.draws, seed) @ axes.T
             offsets = (np.vstack([truth, draws]) - draws.mean(0))[:, self.judged]
             distances = _squared_distances(offsets, np.atleast_2d(np.cov(offsets[1:].T)))
-            level, converged = np.mean(distances[1:] <= distances[0]), np.ptp(draws, 0).all()
+            level, converged = np.mean(distances[1:] <= distances[0]), bool(np.ptp(draws, 0).all())
         values = self.natural(np.vstack([truth, draws]))
         true, values = values[0], np.sort(values[1:].T)
         tail = min(int(len(draws) * (1 - self.prob) / 2), len(draws) // 2 - 1)

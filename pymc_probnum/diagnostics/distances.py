@@ -146,5 +146,7 @@ def _gaussian_or_draws(x: Any, names: Any) -> Any:
         x = x.stack(sample=("chain", "draw")).transpose("sample", ...)
     draws = as_array(x, "draws")
     if draws.ndim == 0 or len(draws) < 4 or not np.isfinite(draws).all():
-        raise ValueError(f"Draws of shape {draws.shape} arrived; at least 4 finite rows are needed.")
+        raise ValueError(
+            f"Draws of shape {draws.shape} arrived; at least 4 finite rows are needed."
+        )
     return draws.reshape(len(draws), -1)

@@ -40,7 +40,7 @@ class Filter(Scheme):
     def _linearise(
         self, value: TensorVariable, noise: TensorVariable
     ) -> tuple[TensorVariable, TensorVariable, TensorVariable]:
-        """`value`, and its slopes in `z` and the noise; those of the error estimate are left out."""
+        """`value` and its slopes in `z` and the noise, leaving out the error estimate's."""
         cotangent = like(value)
         constants = [] if self.error is None else [self.error]
         slopes = pull_back({value: cotangent}, [self.z, noise], consider_constant=constants)

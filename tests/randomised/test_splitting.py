@@ -26,7 +26,7 @@ def without_randomness(ode, noise):
     return ode.perturbed(noise, pt.zeros(ode.noise_shape(noise)))
 
 
-def oscillator(method, args=(*TRUTH.values(),), times=TIMES):
+def oscillator(method, args=(0.2, 0.2, 3.0), times=TIMES):
     return pmp.ODE(fitzhugh_nagumo, [-1, 1], times, args=args, method=method)
 
 
