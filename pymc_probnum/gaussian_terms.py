@@ -10,7 +10,7 @@ import pytensor.tensor as pt
 from numba.extending import register_jitable
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.kernel_op import NUMBA_OPTIONS, KernelOp
+from pymc_probnum.numba_op import NUMBA_OPTIONS, NumbaOp
 
 MAX_FILTERED_RANK = 40  # beyond it LAPACK is faster, unless there are far more data
 
@@ -123,7 +123,7 @@ def _filter_adjoint(
     return result
 
 
-class Filter(KernelOp):
+class Filter(NumbaOp):
     """`log_terms`, in time linear in the data."""
 
     gufunc_signature = "(n),(n),(n),(r,n)->(n)"
@@ -138,7 +138,7 @@ class Filter(KernelOp):
         return [-stacked[0], stacked[0], stacked[1], stacked[2:]]
 
 
-class FilterAdjoint(KernelOp):
+class FilterAdjoint(NumbaOp):
     """The cotangents of the mean, the variances and the loadings, stacked."""
 
     gufunc_signature = "(n),(n),(n),(r,n),(n)->(s,n)"

@@ -15,7 +15,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
-from pymc_probnum.kernel_op import NUMBA_OPTIONS
+from pymc_probnum.numba_op import NUMBA_OPTIONS
 
 SIDE = 8
 TILE = SIDE * SIDE

@@ -20,12 +20,12 @@ from scipy.sparse.linalg import SuperLU, splu
 
 from pymc_probnum.fem import envelope
 from pymc_probnum.fem.sparse import Multiply, Outer, Pattern, indices
-from pymc_probnum.kernel_op import KernelOp
+from pymc_probnum.numba_op import NumbaOp
 
 MAX_ENVELOPE_BYTES = 400e6  # past this, SuperLU needs much less memory
 
 
-class Factorise(KernelOp):
+class Factorise(NumbaOp):
     """The envelope factor. `Solve` accounts for its gradient."""
 
     __props__ = ("length",)
@@ -40,7 +40,7 @@ class Factorise(KernelOp):
         return (self.length,)
 
 
-class Solve(KernelOp):
+class Solve(NumbaOp):
     """The rows `x[k]` with `A x[k] = loads[k] + C x[k - 1]`, zero where a value is prescribed.
 
     The last inputs are the pattern, the entries of `A` and of `C`, and the loads. If `C` has no

@@ -12,7 +12,7 @@ from pytensor.graph import Constant
 from pytensor.tensor import TensorVariable
 from scipy import sparse
 
-from pymc_probnum.kernel_op import KernelOp
+from pymc_probnum.numba_op import NumbaOp
 
 
 def indices(array: Any) -> TensorVariable:
@@ -45,7 +45,7 @@ def _scatter(
     return out
 
 
-class _FixedProduct(KernelOp):
+class _FixedProduct(NumbaOp):
     __props__ = ("shape",)
     gufunc_signature = "(a),(b),(c),(c),(k,m)->(k,n)"
     n_differentiable = 1
@@ -113,7 +113,7 @@ def _blocks(weights: np.ndarray, x: np.ndarray) -> np.ndarray:
     return out
 
 
-class Blocks(KernelOp):
+class Blocks(NumbaOp):
     """A small dense product in each element: `out[b, e] = sum(weights[:, b, e] * x[:, e])`.
 
     The rows of `x` and of the result are those matrices, flattened.
@@ -159,7 +159,7 @@ def _outer(rows: np.ndarray, columns: np.ndarray, x: np.ndarray, y: np.ndarray) 
     return out
 
 
-class Multiply(KernelOp):
+class Multiply(NumbaOp):
     """A symmetric matrix times each row of `x`."""
 
     gufunc_signature = "(e),(e),(e),(k,n)->(k,n)"
@@ -174,7 +174,7 @@ class Multiply(KernelOp):
         return [Outer()(rows, columns, cotangent, x), self(rows, columns, entries, cotangent)]
 
 
-class Outer(KernelOp):
+class Outer(NumbaOp):
     """The entries of `x.T @ y + y.T @ x` that lie in a pattern."""
 
     gufunc_signature = "(e),(e),(k,n),(k,n)->(e)"

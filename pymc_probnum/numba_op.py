@@ -19,7 +19,7 @@ from pymc_probnum.jax_backend import register_jax
 NUMBA_OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract", "reassoc"}}
 
 
-class KernelOp(Op):
+class NumbaOp(Op):
     """Runs `kernel`, which returns one new float64 array.
 
     Index arrays are inputs, not part of the Op, so one compiled kernel serves every mesh. They
@@ -82,8 +82,8 @@ def _compiled(kernel: Callable, *inputs: tuple[str, int]) -> Callable:
     return numba.njit([signature], cache=True, nogil=True, **NUMBA_OPTIONS)(kernel)
 
 
-@register_funcify_and_cache_key(KernelOp)
-def _numba_kernel(op: KernelOp, node: Apply, **_: Any) -> tuple[Callable, str]:
+@register_funcify_and_cache_key(NumbaOp)
+def _numba_kernel(op: NumbaOp, node: Apply, **_: Any) -> tuple[Callable, str]:
     kernel = type(op).kernel
     compiled = _compiled(kernel, *((x.type.dtype, x.type.ndim) for x in node.inputs))
 
@@ -96,8 +96,8 @@ def _numba_kernel(op: KernelOp, node: Apply, **_: Any) -> tuple[Callable, str]:
         return call, hashlib.sha256(kernel.__name__.encode() + source.read()).hexdigest()
 
 
-@register_jax(KernelOp)
-def _jax_kernel(op: KernelOp, node: Apply, **_: Any) -> Callable:
+@register_jax(NumbaOp)
+def _jax_kernel(op: NumbaOp, node: Apply, **_: Any) -> Callable:
     import jax
     from pytensor.link.jax.dispatch import jax_funcify
 
