@@ -20,6 +20,7 @@ from probdiffeq import ivpsolve, probdiffeq
 from pytensor.compile.mode import Mode
 
 import pymc_probnum as pmp
+from pymc_probnum.noise.process import DEFAULT_MEMORY, MIN_INTERVALS
 
 from .problems import PRIOR_SD, Problem
 
@@ -171,6 +172,18 @@ def rk4_step(f: Callable, h: float, y: Any) -> Any:
     return y + h / 6 * (k1 + 2 * k2 + 2 * k3 + f(y + h * k3))
 
 
+def rk4_with_error(f: Callable, h: float, y: Any) -> tuple[Any, Any]:
+    result = rk4_step(f, h, y)
+    return result, (rk4_step(f, h / 2, rk4_step(f, h / 2, y)) - result) * 16 / 15
+
+
+def noise_basis(n_steps: int) -> np.ndarray:
+    """From standard normal variables, to the default noise process at each step."""
+    knots = np.linspace(0, 1, MIN_INTERVALS + 1)
+    root = np.linalg.cholesky(np.exp(-abs(knots[:, None] - knots) / DEFAULT_MEMORY))
+    return np.array([np.interp((np.arange(n_steps) + 0.5) / n_steps, knots, x) for x in root.T])
+
+
 def _observed_steps(problem: Problem, step: float) -> np.ndarray:
     return np.round(problem.times / step).astype(int) - 1
 
@@ -184,6 +197,30 @@ def lax_scan_rk4(problem: Problem, step: float) -> Callable:
         return jax.lax.scan(advance, jnp.asarray(problem.y0), length=rows[-1] + 1)[1][rows]
 
     return solve
+
+
+def lax_scan_randomised(problem: Problem, step: float) -> Call:
+    """The gradient of RK4 under local-error noise, with no step tested for stability."""
+    rows, k = _observed_steps(problem, step), len(problem.theta)
+    basis, centre = noise_basis(rows[-1] + 1), np.log(problem.theta)
+
+    def solve(x):
+        def advance(y, zeta):
+            result, error = rk4_with_error(
+                lambda y: jax_field(problem)(0.0, y, jnp.exp(x[:k])), step, y
+            )
+            return (result + zeta / jnp.sqrt(1 + (zeta / 3) ** 2) * error,) * 2
+
+        return jax.lax.scan(advance, jnp.asarray(problem.y0), x[k:] @ basis)[1][rows]
+
+    def logp(x):
+        return (
+            gaussian(problem, solve)(x)
+            - jnp.sum(((x[:k] - centre) / PRIOR_SD) ** 2) / 2
+            - x[k:] @ x[k:] / 2
+        )
+
+    return jax_gradient(logp, np.r_[centre, np.zeros(len(basis))])
 
 
 def pytensor_scan_rk4(problem: Problem, step: float) -> Callable:

@@ -59,6 +59,8 @@ def ode_job(problem: Problem, method, use: str, interface: str, peer: Callable |
     """`peer` makes a JAX solver, or for InflatedNormal a log-likelihood, given a problem."""
     if peer is None:
         model, backend = c.model(problem, method, use), None
+    elif use == "RandomSolution":
+        return repeated(c.lax_scan_randomised(problem, method.step), 200)
     elif interface == "gradient":
         log_likelihood = (
             peer(problem) if use == "InflatedNormal" else c.gaussian(problem, peer(problem))
@@ -187,7 +189,7 @@ def measure(row: int, is_peer: bool, with_run: bool) -> tuple[float, float, floa
     start = time.perf_counter()
     job = ROWS[row][4 if is_peer else 2]()
     first = time.perf_counter() - start + timed(False)
-    run = timed(True) - timed(False) if with_run else np.nan
+    run = timed(True) - min(timed(False), timed(False)) if with_run else np.nan
     return first, run, peak_megabytes()
 
 

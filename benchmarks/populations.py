@@ -13,7 +13,6 @@ import pymc as pm
 import pytensor.tensor as pt
 
 import pymc_probnum as pmp
-from pymc_probnum.noise.process import DEFAULT_MEMORY, MIN_INTERVALS
 
 from . import contestants as c
 from .problems import FITZHUGH_NAGUMO
@@ -124,8 +123,7 @@ def jax_ensemble(kind: type, noise) -> c.Call:
 
     def step_and_error(z):
         if kind is pmp.RK4:
-            result = c.rk4_step(f, h, z)
-            return result, (c.rk4_step(f, h / 2, c.rk4_step(f, h / 2, z)) - result) * 16 / 15
+            return c.rk4_with_error(f, h, z)
         result = z
         for _ in range(3):
             result += resolvent(result, h, z + h * f(result) - result)
@@ -133,9 +131,7 @@ def jax_ensemble(kind: type, noise) -> c.Call:
         carried = resolvent(node, h / 4, resolvent(node, h / 4, h * f(node) - (result - z)))
         return result, (carried + 2 * resolvent(node, h / 4, carried)) / 4
 
-    knots = np.linspace(0, 1, MIN_INTERVALS + 1)
-    root = np.linalg.cholesky(np.exp(-abs(knots[:, None] - knots) / DEFAULT_MEMORY))
-    at_steps = np.array([np.interp((np.arange(N_STEPS) + 0.5) / N_STEPS, knots, x) for x in root.T])
+    basis = c.noise_basis(N_STEPS)
 
     def advance(z, zeta):
         result, error = step_and_error(z)
@@ -148,7 +144,7 @@ def jax_ensemble(kind: type, noise) -> c.Call:
         if noise.independent:
             zetas = jax.random.normal(key, (MEMBERS, N_STEPS, 2))
         else:
-            zetas = jax.random.normal(key, (MEMBERS, len(knots))) @ at_steps
+            zetas = jax.random.normal(key, (MEMBERS, len(basis))) @ basis
         return jax.vmap(lambda zeta: jax.lax.scan(advance, jnp.array(problem.y0), zeta)[1])(zetas)
 
     key = jax.random.key(0)

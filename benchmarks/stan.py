@@ -80,11 +80,11 @@ def ours() -> tuple[float, float]:
 def stan(folder: str) -> tuple[float, float]:
     logging.getLogger("cmdstanpy").disabled = True
     (source := Path(folder, "lotka_volterra.stan")).write_text(PROGRAM)
-    began = time.perf_counter()
-    program = cmdstanpy.CmdStanModel(
-        stan_file=source, stanc_options={"O1": True}, cpp_options={"STAN_NO_RANGE_CHECKS": True}
-    )
-    build = time.perf_counter() - began
+    options = {"stanc_options": {"O1": True}, "cpp_options": {"STAN_NO_RANGE_CHECKS": True}}
+    for _ in range(2):  # the first build may also compile CmdStan's own files, which is done once
+        began = time.perf_counter()
+        program = cmdstanpy.CmdStanModel(stan_file=source, force_compile=True, **options)
+        build = time.perf_counter() - began
     data = {"n": len(DATA), "times": PROBLEM.times, "counts": DATA.T}
     data |= {"centre": CENTRE, "spread": SPREAD, "tolerance": TOLERANCE}
     rates = []

@@ -6,8 +6,7 @@ even if the other factor is not finite, which is what makes sparse Jacobians che
 
 import operator
 import struct
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partialmethod
@@ -19,12 +18,6 @@ REAL, INDEX, FLAG, POINTER = "double", "i64", "i1", "ptr"
 
 # The freedoms that PyTensor gives Numba. Not "nnan" or "ninf": failures travel as NaN.
 _FAST = "reassoc contract nsz arcp"
-
-# Left alone, LLVM unrolls a short loop before it has tried to vectorise it.
-_VECTORISE_FIRST = (
-    '!{!"llvm.loop.unroll.disable"}, '
-    '!{!"llvm.loop.vectorize.followup_all", !{!"llvm.loop.isvectorized", i32 1}}'
-)
 
 
 class Unsupported(Exception):
@@ -116,10 +109,10 @@ class Value:
         raise TypeError("A Value is not known until the code runs; use `when` or `select`.")
 
     def __add__(self, other: Any) -> Any:
-        return self if _is(other, 0) else _arithmetic("add", self, other)
+        return self if is_number(other, 0) else _arithmetic("add", self, other)
 
     def __sub__(self, other: Any) -> Any:
-        return self if _is(other, 0) else _arithmetic("sub", self, other)
+        return self if is_number(other, 0) else _arithmetic("sub", self, other)
 
     def __rsub__(self, other: Any) -> Any:
         return _arithmetic("sub", other, self)
@@ -128,7 +121,7 @@ class Value:
         return self * -1
 
     def __mul__(self, other: Any) -> Any:
-        if _is(other, 0) or _is(other, 1):
+        if is_number(other, 0) or is_number(other, 1):
             return self if other else other
         if isinstance(other, Value) and other.masked and not self.masked:
             return other * self
@@ -138,14 +131,14 @@ class Value:
         return self._scale(lambda x: _arithmetic("div", real(x), other))
 
     def __rtruediv__(self, other: Any) -> Any:
-        return 0.0 if _is(other, 0) else _arithmetic("div", other, real(self))
+        return 0.0 if is_number(other, 0) else _arithmetic("div", other, real(self))
 
     def _scale(self, scale: Callable[[Any], Any]) -> Any:
         # The gradient of a switch is zero on the branch not taken, even where that branch is NaN.
         if self.masked is None:
             return scale(self)
         condition, *branches = self.masked
-        return select(condition, *(0.0 if _is(x, 0) else scale(x) for x in branches))
+        return select(condition, *(0.0 if is_number(x, 0) else scale(x) for x in branches))
 
     def _compare(self, name: str, other: Any) -> Any:
         return compare(name, self, other)
@@ -168,7 +161,7 @@ class Value:
 NULL = Value("null", POINTER)
 
 
-def _is(x: Any, number: float) -> bool:
+def is_number(x: Any, number: float) -> bool:
     return not isinstance(x, Value) and x == number
 
 
@@ -273,13 +266,13 @@ def negate(condition: Any) -> Any:
 def select(condition: Any, a: Any, b: Any) -> Any:
     if not isinstance(condition, Value):
         return a if condition else b
-    if a is b or (not isinstance(b, Value) and _is(a, b)):
+    if a is b or (not isinstance(b, Value) and is_number(a, b)):
         return a
     a, b = _alike(a, b)
     wide = any(map(is_wide, (condition, a, b)))
     operands = f"{typed(flag(condition))}, {typed(a, wide)}, {typed(b, wide)}"
     result = emit(kind_of(a), f"select {operands}", wide)
-    if result.kind == REAL and (_is(a, 0) or _is(b, 0)):
+    if result.kind == REAL and (is_number(a, 0) or is_number(b, 0)):
         result.masked = (condition, a, b)
     return result
 
@@ -301,7 +294,7 @@ def in_any_lane(condition: Any) -> Any:
 
 
 def offset(pointer: Value, doubles: Any) -> Value:
-    if _is(doubles, 0):
+    if is_number(doubles, 0):
         return pointer
     return emit(POINTER, f"getelementptr inbounds double, {typed(pointer)}, {typed(doubles)}")
 
@@ -328,88 +321,6 @@ def allocate(doubles: int) -> Value:
     routine.scratch_in_use += -(-doubles // 8) * 8
     routine.scratch = max(routine.scratch, routine.scratch_in_use)
     return pointer
-
-
-class Variable:
-    """A mutable scalar, of the kind of its first value."""
-
-    def __init__(self, value: Any, wide: bool = False) -> None:
-        self.kind, self.wide = kind_of(value), wide or is_wide(value)
-        self.pointer = allocate(active().module.lanes if self.wide else 1)
-        self.value = value
-
-    @property
-    def value(self) -> Any:
-        return load(self.pointer, self.kind, self.wide)
-
-    @value.setter
-    def value(self, value: Any) -> None:
-        convert = {REAL: real, INDEX: index, FLAG: flag}.get(self.kind, lambda pointer: pointer)
-        store(self.pointer, convert(value), self.wide)
-
-
-@contextmanager
-def _scope() -> Iterator[Routine]:
-    routine = active()
-    n_known, in_use = len(routine.known), routine.scratch_in_use
-    yield routine
-    while len(routine.known) > n_known:
-        routine.known.popitem()
-    routine.scratch_in_use = in_use
-
-
-def _branch(condition: Any, taken: str, otherwise: str, resume_at: str) -> None:
-    if is_wide(condition):
-        raise Unsupported("a branch that differs between lanes")
-    operand = typed(flag(condition))
-    active().lines += [f"br {operand}, label %{taken}, label %{otherwise}", f"{resume_at}:"]
-
-
-@contextmanager
-def when(condition: Any) -> Iterator[None]:
-    """The block runs only if `condition` holds."""
-    with _scope() as routine:
-        body, end = routine.label(), routine.label()
-        _branch(condition, body, end, resume_at=body)
-        yield
-        routine.lines += [f"br label %{end}", f"{end}:"]
-
-
-@contextmanager
-def loop(hints: str = "") -> Iterator[Callable[[Any], None]]:
-    """The block repeats. It is given a function that leaves the loop if its argument holds."""
-    with _scope() as routine:
-        start, end = routine.label(), routine.label()
-        routine.has_loops = True
-        routine.lines += [f"br label %{start}", f"{start}:"]
-
-        def leave_if(condition: Any) -> None:
-            onward = routine.label()
-            _branch(condition, end, onward, resume_at=onward)
-
-        yield leave_if
-        routine.lines += [f"br label %{start}{hints}", f"{end}:"]
-
-
-def count(stop: Any, start: Any = 0) -> Iterator[Any]:
-    """`for i in count(n)` writes its body once, inside a loop."""
-    if _is(stop, 1) and _is(start, 0):
-        yield 0
-        return
-    counter, declarations = Variable(start), active().module.declarations
-    name = f"!{len(declarations)}"
-    declarations[name] = f"{name} = distinct !{{{name}, {_VECTORISE_FIRST}}}"
-    with loop(f", !llvm.loop {name}") as leave_if:
-        i = counter.value
-        leave_if(i >= stop)
-        yield i
-        counter.value = i + 1
-
-
-def finish(result: Any) -> None:
-    """Return from the routine."""
-    routine = active()
-    routine.lines += [f"ret {typed(index(result))}", f"{routine.label()}:"]
 
 
 def external(thing: Any) -> str:

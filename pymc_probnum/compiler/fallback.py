@@ -9,7 +9,8 @@ from pytensor.graph import Variable
 from pytensor.link.numba.cache import compile_numba_function_src
 
 from . import assembly as asm
-from .arrays import Block, assign
+from .arrays import assign
+from .memory import Block
 
 
 def call_through_numba(

@@ -14,10 +14,12 @@ from pytensor.graph.traversal import ancestors, applys_between
 from pytensor.tensor import TensorVariable
 
 from . import arrays
-from .arrays import Array, Block
-from .assembly import Routine, Unsupported, active, count
+from .arrays import Array
+from .assembly import Routine, Unsupported, active
 from .fallback import call_through_numba
+from .flow import count
 from .lowering import GeneratedOp, lower
+from .memory import Block
 
 _INLINE_LINES = 300  # a longer routine is called rather than copied
 _UNROLL_NODES = 40_000  # the most graph nodes that an unrolled Map may translate

@@ -27,8 +27,9 @@ from pytensor.link.numba.cache import compile_numba_function_src
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 
 from . import assembly as asm
-from .arrays import Block
+from . import flow
 from .assembly import INDEX, POINTER, Module, Routine
+from .memory import Block
 
 # For each axis: its length, or the name of a length that is only known when the kernel runs.
 type Layout = tuple[int | str, ...]
@@ -48,12 +49,12 @@ def export(
     with Routine(module, 1 + len(inputs) + len(outputs)) as work:
         lengths, *pointers = work.arguments
         axes = [axis for layout in inputs for axis in layout]
-        named = {
+        named: dict[int | str, Any] = {
             axis: asm.load(asm.offset(lengths, i), INDEX)
             for i, axis in enumerate(axes)
             if isinstance(axis, str)
         }
-        shapes = [tuple(named.get(axis, axis) for axis in layout) for layout in [*inputs, *outputs]]  # type: ignore[call-overload]
+        shapes = [tuple(named.get(axis, axis) for axis in layout) for layout in [*inputs, *outputs]]
         body(*map(Block.over, pointers, shapes))
     with Routine(module, 2, export_as=name) as kernel:
         buffers, lengths = kernel.arguments
@@ -61,8 +62,8 @@ def export(
         for i, axis in enumerate(axes):
             length = asm.load(asm.offset(lengths, i), INDEX)
             expected = first_seen.setdefault(axis, length) if isinstance(axis, str) else axis
-            with asm.when(asm.compare("ne", length, expected)):
-                asm.finish(REFUSED if isinstance(axis, str) else OTHER_SHAPES)
+            with flow.when(asm.compare("ne", length, expected)):
+                flow.finish(REFUSED if isinstance(axis, str) else OTHER_SHAPES)
         memory = scratch = reserve(work.scratch + 8) if work.scratch else kernel.work
         if work.scratch:  # vector loads are faster from the start of a cache line
             scratch = asm.call(POINTER, "llvm.ptrmask.p0.i64", asm.offset(memory, 8), -64)
@@ -70,14 +71,14 @@ def export(
         outcome = work.call_with(scratch, lengths, *pointers)
         if work.scratch:
             asm.call("void", "free", memory)
-        asm.finish(outcome)
+        flow.finish(outcome)
 
 
 def reserve(doubles: Any, earlier: asm.Value = asm.NULL) -> asm.Value:
     """Heap memory, grown from `earlier`, to be freed; the kernel is refused if there is none."""
     pointer = asm.call(POINTER, "realloc", earlier, doubles * 8)
-    with asm.when(asm.emit(asm.FLAG, f"icmp eq {asm.typed(pointer)}, null")):
-        asm.finish(REFUSED)
+    with flow.when(asm.emit(asm.FLAG, f"icmp eq {asm.typed(pointer)}, null")):
+        flow.finish(REFUSED)
     return pointer
 
 

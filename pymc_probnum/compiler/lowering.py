@@ -23,21 +23,12 @@ from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 from scipy import sparse
 
 from . import arrays
-from .arrays import (
-    Array,
-    Block,
-    Lazy,
-    Pieces,
-    Scattered,
-    elementwise,
-    is_constant,
-    rearranged,
-    settled,
-)
-from .assembly import Unsupported, real, select
-from .assembly import Variable as Mutable
+from .arrays import Array, Lazy, Pieces, Scattered, elementwise, is_constant, rearranged, settled
+from .assembly import Unsupported, Value, real, select
+from .flow import Variable as Mutable
+from .memory import Block
 from .products import product
-from .scalars import scalar_rule, vector_exp
+from .scalars import prepare_exponentials, scalar_rule, vector_exp
 
 _DEFERRED = (Lazy, Pieces, Scattered)
 
@@ -53,7 +44,7 @@ class GeneratedOp(Op):
         raise NotImplementedError
 
 
-def _is_elemwise(node: Apply, scalar_op: type) -> bool:
+def _is_elemwise(node: Apply, scalar_op: Any) -> bool:
     return isinstance(node.op, Elemwise) and isinstance(node.op.scalar_op, scalar_op)
 
 
@@ -82,6 +73,30 @@ def _schedule(outputs: Iterable[Variable], known: Iterable[Variable]) -> list[Ap
     return order
 
 
+def _first_exponentials(nodes: Sequence[Apply]) -> list[Apply]:
+    first = []
+    later: set[Variable] = set()
+    for node in nodes:
+        if not later.isdisjoint(node.inputs):
+            later.update(node.outputs)
+        elif _is_elemwise(node, ps.Exp | ps.Expm1 | ps.Sigmoid):
+            first.append(node)
+            later.update(node.outputs)
+    return first
+
+
+def _share_vector(nodes: Sequence[Apply], arguments: Sequence[Array]) -> None:
+    prepare_exponentials(
+        [
+            -x if _is_elemwise(node, ps.Sigmoid) else x
+            for node, argument in zip(nodes, arguments, strict=True)
+            if isinstance(argument, np.ndarray) and arrays.is_small(argument.shape)
+            for x in argument.flat
+            if isinstance(x, Value)
+        ]
+    )
+
+
 def lower(outputs: Sequence[Variable], given: dict[Variable, Any]) -> list[Any]:
     """Write the code for `outputs`, from the arrays `given` for the graph's inputs."""
     values = dict(given)
@@ -94,9 +109,15 @@ def lower(outputs: Sequence[Variable], given: dict[Variable, Any]) -> list[Any]:
             return np.asarray(var.data) if is_dense else var.data
         return np.broadcast_to(0.0, var.type.shape)  # only its shape is read
 
-    nodes = _schedule(outputs, given)
+    # Exponentials that do not wait for one another go together, after all their arguments.
+    together = _first_exponentials(_schedule(outputs, given))
+    arguments_first = [node.inputs[0] for node in together]
+    nodes = _schedule([*arguments_first, *outputs], given)
+    ready_at = len(_schedule(arguments_first, given))
     readers = Counter([*outputs, *(var for node in nodes for var in _operands(node))])
-    for node in nodes:
+    for position, node in enumerate(nodes):
+        if together and position == ready_at:
+            _share_vector(together, [value_of(var) for var in arguments_first])
         arguments = [value_of(var) for var in node.inputs]
         if isinstance(node.op, GeneratedOp):
             results = node.op.lower(arguments, [readers[var] > 0 for var in node.outputs])
@@ -255,7 +276,8 @@ def _make_vector(op: basic.MakeVector, node: Apply, *entries: Array) -> Array:
 def _flat_positions(op: Any, full: tuple, indices: Sequence[Any], variables: Sequence) -> Array:
     """The flat positions that an index picks; NaN where a computed index is out of range."""
     pairs = list(zip(indices, variables, strict=True))
-    static, moving = [], []
+    static: list[Any] = []
+    moving = []
     for axis, entry in enumerate(subtensor.unflatten_index_variables(pairs, op.idx_list)):
         if isinstance(entry, slice):
             bounds = (entry.start, entry.stop, entry.step)
@@ -305,7 +327,7 @@ def _is_long_run(flat: Any, values: Array, array: Array) -> bool:
 @_rule.register(subtensor.IncSubtensor)
 @_rule.register(subtensor.AdvancedIncSubtensor)
 def _put(op: Any, node: Apply, array: Array, values: Array, *indices: Any) -> Array:
-    flat = _flat_positions(op, array.shape, indices, node.inputs[2:])
+    flat: Any = _flat_positions(op, array.shape, indices, node.inputs[2:])
     if getattr(op, "ignore_duplicates", False) and not op.set_instead_of_inc:
         raise Unsupported("an increment that ignores duplicates")
     if not op.set_instead_of_inc:

@@ -23,7 +23,7 @@ from .arrays import (
     snapshot,
     unrolled,
 )
-from .assembly import count
+from .flow import count
 
 _TILE = 4
 _SPARSE_SHARE = 0.1  # below this share of nonzeros, a constant matrix is applied entry by entry

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import batched
 from typing import Any
@@ -29,7 +29,6 @@ from .assembly import (
     real,
     select,
     text,
-    type_name,
     typed,
 )
 
@@ -44,18 +43,22 @@ def intrinsic(name: str, *operands: Any) -> Value:
     return call(REAL, f"llvm.{name}.{suffix}", *alike, pure=True, wide=wide)
 
 
+def _lanes_of(x: Any) -> list[Value]:
+    vector = typed(real(x), True)
+    return [emit(REAL, f"extractelement {vector}, i32 {i}") for i in range(active().module.lanes)]
+
+
+def _in_lanes(entries: Sequence[Value]) -> Value:
+    vector = Value("zeroinitializer", REAL, wide=True)
+    for lane, entry in enumerate(entries):
+        vector = emit(REAL, f"insertelement {typed(vector)}, {typed(entry)}, i32 {lane}", True)
+    return vector
+
+
 def _c_library(name: str, *operands: Any) -> Value:
     if not any(map(is_wide, operands)):
         return call(REAL, name, *map(real, operands), pure=True)
-    result = Value("poison", REAL, wide=True)
-    vector = type_name(REAL, True)
-    for lane in range(active().module.lanes):
-        entries = [
-            emit(REAL, f"extractelement {typed(real(x), True)}, i32 {lane}") for x in operands
-        ]
-        entry = typed(_c_library(name, *entries))
-        result = emit(REAL, f"insertelement {vector} {result.name}, {entry}, i32 {lane}", True)
-    return result
+    return _in_lanes([_c_library(name, *x) for x in zip(*map(_lanes_of, operands), strict=True)])
 
 
 absolute, floor, sqrt = (partial(intrinsic, name) for name in ("fabs", "floor", "sqrt"))
@@ -89,7 +92,24 @@ def rough_exp2(x: Any) -> Value:
 
 
 def exp(x: Any) -> Any:
-    return vector_exp(x) if is_wide(x) else intrinsic("exp", x)
+    if is_wide(x):
+        return vector_exp(x)
+    key, known = f"exp {text(real(x))}", active().known
+    return known[key] if key in known else intrinsic("exp", x)
+
+
+def prepare_exponentials(arguments: Sequence[Value]) -> None:
+    """Compute several exponentials in one vector, where `exp` will find them."""
+    routine = active()
+    pending = {f"exp {text(x)}": x for x in map(real, arguments)}
+    pending = {key: x for key, x in pending.items() if key not in routine.known}
+    if routine.module.lanes > 1 or len(pending) < 3:
+        return
+    for keys in batched(pending, 8):
+        routine.module.lanes = 4 if len(keys) <= 4 else 8
+        results = _lanes_of(vector_exp(_in_lanes([pending[key] for key in keys])))
+        routine.known.update(zip(keys, results, strict=False))
+        routine.module.lanes = 1
 
 
 def _expm1(x: Any) -> Any:
@@ -104,7 +124,8 @@ def vector_exp(x: Any) -> Any:
     x = smaller(larger(real(x), -746.0), 710.0)
     twos = intrinsic("rint", x * (1 / math.log(2)))
     r = fma(twos, -_LOG2_TAIL, fma(twos, -_LOG2_HEAD, x))
-    terms, step = [1 / math.factorial(k) for k in range(2, 14)], r
+    terms: list[Any] = [1 / math.factorial(k) for k in range(2, 14)]
+    step = r
     while len(terms) > 1:  # Estrin's scheme: a shallower chain than Horner's
         terms = [fma(p[1], step, p[0]) if p[1:] else p[0] for p in batched(terms, 2)]
         step = step * step

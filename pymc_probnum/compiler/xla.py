@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import assembly as asm
-from . import jit
+from . import flow, jit
 from .assembly import INDEX, POINTER, Module, Routine, Value
 from .kernels import DONE, KernelOp
 
@@ -33,18 +33,18 @@ def _word(pointer: Value, position: Any, kind: str = POINTER) -> Value:
 def _write_handler(frame: Value) -> None:
     """The first argument holds the kernel's address and then its lengths; the last result says
     how it ended."""
-    with asm.when(asm.compare("ne", _word(frame, _FRAME_EXTENSION, INDEX), 0)):
+    with flow.when(asm.compare("ne", _word(frame, _FRAME_EXTENSION, INDEX), 0)):
         extension = _word(frame, _FRAME_EXTENSION)
         kind = _word(extension, _EXTENSION_TYPE, "i32")
-        with asm.when(asm.emit(asm.FLAG, f"icmp eq {asm.typed(kind)}, {_ASKS_FOR_METADATA}")):
+        with flow.when(asm.emit(asm.FLAG, f"icmp eq {asm.typed(kind)}, {_ASKS_FOR_METADATA}")):
             metadata = _word(extension, _EXTENSION_METADATA)
             asm.store(asm.offset(metadata, _METADATA_VERSION), _VERSION)
             asm.store(asm.offset(metadata, _METADATA_TRAITS), Value("0", "i32"))
-            asm.finish(0)
+            flow.finish(0)
     buffers = asm.emit(POINTER, f"alloca [{_MAX_BUFFERS} x ptr]")
-    filled = asm.Variable(0)
+    filled = flow.Variable(0)
     for group in (asm.offset(frame, _FRAME_ARGUMENTS), asm.offset(frame, _FRAME_RESULTS)):
-        for i in asm.count(_word(group, _LIST_SIZE, INDEX)):
+        for i in flow.count(_word(group, _LIST_SIZE, INDEX)):
             data = _word(_word(_word(group, _LIST_ITEMS), i), _BUFFER_DATA)
             asm.store(asm.offset(buffers, filled.value), data)
             filled.value += 1

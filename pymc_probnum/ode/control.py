@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from pymc_probnum.compiler import arrays
+from pymc_probnum.compiler import arrays, flow
 from pymc_probnum.compiler import assembly as asm
 from pymc_probnum.compiler.arrays import Array, elementwise, fold
-from pymc_probnum.compiler.assembly import compare, select, when
+from pymc_probnum.compiler.assembly import compare, select
+from pymc_probnum.compiler.flow import when
 from pymc_probnum.compiler.scalars import (
     absolute,
     fast_maximum,
@@ -40,8 +41,8 @@ class AdaptiveSweep(Sweep):
 
     def _start(self) -> None:
         super()._start()
-        place, last = asm.Variable(self["row"]), asm.Variable(self.course.t0)
-        with asm.loop() as leave_if:
+        place, last = flow.Variable(self["row"]), flow.Variable(self.course.t0)
+        with flow.loop() as leave_if:
             time = self._time_at("row", place.value)
             leave_if(~(time < math.inf))
             last.value = time

@@ -8,7 +8,8 @@ import numpy as np
 
 from pymc_probnum.compiler import arrays
 from pymc_probnum.compiler import assembly as asm
-from pymc_probnum.compiler.arrays import Array, Block
+from pymc_probnum.compiler.arrays import Array
+from pymc_probnum.compiler.memory import Block, table
 from pymc_probnum.compiler.scalars import absolute
 
 from .methods import MAX_STEPS, TIME_RESOLUTION, FixedStep
@@ -31,7 +32,7 @@ class Course:
         self.grid = method.grid if isinstance(method, FixedStep) else None
         if self.grid is not None:
             # One node more, so that a row on the last node still lies in a cell.
-            self.nodes = arrays.table(np.array([*self.grid, 2 * self.grid[-1] - self.grid[-2]]))
+            self.nodes = table(np.array([*self.grid, 2 * self.grid[-1] - self.grid[-2]]))
 
     def share(self, blocks: Mapping[str, Block]) -> dict[str, Block]:
         """This member's part of the inputs, or of their gradients."""

@@ -13,9 +13,9 @@ from pytensor.graph.rewriting.basic import in2out, node_rewriter
 from pytensor.tensor.blockwise import Blockwise
 
 from pymc_probnum.compiler import assembly as asm
-from pymc_probnum.compiler import jit
-from pymc_probnum.compiler.arrays import Block
+from pymc_probnum.compiler import flow, jit
 from pymc_probnum.compiler.kernels import KernelOp, Layout, export
+from pymc_probnum.compiler.memory import Block
 
 from .kernels import fill, scheme_for
 from .methods import FixedStep
@@ -49,7 +49,7 @@ def _kernel(op: "Ensemble", inputs: tuple[Layout, ...]) -> int:
         *given, values = blocks
         fill(values, math.nan)
         lanes = asm.active().module.lanes
-        for group in asm.count(asm.index((values.shape[0] + (lanes - 1)) / lanes)):
+        for group in flow.count(asm.index((values.shape[0] + (lanes - 1)) / lanes)):
             named = {
                 name: _group(block, group * lanes) if varies else block
                 for name, block, varies in zip(program.names, given, op.varies, strict=True)

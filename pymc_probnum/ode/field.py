@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import pytensor.tensor as pt
 from pytensor.graph import Apply, Variable
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.compiler import arrays
+from pymc_probnum.compiler import arrays, flow
 from pymc_probnum.compiler import assembly as asm
 from pymc_probnum.compiler.arrays import Array, elementwise
 from pymc_probnum.compiler.functions import Function, like, shaped
@@ -44,7 +43,7 @@ class Field:
         """Applies the inverse of `I - weight * J`, where J is the Jacobian at `(t, z)`."""
         jacobian = self.function.jacobian(1)(t, z, *self.parameters)
         factors = linear.Factor()(np.eye(jacobian.type.shape[0]) - weight * jacobian)
-        return partial(linear.Solve(transposed), *factors)
+        return lambda b: linear.Solve(transposed)(*factors, b)
 
     def implicit(self, t: Any, base: TensorVariable, weight: TensorVariable) -> TensorVariable:
         """The solution of `z = base + weight * f(t, z)`, or NaN if Newton's method fails."""
@@ -75,9 +74,9 @@ class ImplicitStage(GeneratedOp):
         t, base, weight, *parameters = map(arrays.snapshot, arguments)
         (n,) = base.shape
         z, previous = arrays.copied(base), arrays.copied(np.zeros(n))
-        converged = asm.Variable(False, wide=z.lanes is not None)
-        iterations = asm.Variable(0)
-        with asm.loop() as leave_if:
+        converged = flow.Variable(False, wide=z.lanes is not None)
+        iterations = flow.Variable(0)
+        with flow.loop() as leave_if:
             point = (t, arrays.snapshot(z), *parameters)
             slope, jacobian = (
                 self.function.evaluate(*point),

@@ -6,10 +6,11 @@ from functools import cache
 from typing import Any
 
 from pymc_probnum.compiler import assembly as asm
-from pymc_probnum.compiler import jit
-from pymc_probnum.compiler.arrays import Block
-from pymc_probnum.compiler.assembly import NULL, POINTER, Module, Routine, Value, Variable, when
+from pymc_probnum.compiler import flow, jit
+from pymc_probnum.compiler.assembly import NULL, POINTER, Module, Routine, Value
+from pymc_probnum.compiler.flow import Variable, when
 from pymc_probnum.compiler.kernels import Layout, export, reserve
+from pymc_probnum.compiler.memory import Block
 
 from .control import AdaptiveSweep
 from .kalman import Filter
@@ -29,7 +30,7 @@ def _n_entries(block: Block) -> Any:
 
 
 def fill(block: Block, value: float) -> None:
-    for i in asm.count(_n_entries(block)):
+    for i in flow.count(_n_entries(block)):
         block.memory()[i] = value
 
 
@@ -54,14 +55,14 @@ class _Writer:
         all_layouts = [*input_layouts, *program.output_layouts]
         with Routine(self.module, len(all_layouts) + 2) as self.sweep:
             *pointers, cursor, tape = self.sweep.arguments
-            shapes_only = [[None if isinstance(n, str) else n for n in x] for x in all_layouts]
+            shapes_only = [tuple(None if isinstance(n, str) else n for n in x) for x in all_layouts]
             *inputs, values, report = map(Block.over, pointers, shapes_only)
             kind = AdaptiveSweep if isinstance(program.method, Adaptive) else Sweep
             sweep = kind(
                 self.scheme, self.named(inputs), (values, report), cursor, tape if taped else None
             )
             sweep.write()
-            asm.finish(sweep.written.value)
+            flow.finish(sweep.written.value)
 
     def named(self, blocks: Sequence[Block]) -> dict[str, Block]:
         return dict(zip(self.program.names, blocks, strict=False))
@@ -81,7 +82,7 @@ class _Writer:
         rewind(self.scheme, cursor, inputs, capacity)
         records = asm.offset(tape[0].pointer, 1) if tape else NULL
         n_pieces = Variable(0)
-        with asm.loop() as leave_if:
+        with flow.loop() as leave_if:
             written = self.run(inputs, values.pointer, report.pointer, cursor, records)
             if tape:
                 tape[0][0] = asm.select(n_pieces.value > 0, -1, written)
@@ -111,7 +112,7 @@ class _Writer:
             rewind(self.scheme, cursor, inputs, capacity)
             outputs = _n_entries(cotangent) + 3 * self.cursor.get(cursor, "n_members")
             records.value = memory.value = reserve(capacity * self.record.size + outputs)
-            with asm.loop() as leave_if:
+            with flow.loop() as leave_if:
                 checkpoints.value = reserve(
                     (n_checkpoints.value + 1) * self.cursor.size, checkpoints.value
                 )
@@ -121,7 +122,7 @@ class _Writer:
                 n_checkpoints.value += 1
 
         reverse = Reverse(self.scheme, inputs, cotangent, gradients)
-        with asm.loop() as leave_if:
+        with flow.loop() as leave_if:
             reverse.write(records.value, n_records.value)
             leave_if(n_checkpoints.value <= 0)
             n_checkpoints.value -= 1

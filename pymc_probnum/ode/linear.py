@@ -11,11 +11,12 @@ from pytensor.graph import Apply, Variable
 from pytensor.graph.replace import _vectorize_node
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.compiler import arrays
+from pymc_probnum.compiler import arrays, flow
 from pymc_probnum.compiler import assembly as asm
-from pymc_probnum.compiler.arrays import Array, Block
+from pymc_probnum.compiler.arrays import Array
 from pymc_probnum.compiler.functions import like, placeholder, shaped
 from pymc_probnum.compiler.lowering import GeneratedOp
+from pymc_probnum.compiler.memory import Block
 from pymc_probnum.compiler.products import product
 from pymc_probnum.compiler.scalars import absolute
 
@@ -24,7 +25,7 @@ _UNROLL_UP_TO = 10
 
 
 def _between(n: int, start: Any, stop: Any) -> Iterable[Any]:
-    return range(start, stop) if n <= _UNROLL_UP_TO else asm.count(stop, start)
+    return range(start, stop) if n <= _UNROLL_UP_TO else flow.count(stop, start)
 
 
 def _call_shared(write: Callable[..., None], *blocks: Block) -> None:
@@ -42,14 +43,14 @@ def _decompose(lu: Block, order: Block) -> None:
     n = lu.shape[0]
     arrays.assign(order, np.arange(n))
     for k in _between(n, 0, n):
-        best, largest = asm.Variable(k), asm.Variable(absolute(lu.at(k, k)))
+        best, largest = flow.Variable(k), flow.Variable(absolute(lu.at(k, k)))
         for i in _between(n, k + 1, n):
             size = absolute(lu.at(i, k))
             is_larger = size > largest.value
             best.value = asm.select(is_larger, i, best.value)
             largest.value = asm.select(is_larger, size, largest.value)
         row = best.value
-        with asm.when(asm.compare("ne", row, k)):
+        with flow.when(asm.compare("ne", row, k)):
             order[k], order[row] = order.at(row), order.at(k)
             for j in _between(n, 0, n):
                 lu[k, j], lu[row, j] = lu.at(row, j), lu.at(k, j)
@@ -58,21 +59,21 @@ def _decompose(lu: Block, order: Block) -> None:
         for i in _between(n, k + 1, n):
             lu[i, k] = multiplier = lu.at(i, k) * reciprocal
             # Skipping zeros makes a banded matrix cost n^2 rather than n^3.
-            with asm.when(n <= _UNROLL_UP_TO or asm.compare("ne", multiplier, 0)):
+            with flow.when(n <= _UNROLL_UP_TO or asm.compare("ne", multiplier, 0)):
                 for j in _between(n, k + 1, end):
                     lu[i, j] = lu.at(i, j) - multiplier * lu.at(k, j)
 
 
 def _end_of_nonzeros(row: Block, start: Any) -> Any:
-    end = asm.Variable(row.shape[0])
-    with asm.loop() as leave_if:
+    end = flow.Variable(row.shape[0])
+    with flow.loop() as leave_if:
         leave_if((end.value <= start) | asm.compare("ne", row.at(end.value - 1), 0))
         end.value -= 1
     return end.value
 
 
 def _row_times(row: Block, x: Block, start: Any, stop: Any) -> Any:
-    total = asm.Variable(0.0, wide=x.lanes is not None)
+    total = flow.Variable(0.0, wide=x.lanes is not None)
     for j in _between(x.shape[0], start, stop):
         total.value = total.value + row.at(j) * x.at(j)
     return total.value
@@ -106,32 +107,32 @@ def _invert(lu: Block, order: Block, x: Block) -> None:
 
     def eliminate(i: Any, start: Any, stop: Any, scale: Any) -> None:
         row = arrays.copied(x[i])
-        for j in asm.count(stop, start):
+        for j in flow.count(stop, start):
             arrays.assign(
                 row, arrays.elementwise(operator.mul, arrays.settled(-lu.at(i, j)), x[j]), True
             )
         arrays.assign(x[i], arrays.elementwise(operator.mul, arrays.settled(scale), row))
 
     arrays.assign(x, np.zeros(()))
-    for i in asm.count(n):
+    for i in flow.count(n):
         x[i, asm.index(order.at(i))] = 1.0
         eliminate(i, 0, i, 1.0)
-    for backwards in asm.count(n):
+    for backwards in flow.count(n):
         i = n - 1 - backwards
         eliminate(i, i + 1, n, lu.at(i, i))
 
 
-def factor(matrix: Array) -> list[Array]:
+def factor(matrix: Array) -> tuple[Array, Array]:
     n = matrix.shape[0]
     if n > _INVERT_UP_TO:
         lu, order = arrays.copied(matrix), Block.new((n,))
         _call_shared(_decompose, lu, order)
-        return [lu, order]
+        return lu, order
     if n == 1:
-        return [arrays.settled([[1 / asm.real(arrays.scalar(matrix))]]), np.zeros(n)]
+        return arrays.settled([[1 / asm.real(arrays.scalar(matrix))]]), np.zeros(n)
     (a, b), (c, d) = arrays.unrolled(matrix)
     scale = 1 / (a * d - b * c)
-    return [arrays.settled([[d * scale, -b * scale], [-c * scale, a * scale]]), np.zeros(n)]
+    return arrays.settled([[d * scale, -b * scale], [-c * scale, a * scale]]), np.zeros(n)
 
 
 def solve(lu: Array, order: Array, b: Array, transposed: bool = False) -> Array:
@@ -162,7 +163,7 @@ class Factor(GeneratedOp):
         return cotangents[:1]
 
     def lower(self, arguments: Sequence[Array], used: Sequence[bool]) -> list[Array]:
-        return factor(arguments[0])
+        return list(factor(arguments[0]))
 
 
 class Solve(GeneratedOp):
@@ -186,7 +187,8 @@ class Solve(GeneratedOp):
         return [-outer, disconnected_type(), adjoint]
 
     def lower(self, arguments: Sequence[Array], used: Sequence[bool]) -> list[Array]:
-        return [solve(*arguments, transposed=self.transposed)]
+        lu, order, b = arguments
+        return [solve(lu, order, b, self.transposed)]
 
 
 @_vectorize_node.register(Solve)

@@ -4,21 +4,22 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+import numpy as np
 from pytensor.gradient import disconnected_type
 from pytensor.graph import Apply, Variable
 
-from pymc_probnum.compiler import arrays, jit
+from pymc_probnum.compiler import arrays, flow, jit
 from pymc_probnum.compiler import assembly as asm
-from pymc_probnum.compiler.arrays import Block
 from pymc_probnum.compiler.assembly import compare
 from pymc_probnum.compiler.kernels import KernelOp, Layout, export
+from pymc_probnum.compiler.memory import Block
 from pymc_probnum.jax_backend import register_jax
 
 _INPUTS: list[Layout] = [("n",), ("n",)]
 _OUTPUTS: list[Layout] = [("n", 3)]
 
 
-def _precedes(a: Sequence[Any], b: Sequence[Any]) -> Any:
+def _precedes(a: np.ndarray, b: np.ndarray) -> Any:
     """By member, then by time with NaN first, then by position."""
     earlier = a[0] < b[0]
     for x, y in ((a[2], b[2]), (a[1], b[1])):
@@ -28,18 +29,18 @@ def _precedes(a: Sequence[Any], b: Sequence[Any]) -> Any:
 
 
 def _shell_sort(times: Block, members: Block, queue: Block) -> None:
-    n, gap = times.shape[0], asm.Variable(0)
-    for i in asm.count(n):
+    n, gap = times.shape[0], flow.Variable(0)
+    for i in flow.count(n):
         queue[i, 0], queue[i, 1], queue[i, 2] = i, members.at(i), times.at(i)
-    for i in asm.count(n, 1):
-        with asm.when(_precedes(arrays.unrolled(queue[i]), arrays.unrolled(queue[i - 1]))):
+    for i in flow.count(n, 1):
+        with flow.when(_precedes(arrays.unrolled(queue[i]), arrays.unrolled(queue[i - 1]))):
             gap.value = n
-    with asm.loop() as leave_if:
+    with flow.loop() as leave_if:
         leave_if(gap.value <= 1)
         gap.value = step = asm.index(asm.select(gap.value < 5, 1.0, gap.value * 0.45))
-        for i in asm.count(n, step):
-            entry, place = arrays.unrolled(queue[i]), asm.Variable(i)
-            with asm.loop() as stop_if:
+        for i in flow.count(n, step):
+            entry, place = arrays.unrolled(queue[i]), flow.Variable(i)
+            with flow.loop() as stop_if:
                 stop_if(place.value < step)
                 before = arrays.unrolled(queue[place.value - step])
                 stop_if(~_precedes(entry, before))

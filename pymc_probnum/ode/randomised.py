@@ -55,10 +55,8 @@ class Randomised:
 
     def process(self, forecasts: bool = False) -> Process:
         method, timetable = self.method, self.problem.timetable
-        extended = forecasts or not timetable.is_fixed
-        extended = extended or not np.array_equal(
-            current_value(self.span), timetable.whole_span.data
-        )  # type: ignore[arg-type]
+        # Rows can lie past the span if times may change, or if the last rows have no data.
+        extended = forecasts or not (timetable.is_fixed and self.span.equals(timetable.whole_span))
         if not self.noise.independent:
             memory = current_value(self._memory)
             return Process.correlated(DEFAULT_MEMORY if memory is None else memory.min(), extended)
@@ -97,8 +95,8 @@ class Randomised:
     ) -> TensorVariable:
         if self.problem.n_states > MAX_FILTER_STATES:
             raise ValueError(
-                f"This ODE has {self.problem.n_states} states, but InflatedNormal's cost grows with "
-                f"their cube and its limit is {MAX_FILTER_STATES}. Use RandomSolution instead."
+                f"This ODE has {self.problem.n_states} states, but InflatedNormal's cost grows "
+                f"with their cube and its limit is {MAX_FILTER_STATES}. Use RandomSolution instead."
             )
         state, measured = trace_observe(observe, self.problem.state_shape)
         traced = capture([state], [pt.specify_shape(measured.ravel(), self._width(observe))])

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from pymc_probnum.compiler import arrays
+from pymc_probnum.compiler import arrays, flow
 from pymc_probnum.compiler import assembly as asm
-from pymc_probnum.compiler.arrays import Array, Block, elementwise
-from pymc_probnum.compiler.assembly import Value, compare, when
+from pymc_probnum.compiler.arrays import Array, elementwise
+from pymc_probnum.compiler.assembly import Value, compare
+from pymc_probnum.compiler.flow import when
 from pymc_probnum.compiler.functions import Function
+from pymc_probnum.compiler.memory import Block
 from pymc_probnum.compiler.scalars import absolute
 
 from .course import Course, flat
@@ -40,18 +42,18 @@ class Reverse:
             gradients
         )
         self.of_state = [arrays.copied(np.zeros(part.type.shape)) for part in scheme.state]
-        self.of_clock = asm.Variable(0.0)
+        self.of_clock = flow.Variable(0.0)
         # Steps after a member's last row matter to nothing, and after a failure are not finite.
-        self.is_live = asm.Variable(False)
+        self.is_live = flow.Variable(False)
 
     def write(self, tape: Value, n_records: Any) -> None:
-        remaining = asm.Variable(n_records)
-        with asm.loop() as leave_if:
+        remaining = flow.Variable(n_records)
+        with flow.loop() as leave_if:
             leave_if(remaining.value <= 0)
             last = asm.offset(tape, (remaining.value - 1) * self.record.size)
             self.course = Course(self.scheme, self.inputs, self.record.get(last, "member"))
             self.gradients = self.course.share(self.all_gradients)
-            with asm.loop() as change_member_if:
+            with flow.loop() as change_member_if:
                 remaining.value -= 1
                 self.pointer = asm.offset(tape, remaining.value * self.record.size)
                 event = self["event"]
@@ -113,7 +115,7 @@ class Reverse:
     def _step(self, event: Value) -> None:
         course = self.course
         if "jumps" in self.inputs:
-            jump = asm.Variable(0)
+            jump = flow.Variable(0)
             with when(compare("eq", event, Event.TO_JUMP)):
                 jump.value = self.inputs["jumps"].at(self["index"], 0)
                 self._add("increments", self.of_state[0], jump.value)
@@ -168,9 +170,9 @@ class Reverse:
 
     def _fail(self) -> None:
         """If anything depends on a row that was not reached, this member's gradient is NaN."""
-        rows, weight = self.inputs["rows"], asm.Variable(0.0)
-        place = asm.Variable(self["index"])
-        with asm.loop() as leave_if:
+        rows, weight = self.inputs["rows"], flow.Variable(0.0)
+        place = flow.Variable(self["index"])
+        with flow.loop() as leave_if:
             leave_if(place.value >= rows.shape[0])
             leave_if(compare("ne", rows.at(place.value, 1), self.course.member))
             sizes = elementwise(absolute, self._row_cotangent(asm.index(rows.at(place.value, 0))))

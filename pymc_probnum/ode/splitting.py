@@ -14,11 +14,12 @@ from pytensor.gradient import DisconnectedType, disconnected_type
 from pytensor.graph import Apply, Variable
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.compiler import arrays
+from pymc_probnum.compiler import arrays, flow
 from pymc_probnum.compiler import assembly as asm
-from pymc_probnum.compiler.arrays import Array, Block
+from pymc_probnum.compiler.arrays import Array
 from pymc_probnum.compiler.functions import Function, like, shaped
 from pymc_probnum.compiler.lowering import GeneratedOp
+from pymc_probnum.compiler.memory import Block
 
 from .field import Field
 
@@ -122,11 +123,11 @@ class Branch(GeneratedOp):
         level, *given = map(arrays.snapshot, arguments)
         is_above = asm.compare("gt", arrays.scalar(level), 1.0)
         results = {i: Block.new(x.type.shape) for i, x in enumerate(self.below.outputs) if used[i]}
-        with asm.when(asm.in_any_lane(asm.negate(is_above))):
+        with flow.when(asm.in_any_lane(asm.negate(is_above))):
             parts = self.below.inline(given, used)
             for i, result in results.items():
                 arrays.assign(result, parts[i])
-        with asm.when(asm.in_any_lane(is_above)):
+        with flow.when(asm.in_any_lane(is_above)):
             parts = self.above.lower(given, used)
             for i, result in results.items():
                 if asm.is_wide(is_above):

@@ -4,11 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pymc_probnum.compiler import arrays
+from pymc_probnum.compiler import arrays, flow
 from pymc_probnum.compiler import assembly as asm
-from pymc_probnum.compiler.arrays import Array, Block, elementwise
-from pymc_probnum.compiler.assembly import INDEX, REAL, Value, compare, select, when
+from pymc_probnum.compiler.arrays import Array, elementwise
+from pymc_probnum.compiler.assembly import INDEX, REAL, Value, compare, select
+from pymc_probnum.compiler.flow import when
 from pymc_probnum.compiler.functions import Function
+from pymc_probnum.compiler.memory import Block
 from pymc_probnum.compiler.scalars import absolute, is_finite, larger
 
 from .course import Course, flat
@@ -33,6 +35,7 @@ def rewind(scheme: Scheme, cursor: Value, inputs: Mapping[str, Block], capacity:
     """Set a cursor to the beginning."""
     layouts(scheme)[0].put(
         cursor,
+        (),
         n_members=inputs["y0"].shape[0] if scheme.program.is_batch else 1,
         n_rows=inputs["rows"].shape[0],
         n_jumps=inputs["jumps"].shape[0] if "jumps" in inputs else 0,
@@ -60,9 +63,11 @@ class Sweep:
         self.values, self.report = outputs
         self.layout, self.record = layouts(scheme)
         self.sizes = {name: self.layout.get(cursor, name) for name in _SIZES}
-        self.at = {name: asm.Variable(self.layout.get(cursor, name)) for name in _COUNTERS + _TIMES}
+        self.at = {
+            name: flow.Variable(self.layout.get(cursor, name)) for name in _COUNTERS + _TIMES
+        }
         self.state = [arrays.copied(part) for part in self.layout.arrays(cursor)]
-        self.written = asm.Variable(0)
+        self.written = flow.Variable(0)
 
     def __getitem__(self, name: str) -> Any:
         return self.at[name].value
@@ -71,13 +76,13 @@ class Sweep:
         self.at[name].value = value
 
     def write(self) -> None:
-        with asm.loop() as leave_if:
+        with flow.loop() as leave_if:
             leave_if(self["member"] >= self.sizes["n_members"])
             self._pause_if_full()
             self.course = Course(self.scheme, self.inputs, self["member"])
             with when(compare("eq", self["started"], 0)):
                 self._start()
-            with asm.loop() as finish_if:
+            with flow.loop() as finish_if:
                 finish_if(compare("ne", self["status"], 0) | (self["row_time"] >= math.inf))
                 self._pause_if_full()
                 self._next_event()
@@ -88,7 +93,7 @@ class Sweep:
         if self.tape is not None:
             with when(self.written.value + 3 > self.sizes["capacity"]):
                 self._save()
-                asm.finish(self.written.value)
+                flow.finish(self.written.value)
 
     def _save(self) -> None:
         if self.tape is not None:
@@ -127,7 +132,7 @@ class Sweep:
             self._fail_unless(
                 course.t0 >= course.grid[0] - course.slack(course.t0), Status.BAD_TIME
             )
-            with asm.loop() as leave_if:
+            with flow.loop() as leave_if:
                 is_last = self["cell"] >= len(course.grid) - 1
                 leave_if(is_last | (course.node(self["cell"] + 1) > course.t0))
                 self["cell"] += 1
@@ -144,7 +149,7 @@ class Sweep:
     # The queues of rows and jumps, each sorted by member and then by time.
 
     def _peek(self, queue: str, place: Any, column: int, otherwise: float) -> Any:
-        value = asm.Variable(otherwise)
+        value = flow.Variable(otherwise)
         with when(place < self.sizes[f"n_{queue}s"]):
             value.value = self.inputs[f"{queue}s"].at(place, column)
         return value.value
@@ -155,7 +160,7 @@ class Sweep:
         return select(is_own, self._peek(queue, place, 2, math.inf), math.inf)
 
     def _skip_earlier_members(self, queue: str) -> None:
-        with asm.loop() as leave_if:
+        with flow.loop() as leave_if:
             leave_if(self._peek(queue, self[queue], 1, math.inf) >= self["member"])
             self[queue] += 1
 
@@ -171,7 +176,7 @@ class Sweep:
         return self.inputs["increments"][asm.index(self.inputs["jumps"].at(self["jump"], 0))]
 
     def _skip_early_breakpoints(self) -> None:
-        with asm.loop() as leave_if:
+        with flow.loop() as leave_if:
             self["jump_time"] = time = self._time_at("jump", self["jump"])
             leave_if(self._is_reachable(time) | (time >= math.inf))
             size = arrays.total(elementwise(absolute, self._increment()))

@@ -6,8 +6,9 @@ from enum import IntEnum
 from typing import Any
 
 from pymc_probnum.compiler import assembly as asm
-from pymc_probnum.compiler.arrays import Array, Block, assign, resolved
+from pymc_probnum.compiler.arrays import Array, assign, resolved
 from pymc_probnum.compiler.assembly import INDEX, REAL, Value
+from pymc_probnum.compiler.memory import Block
 
 
 class Event(IntEnum):

@@ -160,8 +160,8 @@ class Timetable:
         slack = TIME_RESOLUTION * (abs(first) + abs(last)) / 2
         if method.grid[0] > first + slack or method.grid[-1] < last - slack:
             raise ValueError(
-                f"`grid` runs from {method.grid[0]} to {method.grid[-1]}, but must cover t0 and all "
-                f"times, from {first} to {last}. Extend it."
+                f"`grid` runs from {method.grid[0]} to {method.grid[-1]}, but must cover t0 and "
+                f"all times, from {first} to {last}. Extend it."
             )
 
     def n_cells(self, method: FixedStep) -> int:

@@ -176,10 +176,11 @@ def trace_observe(
             f"`observe` failed for a state of shape {shape}, with {type(error).__name__}: {error}\n"
             "It maps the state at one time to what is measured, as in lambda z: z[0] or pt.log."
         ) from error
-    known = current_shape(graph_replace(measured, {z: pt.ones(z.type.shape)}, strict=False))
-    if None in measured.type.shape and known is None:
+    if (
+        known := current_shape(graph_replace(measured, {z: pt.ones(z.type.shape)}, strict=False))
+    ) is None:
         raise ValueError("The shape of what `observe` returns is unknown; use pt.specify_shape.")
-    return z, measured if None not in measured.type.shape else shaped(measured, known)
+    return z, shaped(measured, known)
 
 
 @in_float64

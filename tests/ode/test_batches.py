@@ -50,7 +50,7 @@ def alone(i, x, method):
     return pmp.ODE(
         one_compartment,
         [x[i], 0],
-        TIMES[SUBJECT == i],
+        TIMES[i == SUBJECT],
         args=(x[4 + i], x[8], 2.0),
         t0=STARTS[i],
         jumps=jumps,
@@ -69,7 +69,7 @@ def test_a_batch_equals_separate_solves(method):
     together = value(batch(pt.constant(POINT), method).solve())
     for i in (0, 2, 3):
         np.testing.assert_allclose(
-            together[SUBJECT == i], value(alone(i, POINT, method).solve()), 1e-9
+            together[i == SUBJECT], value(alone(i, POINT, method).solve()), 1e-9
         )
     assert_gradient_matches_differences(lambda x: batch(x, method).solve(), POINT)
 
@@ -86,7 +86,7 @@ def test_each_subject_has_its_own_noise(noise):
     normals = rng.normal(size=ode.noise_shape(noise))
     paths = value(ode.perturbed(noise, pt.constant(normals)))
     for i in (0, 2, 3):
-        single, rows = alone(i, POINT, method), SUBJECT == i
+        single, rows = alone(i, POINT, method), i == SUBJECT
         logp = pm.logp(pmp.InflatedNormal.dist(single, sigma=0.1, noise=noise), data[rows])
         np.testing.assert_allclose(terms[rows], value(logp), rtol=1e-9)
         np.testing.assert_allclose(

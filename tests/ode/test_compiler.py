@@ -12,10 +12,11 @@ from pymc_probnum.compiler import functions
 from .support import PYTHON
 
 UNARY = [
-    pt.sin, pt.cos, pt.tanh, pt.arctan, pt.arcsinh, pt.erf, pt.sigmoid, pt.softplus, pt.abs, pt.square,
+    pt.sin, pt.cos, pt.tanh, pt.arctan, pt.arcsinh, pt.erf, pt.sigmoid, pt.softplus, pt.abs,
+    pt.square, lambda x: x * pt.sign(x),
     lambda x: pt.exp(pt.sin(x) * 3), lambda x: pt.expm1(pt.cos(x) / 4), lambda x: pt.log1p(x**2),
     lambda x: pt.sqrt(1 + x**2), lambda x: (2 + x**2) ** -1.5, lambda x: (1 + x**2) ** 0.3,
-    lambda x: pt.clip(x, -0.5, 0.7), lambda x: x % 0.77, lambda x: x * (x // 0.31), lambda x: x * pt.sign(x),
+    lambda x: pt.clip(x, -0.5, 0.7), lambda x: x % 0.77, lambda x: x * (x // 0.31),
 ]  # fmt: skip
 BINARY = [
     pt.add, pt.sub, pt.mul, pt.maximum, pt.minimum, pt.logaddexp, lambda a, b: a / (1 + b**2),

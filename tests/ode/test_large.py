@@ -83,11 +83,11 @@ def test_a_solve_too_long_for_its_tape(method):
 
 
 MEMORY = """
-import resource, sys, numpy as np, pytensor, pytensor.tensor as pt, pymc_probnum as pmp
+import numpy as np, pytensor, pytensor.tensor as pt, pymc_probnum as pmp
 k, end = pt.scalar(), pt.scalar()
 ode = pmp.ODE(lambda t, y: -k * y, np.ones(20), [end], method=pmp.Euler(step=1e-3))
 f = pytensor.function([k, end], pt.grad(ode.solve().sum(), k), trust_input=True)
-peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (20 if sys.platform == "darwin" else 10)
+from benchmarks.processes import peak_megabytes as peak
 rate, short = np.array(1e-4), np.array(2e-3)
 f(rate, short)
 before = peak()
@@ -99,9 +99,9 @@ print(after_many - before, peak() - after_many, gradient)
 """
 
 
-def test_memory_stays_flat_over_a_million_calls_and_ten_million_steps():
-    run = subprocess.run([sys.executable, "-c", MEMORY], capture_output=True, text=True, check=True)
-    many_calls, many_steps, gradient = map(float, run.stdout.split())
+def test_memory_stays_flat_over_a_million_calls_and_ten_million_steps(pytestconfig):
+    printed = subprocess.check_output([sys.executable, "-c", MEMORY], cwd=pytestconfig.rootpath)
+    many_calls, many_steps, gradient = map(float, printed.split())
     assert many_calls < 5  # megabytes
     assert many_steps < 60  # a whole tape would take 2,000
     assert gradient == pytest.approx(-20e4 * np.exp(-1), rel=1e-6)
