@@ -176,9 +176,8 @@ def trace_observe(
             f"`observe` failed for a state of shape {shape}, with {type(error).__name__}: {error}\n"
             "It maps the state at one time to what is measured, as in lambda z: z[0] or pt.log."
         ) from error
-    if (
-        known := current_shape(graph_replace(measured, {z: pt.ones(z.type.shape)}, strict=False))
-    ) is None:
+    example = graph_replace(measured, {z: pt.ones(z.type.shape)}, strict=False)
+    if (known := current_shape(example)) is None:
         raise ValueError("The shape of what `observe` returns is unknown; use pt.specify_shape.")
     return z, shaped(measured, known)
 

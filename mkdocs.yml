@@ -1,0 +1,55 @@
+site_name: pymc_probnum
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+nav:
+  - index.md
+  - Choosing:
+      - choosing-a-method.md
+      - choosing-an-error-model.md
+  - How to:
+      - odes.md
+      - from-pymc-ode.md
+      - randomised.md
+      - fem.md
+      - simulator.md
+      - checking.md
+      - estimators.md
+      - case-studies.md
+  - Mathematics:
+      - mathematics/odes.md
+      - mathematics/randomised.md
+      - mathematics/fem.md
+      - mathematics/quadrature.md
+  - Benchmarks:
+      - benchmarks/odes.md
+      - benchmarks/interfaces.md
+      - benchmarks/calibration.md
+      - benchmarks/fem.md
+      - benchmarks/check-solver.md
+      - benchmarks/estimators.md
+  - Reference:
+      - api.md
+      - limits.md
+      - architecture.md
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            merge_init_into_class: true
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            docstring_options: { warn_missing_types: false, warn_unknown_params: false }
+markdown_extensions:
+  - pymdownx.superfences
+  - pymdownx.arithmatex: { generic: true }
+extra_javascript:
+  - https://cdnjs.cloudflare.com/ajax/libs/mathjax/3.2.2/es5/tex-mml-chtml.min.js
