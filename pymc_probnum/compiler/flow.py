@@ -10,8 +10,10 @@ from .assembly import (
     REAL,
     Routine,
     Unsupported,
+    Value,
     active,
     allocate,
+    call,
     flag,
     index,
     is_number,
@@ -63,6 +65,13 @@ def _branch(condition: Any, taken: str, otherwise: str, resume_at: str) -> None:
         raise Unsupported("a branch that differs between lanes")
     operand = typed(flag(condition))
     active().lines += [f"br {operand}, label %{taken}, label %{otherwise}", f"{resume_at}:"]
+
+
+def rarely(condition: Any) -> Any:
+    """`condition`, with a hint that keeps the branch it guards out of the way of the usual one."""
+    if not isinstance(condition, Value):
+        return condition
+    return call(FLAG, "llvm.expect.i1", condition, False, pure=True)
 
 
 @contextmanager

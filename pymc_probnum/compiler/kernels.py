@@ -22,9 +22,11 @@ from numba import types
 from numba.core import cgutils
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
-from pytensor.graph import Apply, Op
+from pytensor.graph import Apply, Op, Variable
+from pytensor.graph.replace import _vectorize_node
 from pytensor.link.numba.cache import compile_numba_function_src
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
+from pytensor.tensor.blockwise import vectorize_node_fallback
 
 from . import assembly as asm
 from . import flow
@@ -128,6 +130,14 @@ class KernelOp(Op):
             raise ValueError(REFUSAL)
         for cell, output in zip(storage, outputs, strict=True):
             cell[0] = output
+
+
+@_vectorize_node.register(KernelOp)
+def _vectorize_kernel(op: KernelOp, node: Apply, *inputs: Variable) -> Apply:
+    # A Blockwise with nothing to loop over would hide the Op from its own rewrites.
+    if all(new.type.ndim == old.type.ndim for new, old in zip(inputs, node.inputs, strict=True)):
+        return op.make_node(*inputs)
+    return vectorize_node_fallback(op, node, *inputs)
 
 
 class _Slot:

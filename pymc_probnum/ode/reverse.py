@@ -59,11 +59,11 @@ class Reverse:
                 event = self["event"]
                 with when((event < Event.READ) & self.is_live.value):
                     self._step(event)
-                with when(compare("eq", event, Event.READ)):
+                with when(flow.rarely(compare("eq", event, Event.READ))):
                     self._read()
-                with when(compare("eq", event, Event.FAIL)):
+                with when(flow.rarely(compare("eq", event, Event.FAIL))):
                     self._fail()
-                with when(compare("eq", event, Event.START)):
+                with when(flow.rarely(compare("eq", event, Event.START))):
                     self._start()
                 change_member_if(compare("eq", event, Event.START) | (remaining.value <= 0))
 

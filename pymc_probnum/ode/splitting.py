@@ -127,7 +127,7 @@ class Branch(GeneratedOp):
             parts = self.below.inline(given, used)
             for i, result in results.items():
                 arrays.assign(result, parts[i])
-        with flow.when(asm.in_any_lane(is_above)):
+        with flow.when(flow.rarely(asm.in_any_lane(is_above))):
             parts = self.above.lower(given, used)
             for i, result in results.items():
                 if asm.is_wide(is_above):

@@ -91,7 +91,7 @@ class Sweep:
 
     def _pause_if_full(self) -> None:
         if self.tape is not None:
-            with when(self.written.value + 3 > self.sizes["capacity"]):
+            with when(flow.rarely(self.written.value + 3 > self.sizes["capacity"])):
                 self._save()
                 flow.finish(self.written.value)
 
@@ -107,7 +107,7 @@ class Sweep:
             self.written.value += 1
 
     def _fail_unless(self, is_fine: Any, status: Status) -> None:
-        with when(asm.negate(asm.in_any_lane(is_fine))):
+        with when(flow.rarely(asm.negate(asm.in_any_lane(is_fine)))):
             self["status"] = select(compare("eq", self["status"], 0), int(status), self["status"])
 
     # A member's beginning and end.
@@ -211,7 +211,7 @@ class Sweep:
         end, event = self._next_stop(self.course.node(self["cell"] + 1))
         is_now = (time <= t + self.course.slack(t)) & compare("ne", event, Event.TO_JUMP)
         is_due = (time < end - self.course.slack(end)) | (self.course.has_stops and is_now)
-        with when(is_due):
+        with when(flow.rarely(is_due)):
             self._read(time - t)
         with when(~is_due):
             self._step(larger(end, t), event)

@@ -41,8 +41,11 @@ def test_lynx_and_hare_match_the_reference_posterior(shared_data, start_from):
         pm.LogNormal("pelts", pt.log(ode.solve()), sigma, observed=[data["y_init"], *data["y"]])
         starts = pmp.find_start() if start_from == "find_start" else {}
         idata = pm.sample(1000, chains=8, **starts, **QUIET)
-    # The posterior has minor modes, 25 or more below the main one, that trap jittered chains.
-    height = idata.sample_stats["logp" if "logp" in idata.sample_stats else "lp"].mean("draw")
+    # The posterior has minor modes, 25 or more below the main one, that trap jittered chains
+    # for all or part of their run.
+    height = idata.sample_stats["logp" if "logp" in idata.sample_stats else "lp"].quantile(
+        0.005, "draw"
+    )
     in_main_mode = (height > height.max() - 10).values
     assert in_main_mode.sum() >= (8 if starts else 2)
     posterior = idata.posterior.isel(chain=in_main_mode)
@@ -176,9 +179,12 @@ def test_a_lambda_survives_pickling_twice(model):
     assert np.isfinite(model.compile_logp(mode=PYTHON)(model.initial_point()))
 
 
-def test_value_and_gradient_share_one_forward_pass():
+@pytest.mark.parametrize("inflated", [False, True])
+def test_value_and_gradient_share_one_forward_pass(inflated):
     k = pt.scalar()
-    cost = (pmp.ODE(decay, 2, [1], args=(k,)).solve() ** 2).sum()
+    ode = pmp.ODE(decay, 2, [1], args=(k,), method=pmp.Euler(step=0.1))
+    likelihood = pmp.InflatedNormal.dist(ode, sigma=1) if inflated else pm.Normal.dist(ode.solve())
+    cost = pm.logp(likelihood, [1.0]).sum()
     nodes = pytensor.function([k], [cost, pt.grad(cost, k)]).maker.fgraph.toposort()
     ours = [
         (type(n.op).__name__, n.op.wanted, n.op.taped) for n in nodes if hasattr(n.op, "program")
