@@ -150,7 +150,7 @@ def diffrax_like(problem: Problem, method: Any, differentiated: bool = True) -> 
         pmp.Heun: diffrax.Heun(),
         pmp.ImplicitEuler: diffrax.ImplicitEuler(root_finder=optimistix.Newton(1e-6, 1e-6)),
         pmp.Tsit5: diffrax.Tsit5(),
-        pmp.Rosenbrock: STIFF_SOLVERS["Kvaerno4, Newton"],
+        pmp.Rosenbrock: STIFF_SOLVERS["Kvaerno4, chord"],
     }[type(method)]
     rtol, step = getattr(method, "rtol", None), getattr(method, "step", None)
     return diffrax_solver(problem, solver, rtol, step, forward_mode=not differentiated)

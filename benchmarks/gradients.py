@@ -107,8 +107,9 @@ def stiff() -> Iterator[tuple]:
     for problem in (problems.ROBER, problems.HIRES):
         for name, solver in c.STIFF_SOLVERS.items():
             calls, error = c.diffrax_modes(problem, solver, 1e-7)
-            method = c.matched(problem, pmp.Rosenbrock, error)
-            yield row(problem, method, f"diffrax {name},", calls, error)
+            if error < 1:  # Newton's method does not get through ROBER
+                method = c.matched(problem, pmp.Rosenbrock, error)
+                yield row(problem, method, f"diffrax {name},", calls, error)
 
 
 def large() -> Iterator[tuple]:

@@ -18,11 +18,12 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import skfem
+from scipy import stats
 
 import pymc_probnum as pmp
 
 from . import contestants as c
-from . import fem
+from . import fem, populations
 from .problems import FITZHUGH_NAGUMO, HIRES, HODGKIN_HUXLEY, NETWORK, SEIR, Problem
 from .processes import in_new_process, peak_megabytes
 from .timing import duration, print_table, ratio
@@ -93,11 +94,10 @@ def ode_row(problem: Problem, method, interface: str, peer: str, use: str = "sol
 
 
 def ensemble_job(at_once: bool, is_peer: bool) -> Job:
-    from . import populations
-
     noise = pmp.LocalErrorNoise()
     if is_peer:
-        return repeated(populations.jax_ensemble(pmp.ImplicitEuler, noise), 20)
+        ensembles = repeated(populations.jax_ensemble(pmp.ImplicitEuler, noise), 20)
+        return lambda full: np.stack(ensembles(full))  # one array, as pm.draw returns
     times = populations.STEP * np.arange(1, populations.N_STEPS + 1)
     ode = pmp.ODE(
         FITZHUGH_NAGUMO.field(pt),
@@ -111,13 +111,11 @@ def ensemble_job(at_once: bool, is_peer: bool) -> Job:
 
 
 def batch_job(is_peer: bool) -> Job:
-    from . import populations
-
     trial = populations.Trial(200)
     return repeated(trial.peers()[0]["forward"] if is_peer else c.compiled(trial.model(1e-6)), 200)
 
 
-def l_shape_job(refinements: int, use: str, is_peer: bool) -> Job:
+def l_shape_job(refinements: int, is_peer: bool) -> Job:
     mesh, element, rng = (
         skfem.MeshTri.init_lshaped().refined(refinements),
         skfem.ElementTriP1(),
@@ -131,11 +129,35 @@ def l_shape_job(refinements: int, use: str, is_peer: bool) -> Job:
         forward = pmp.Diffusion(
             skfem.Basis(mesh, element), coefficient=coefficient, source=10, points=points
         )
-        if use == "solve":
-            pm.Normal("y", forward.solve(), 0.05, observed=np.ones(25))
-        else:
-            pmp.InflatedNormal("y", forward, sigma=0.05, observed=np.ones(25))
+        pm.Normal("y", forward.solve(), 0.05, observed=np.ones(25))
     return repeated(c.compiled(model), 20)
+
+
+def quadrature_job(is_peer: bool) -> Job:
+    """The mean of an exponential of 20 uniform variables, to seven digits."""
+    rates = 1 / np.arange(1, 21) ** 2
+    exact = np.prod(np.expm1(rates) / rates)
+
+    def integrand(x):
+        return np.exp(x @ rates)
+
+    def sobol(power):
+        return integrand(stats.qmc.Sobol(20, rng=0).random_base2(power)).mean()
+
+    if is_peer:
+        enough = next(power for power in range(8, 24) if abs(sobol(power) / exact - 1) < 1e-7)
+        return repeated(partial(sobol, enough), 10)
+    priors = [stats.uniform()] * 20
+    return repeated(partial(pmp.smolyak, integrand, priors, rtol=1e-7, progressbar=False), 10)
+
+
+def check_job(is_peer: bool) -> Job:
+    """Whether a coarse fit can be trusted. Both sides' compile times include making that fit."""
+    model = c.model(SEIR, pmp.Heun(1))
+    idata = sampling(model, "nutpie")(True)
+    if is_peer:
+        return repeated(partial(sampling(c.model(SEIR, TSIT5), "nutpie"), True), 2)
+    return repeated(partial(pmp.check_solver, idata, model), 2)
 
 
 def both(name: str, interface: str, peer: str, job: Callable[[bool], Job]) -> tuple:
@@ -166,14 +188,16 @@ ROWS = [
         "L-shape, 1,536 elements, solve",
         "gradient",
         "scikit-fem, value",
-        partial(l_shape_job, 4, "solve"),
+        partial(l_shape_job, 4),
     ),
     both(
         "L-shape, 98,304 elements, solve",
         "gradient",
         "scikit-fem, value",
-        partial(l_shape_job, 7, "solve"),
+        partial(l_shape_job, 7),
     ),
+    both("20 variables", "smolyak", "Sobol", quadrature_job),
+    both("Heun, SEIR by age (32)", "check_solver", "our own refit", check_job),
 ]
 
 

@@ -18,7 +18,7 @@ PANELS = [
     (problems.FITZHUGH_NAGUMO, pmp.Tsit5, diffrax.Tsit5()),
     (problems.HODGKIN_HUXLEY, pmp.Tsit5, diffrax.Tsit5()),
     (problems.NETWORK, pmp.Tsit5, diffrax.Tsit5()),
-    (problems.HIRES, pmp.Rosenbrock, c.STIFF_SOLVERS["Kvaerno4, Newton"]),
+    (problems.HIRES, pmp.Rosenbrock, c.STIFF_SOLVERS["Kvaerno4, chord"]),
 ]
 
 
