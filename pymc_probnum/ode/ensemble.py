@@ -10,6 +10,7 @@ import pytensor.tensor as pt
 from pytensor.compile import optdb
 from pytensor.graph import Apply, FunctionGraph, Variable
 from pytensor.graph.rewriting.basic import in2out, node_rewriter
+from pytensor.tensor import TensorVariable
 from pytensor.tensor.blockwise import Blockwise
 
 from pymc_probnum.compiler import assembly as asm
@@ -103,21 +104,20 @@ def _solve_in_lanes(fgraph: FunctionGraph, node: Apply) -> dict[Variable, Variab
     }
     if not (varying and shares_grid) or program.observe or program.n_states > _MAX_STATES:
         return None
-    batch = pt.broadcast_shape(
-        *(tuple(x.shape)[:depth] for x in node.inputs), arrays_are_shapes=True
-    )
+    batch = [
+        next((x.shape[axis] for x in node.inputs if not x.type.broadcastable[axis]), 1)
+        for axis in range(depth)
+    ]
+
+    def replicas(x: TensorVariable) -> TensorVariable:
+        return pt.broadcast_to(x, (*batch, *x.shape[depth:])).reshape((-1, *x.shape[depth:]))
+
     inputs = [
-        pt.broadcast_to(x, (*batch, *x.shape[depth:])).reshape(
-            (pt.mul(*batch, 1), *x.shape[depth:])
-        )
-        if flag and depth > 1
-        else x
-        if flag
-        else x.squeeze(range(depth))
+        x.squeeze(range(depth)) if not flag else x if depth == 1 else replicas(x)
         for x, flag in zip(node.inputs, varies, strict=True)
     ]
     values = Ensemble(program, varies)(*inputs)
-    values = values.reshape((*batch, *values.shape[1:])) if depth > 1 else values
+    values = values if depth == 1 else values.reshape((*batch, *values.shape[1:]))
     return {node.outputs[0]: node.outputs[0].type.filter_variable(values)}
 
 

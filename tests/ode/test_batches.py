@@ -9,6 +9,7 @@ import pytest
 from pytensor.graph import vectorize_graph
 
 import pymc_probnum as pmp
+from pymc_probnum.ode.ensemble import Ensemble
 from pymc_probnum.ode.kernels import compile_kernels
 
 from .support import (
@@ -191,3 +192,15 @@ def test_an_ensemble_equals_its_members(kind):
     together = pytensor.function([all_normals, all_speeds], paths)(normals, speeds)
     one = pytensor.function([member, c], path, mode="FAST_COMPILE")
     np.testing.assert_allclose(together, list(map(one, normals, speeds)), rtol=1e-10)
+
+
+def test_an_ensemble_over_two_axes_runs_in_lanes():
+    starts, rates = pt.matrix(shape=(None, 1)), pt.vector()
+    solve = pt.vectorize(
+        lambda y0, k: pmp.ODE(decay, y0, [1, 2], args=(k,), method=pmp.RK4(0.01)).solve(),
+        signature="(),()->(n)",
+    )
+    f = pytensor.function([starts, rates], solve(starts, rates))
+    assert any(isinstance(node.op, Ensemble) for node in f.maker.fgraph.toposort())
+    exact = np.multiply.outer([1, 2], np.exp(-np.outer([0.1, 0.5, 1], [1, 2])))
+    np.testing.assert_allclose(f([[1], [2]], [0.1, 0.5, 1]), exact, rtol=1e-9)
