@@ -104,7 +104,7 @@ class AdaptiveSweep(Sweep):
             )
             self["last_error"], self["forced"] = larger(log_error, -12.0), squared > 1
             self._accept(h, select(arrives, end, t + h), event, results)
-        with when(~is_accepted):
+        with when(asm.negate(is_accepted)):
             shrinkage = _SAFETY * rough_exp2(-gain * log_error)
             self["h"] = larger(h * select(squared < 1e10, shrinkage, 0.1), smallest)
             with when(is_smallest):

@@ -137,3 +137,8 @@ def test_bad_values_at_run_time_give_nan_or_the_right_answer(method):
         assert np.isnan(found[~(at >= start) | np.isnan(dose)]).all()
         n_solved += is_checked.sum()
     assert n_solved > 500
+
+
+def test_a_constant_right_hand_side_takes_doses_at_the_start():
+    ode = pmp.ODE(lambda t, y: 0, 1, [0, 2], jumps=([0, 2], [1, 3]))
+    np.testing.assert_array_equal(value(ode.solve()), [2, 5])
