@@ -62,7 +62,8 @@ def pull_back(
     ]
 
 
-def _dense(cotangents: Sequence[Variable], outputs: Sequence[Variable]) -> list[Variable]:
+def with_zeros(cotangents: Sequence[Variable], outputs: Sequence[Variable]) -> list[Variable]:
+    """`cotangents`, with zeros in place of those that are disconnected."""
     return [
         pt.zeros(output.type.shape) if isinstance(cotangent.type, DisconnectedType) else cotangent
         for cotangent, output in zip(cotangents, outputs, strict=True)
@@ -95,7 +96,7 @@ class Function(GeneratedOp):
         return adjoint
 
     def pullback(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
-        return self.adjoint(*inputs, *_dense(cotangents, outputs), return_list=True)
+        return self.adjoint(*inputs, *with_zeros(cotangents, outputs), return_list=True)
 
     def jacobian(self, position: int) -> "Function":
         """The derivative of the one output, a vector, with respect to one input."""

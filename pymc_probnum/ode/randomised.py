@@ -99,7 +99,8 @@ class Randomised:
                 f"with their cube and its limit is {MAX_FILTER_STATES}. Use RandomSolution instead."
             )
         state, measured = trace_observe(observe, self.problem.state_shape)
-        traced = capture([state], [pt.specify_shape(measured.ravel(), self._width(observe))])
+        width = math.prod(measured.type.shape)
+        traced = capture([state], [pt.specify_shape(measured.ravel(), width)])
         inputs = columns | noise[1] | {f"observe{i}": x for i, x in enumerate(traced.parameters)}
         return self.problem.integrate(rows, inputs, noise[0], traced.graph, smooth)[0]
 

@@ -10,14 +10,14 @@ from functools import cached_property
 from typing import Any
 
 import pytensor.tensor as pt
-from pytensor.gradient import DisconnectedType, disconnected_type
+from pytensor.gradient import disconnected_type
 from pytensor.graph import Apply, Variable
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.compiler import arrays, flow
 from pymc_probnum.compiler import assembly as asm
 from pymc_probnum.compiler.arrays import Array
-from pymc_probnum.compiler.functions import Function, like, shaped
+from pymc_probnum.compiler.functions import Function, like, shaped, with_zeros
 from pymc_probnum.compiler.lowering import GeneratedOp
 from pymc_probnum.compiler.memory import Block
 
@@ -112,10 +112,7 @@ class Branch(GeneratedOp):
         return [[i > 0] * len(node.outputs) for i in range(len(node.inputs))]
 
     def pullback(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
-        dense = [
-            pt.zeros(output.type.shape) if isinstance(c.type, DisconnectedType) else c
-            for c, output in zip(cotangents, outputs, strict=True)
-        ]
+        dense = with_zeros(cotangents, outputs)
         adjoint = Branch(self.above.adjoint, self.below.adjoint)
         return [disconnected_type(), *adjoint(*inputs, *dense, return_list=True)]
 
