@@ -15,7 +15,7 @@ import pytensor.tensor as pt
 import skfem
 
 import pymc_probnum as pmp
-from pymc_probnum.diagnostics.labels import columns
+from pymc_probnum.model_graph.labels import columns
 
 from .calibration_problems import fitzhugh_nagumo, lotka_volterra, sir
 from .timing import print_table

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.error_model import (
+from pymc_probnum.inputs import as_tensor, current_shape
+from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
+from pymc_probnum.noise.outputs import (
     Gaussian,
     GaussianErrorModel,
     additive,
@@ -15,8 +17,6 @@ from pymc_probnum.error_model import (
     richardson,
     with_static_shape,
 )
-from pymc_probnum.inputs import as_tensor, current_shape
-from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
 
 
 class Simulator(GaussianErrorModel):

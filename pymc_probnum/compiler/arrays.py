@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from . import assembly as asm
-from .assembly import Value, active
+from . import ir
 from .flow import Variable, count
+from .ir import Value, active
 from .memory import Block, Shape, table
 
 type Array = np.ndarray | Block | Lazy | Pieces | Scattered
@@ -272,12 +272,12 @@ def gather(block: Block, offsets: Array) -> Array:
     if isinstance(offsets, np.ndarray) and is_constant(offsets):
         if offsets.size and (view := block.view(offsets)) is not None:
             return snapshot(view)
-        return elementwise(lambda at: block.memory().at(asm.index(at)), offsets)
+        return elementwise(lambda at: block.memory().at(ir.index(at)), offsets)
 
     def read(at: Any) -> Any:
-        valid = asm.compare("eq", at, at)
-        entry = block.memory().at(asm.index(asm.select(valid, at, 0.0)))
-        return asm.select(valid, entry, math.nan)
+        valid = ir.compare("eq", at, at)
+        entry = block.memory().at(ir.index(ir.select(valid, at, 0.0)))
+        return ir.select(valid, entry, math.nan)
 
     return elementwise(read, offsets)
 
@@ -296,9 +296,9 @@ def scatter(block: Block, at: Array, values: Array, accumulate: bool) -> None:
     for position in positions(at.shape):
         target, entry = _entry(targets, position), _entry(entries, position)
         if not is_constant(at):
-            valid = asm.compare("eq", target, target)
-            target, entry = asm.select(valid, target, 0.0), asm.select(valid, entry, math.nan)
-        target = asm.index(target) * lanes
+            valid = ir.compare("eq", target, target)
+            target, entry = ir.select(valid, target, 0.0), ir.select(valid, entry, math.nan)
+        target = ir.index(target) * lanes
         memory[target] = memory.at(target) + entry if accumulate else entry
 
 
@@ -320,7 +320,7 @@ def concatenated(arrays: Sequence[Array], axis: int) -> Array:
     ends = np.cumsum([array.shape[axis] for array in arrays])
     block = Block.new((*arrays[0].shape[:axis], int(ends[-1]), *arrays[0].shape[axis + 1 :]))
     for array, end in zip(arrays, ends, strict=True):
-        start = asm.offset(block.pointer, int(end - array.shape[axis]) * block.strides[axis])
+        start = ir.offset(block.pointer, int(end - array.shape[axis]) * block.strides[axis])
         assign(replace(block, pointer=start, shape=array.shape), array)
     return block
 

@@ -8,13 +8,13 @@ import pytensor
 from pytensor.graph import Variable
 from pytensor.link.numba.cache import compile_numba_function_src
 
-from . import assembly as asm
+from . import ir
 from .arrays import assign
 from .memory import Block
 
 
 def call_through_numba(
-    inputs: Sequence[Variable], outputs: Sequence[Variable], pointers: Sequence[asm.Value]
+    inputs: Sequence[Variable], outputs: Sequence[Variable], pointers: Sequence[ir.Value]
 ) -> None:
     """Write a call of the graph, given a pointer to each input and then to each output."""
     graph = pytensor.function(list(inputs), list(outputs), mode="NUMBA", on_unused_input="ignore")
@@ -35,4 +35,4 @@ def call_through_numba(
     compiled = numba.cfunc(signature)(compile_numba_function_src(source, "call", scope))
     for var, pointer in zip(outputs, pointers[len(inputs) :], strict=True):
         assign(Block.over(pointer, var.type.shape), np.array(np.nan))  # stays if the graph raises
-    asm.call("void", asm.external(compiled), *pointers)
+    ir.call("void", ir.external(compiled), *pointers)

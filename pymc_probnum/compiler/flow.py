@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .assembly import (
+from .ir import (
     FLAG,
     INDEX,
     REAL,

@@ -15,9 +15,9 @@ from pytensor.tensor import TensorVariable
 
 from . import arrays
 from .arrays import Array
-from .assembly import Routine, Unsupported, active
 from .fallback import call_through_numba
 from .flow import count
+from .ir import Routine, Unsupported, active
 from .lowering import GeneratedOp, lower
 from .memory import Block
 

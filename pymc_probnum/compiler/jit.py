@@ -13,7 +13,7 @@ import numpy as np
 import pytensor
 from numba.core.compiler_lock import global_compiler_lock
 
-from .assembly import Module
+from .ir import Module
 
 # Other compiled code holds bare addresses of these, so they stay for the life of the process.
 _LOADED: list[Any] = []

@@ -24,8 +24,8 @@ from scipy import sparse
 
 from . import arrays
 from .arrays import Array, Lazy, Pieces, Scattered, elementwise, is_constant, rearranged, settled
-from .assembly import Unsupported, Value, real, select
 from .flow import Variable as Mutable
+from .ir import Unsupported, Value, real, select
 from .memory import Block
 from .products import product
 from .scalars import prepare_exponentials, scalar_rule, vector_exp

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from . import assembly as asm
-from .assembly import POINTER, REAL, Value, active, real
+from . import ir
+from .ir import POINTER, REAL, Value, active, real
 
 type Shape = tuple[Any, ...]
 
@@ -38,14 +38,14 @@ class Block:
     def new(cls, shape: Shape, pointer: Value | None = None) -> "Block":
         """Scratch memory, with the lanes of each entry side by side."""
         lanes = active().module.lanes
-        pointer = asm.allocate(math.prod(shape) * lanes) if pointer is None else pointer
+        pointer = ir.allocate(math.prod(shape) * lanes) if pointer is None else pointer
         strides = tuple(stride * lanes for stride in _row_major(shape))
         return cls(pointer, tuple(shape), strides, range(lanes) if lanes > 1 else None)
 
     def __getitem__(self, position: Any) -> "Block":
         """The view at a position along the leading axes."""
         position = position if isinstance(position, tuple) else (position,)
-        pointer = asm.offset(self.pointer, sum(map(operator.mul, position, self.strides)))
+        pointer = ir.offset(self.pointer, sum(map(operator.mul, position, self.strides)))
         return Block(
             pointer, self.shape[len(position) :], self.strides[len(position) :], self.lanes
         )
@@ -53,24 +53,24 @@ class Block:
     def __setitem__(self, position: Any, value: Any) -> None:
         pointer, value = self[position].pointer, real(value)
         if isinstance(self.lanes, Value):
-            wide = Value(asm.text(value, True), REAL, True)
+            wide = Value(ir.text(value, True), REAL, True)
             self._each_lane("scatter", pointer, [wide], [])
         else:
-            asm.store(pointer, value, wide=self.lanes is not None)
+            ir.store(pointer, value, wide=self.lanes is not None)
 
     def at(self, *position: Any) -> Value:
         pointer = self[position].pointer
         if isinstance(self.lanes, Value):
             return self._each_lane("gather", pointer, [], [Value("poison", REAL, True)])
-        return asm.load(pointer, wide=self.lanes is not None)
+        return ir.load(pointer, wide=self.lanes is not None)
 
     def _each_lane(self, verb: str, pointer: Value, before: list, after: list) -> Any:
-        source = f"getelementptr double, {asm.typed(pointer)}, {asm.typed(self.lanes)}"
-        everywhere = Value("splat (i1 true)", asm.FLAG, True)
-        operands = [*before, asm.emit(POINTER, source, True), Value("8", "i32"), everywhere, *after]
+        source = f"getelementptr double, {ir.typed(pointer)}, {ir.typed(self.lanes)}"
+        everywhere = Value("splat (i1 true)", ir.FLAG, True)
+        operands = [*before, ir.emit(POINTER, source, True), Value("8", "i32"), everywhere, *after]
         n = active().module.lanes
         name = f"llvm.masked.{verb}.v{n}f64.v{n}p0"
-        return asm.call(REAL if after else "void", name, *operands, wide=bool(after))
+        return ir.call(REAL if after else "void", name, *operands, wide=bool(after))
 
     def offsets(self) -> np.ndarray:
         """Each entry's distance from the pointer."""
@@ -87,7 +87,7 @@ class Block:
         view = Block(self.pointer, offsets.shape, strides, self.lanes)
         if not np.array_equal(view.offsets() + first, offsets):
             return None
-        return replace(view, pointer=asm.offset(self.pointer, first))
+        return replace(view, pointer=ir.offset(self.pointer, first))
 
     def memory(self) -> "Block":
         """All that lies behind the pointer, to be indexed by distance."""
@@ -95,6 +95,6 @@ class Block:
 
 
 def table(constant: np.ndarray) -> Block:
-    name = asm.external(np.array(constant, dtype=float, order="C"))
+    name = ir.external(np.array(constant, dtype=float, order="C"))
     active().module.declarations[name] = f"@{name} = external constant [{constant.size} x double]"
     return Block.over(Value(f"@{name}", POINTER), constant.shape)

@@ -11,7 +11,7 @@ import numpy as np
 from pytensor import scalar as ps
 from pytensor.tensor.math import MulWithoutZeros
 
-from .assembly import (
+from .ir import (
     FLAG,
     INDEX,
     REAL,

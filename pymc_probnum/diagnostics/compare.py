@@ -8,10 +8,10 @@ import pandas as pd
 import xarray as xr
 
 from pymc_probnum.inputs import as_array
+from pymc_probnum.model_graph.labels import columns, entries
+from pymc_probnum.model_graph.swap import posterior_of
 
 from .distances import hellinger
-from .graphs import posterior_of
-from .labels import columns, entries
 
 
 def compare_posteriors(

@@ -13,7 +13,7 @@ from pymc_probnum.forward import ForwardModel
 from pymc_probnum.inputs import as_array, current_value
 from pymc_probnum.noise import Noise
 from pymc_probnum.ode.methods import FixedStep
-from pymc_probnum.ode.problem import ODE
+from pymc_probnum.ode.model import ODE
 
 
 @dataclass(frozen=True, repr=False)

@@ -21,10 +21,9 @@ from pytensor.tensor import TensorVariable
 from rich.progress import track
 from scipy import stats
 
+from pymc_probnum.inference.laplace import Density, Flattening, bound, laplace
 from pymc_probnum.inputs import as_array, current_shape, current_value
-from pymc_probnum.laplace import Density, Flattening, bound, laplace
-
-from .graphs import Swap, forward_models, swapped
+from pymc_probnum.model_graph.swap import Swap, forward_models, swapped
 
 MAX_PARAMETERS = 2000
 _CHUNK = 10  # data sets in one task

@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .adaptive import Tolerance, checked_decay
-from .goals import with_evidence
+from pymc_probnum.estimators.posterior.strategy import posterior_mean
+from pymc_probnum.estimators.sparse_grid.criteria import with_evidence
+from pymc_probnum.estimators.sparse_grid.refinement import Tolerance, checked_decay
+from pymc_probnum.estimators.sparse_grid.smolyak import MAX_EVALUATIONS
+from pymc_probnum.estimators.sparse_grid.surrogate import Surrogate, fit_surrogate
+
+from .evaluations import Budget, Function, Solves
 from .measurements import Measurements, Noise, as_floats, fits
-from .posterior import posterior_mean
 from .priors import Priors
-from .quadrature import MAX_EVALUATIONS
 from .results import PosteriorMean, shaped, warn_if_missed
-from .solves import Budget, Function, Solves
-from .surrogate import Surrogate, fit_surrogate
 
 if TYPE_CHECKING:
     import pymc as pm
@@ -85,7 +86,7 @@ class InverseProblem:
                 of them is flattened and joined. The default is the observations' mean.
             decay: As in `smolyak`, in the order of `parameter_names`.
         """
-        from .pymc_model import translate
+        from .from_model import translate
 
         names, arguments = translate(model, qoi)
         problem = cls(**arguments, decay=decay)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import skfem
 
-from pymc_probnum.fem.space import Field
+from .space import Field
 
 
 @dataclass(frozen=True, eq=False)

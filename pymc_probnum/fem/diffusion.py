@@ -8,13 +8,14 @@ import skfem
 from pytensor.graph import vectorize_graph
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.error_model import Gaussian, GaussianErrorModel, additive, smooth_root
-from pymc_probnum.fem.equation import Equation
-from pymc_probnum.fem.mesh_error import mesh_error
-from pymc_probnum.fem.moved import MovedSpace, movable, random_vertices
-from pymc_probnum.fem.sparse import product
+from pymc_probnum.linalg.sparse_ops import product
 from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
 from pymc_probnum.noise.mesh import RandomMesh
+from pymc_probnum.noise.outputs import Gaussian, GaussianErrorModel, additive, smooth_root
+
+from .equation import Equation
+from .mesh_error import mesh_error
+from .random_mesh import MovedSpace, movable, random_vertices
 
 MESHES = 32  # over which InflatedNormal takes the moments of RandomMesh
 

@@ -11,11 +11,12 @@ from pytensor.tensor import TensorVariable
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from pymc_probnum.fem.boundary import Condition, conditions
-from pymc_probnum.fem.sensors import Sensors, as_points
-from pymc_probnum.fem.solver import System
-from pymc_probnum.fem.space import Field, Space
-from pymc_probnum.fem.sparse import product
+from pymc_probnum.linalg.sparse_ops import product
+from pymc_probnum.linalg.sparse_solve import System
+
+from .boundary import Condition, conditions
+from .sensors import Sensors, as_points
+from .space import Field, Space
 
 
 @dataclass(frozen=True, eq=False)

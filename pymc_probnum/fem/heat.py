@@ -10,7 +10,11 @@ import skfem
 from pytensor.graph import Constant, vectorize_graph
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.error_model import (
+from pymc_probnum.forward import Observe
+from pymc_probnum.inputs import as_array, as_tensor, is_symbolic
+from pymc_probnum.noise import LocalErrorNoise, Noise, Step
+from pymc_probnum.noise.mesh import RandomMesh
+from pymc_probnum.noise.outputs import (
     Gaussian,
     GaussianErrorModel,
     one_scale,
@@ -19,16 +23,13 @@ from pymc_probnum.error_model import (
     richardson,
     smooth_root,
 )
-from pymc_probnum.fem.equation import Equation
-from pymc_probnum.fem.mesh_error import mesh_error
-from pymc_probnum.fem.space import Field
-from pymc_probnum.fem.stepping import Grid, Stepper
-from pymc_probnum.forward import Observe
-from pymc_probnum.inputs import as_array, as_tensor, is_symbolic
-from pymc_probnum.noise import LocalErrorNoise, Noise, Step
-from pymc_probnum.noise.mesh import RandomMesh
 from pymc_probnum.noise.process import DEFAULT_MEMORY, MAX_INTERVALS, Process
 from pymc_probnum.ode.methods import FixedStep, ImplicitEuler, ImplicitMidpoint
+
+from .equation import Equation
+from .mesh_error import mesh_error
+from .space import Field
+from .theta_method import Grid, Stepper
 
 # Each knot of the noise costs a solve, so there are fewer than for an ODE.
 KNOTS_PER_MEMORY = 2

@@ -7,12 +7,13 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.error_model import REMAINDER, Gaussian, local_error, richardson, smooth_root
-from pymc_probnum.fem.equation import Equation
-from pymc_probnum.fem.geometry import locate, shape_functions
-from pymc_probnum.fem.space import Field
-from pymc_probnum.fem.sparse import product
+from pymc_probnum.linalg.sparse_ops import product
 from pymc_probnum.noise import LocalErrorNoise
+from pymc_probnum.noise.outputs import REMAINDER, Gaussian, local_error, richardson, smooth_root
+
+from .equation import Equation
+from .geometry import locate, shape_functions
+from .space import Field
 
 # Chosen for coverage and width on linearised inverse problems, not derived.
 QUADRATIC_REMAINDER = 0.22

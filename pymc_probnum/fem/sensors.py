@@ -7,8 +7,9 @@ import skfem
 from pytensor.graph import Constant
 from scipy import sparse
 
-from pymc_probnum.fem.space import Field, Space
 from pymc_probnum.inputs import as_array, is_symbolic
+
+from .space import Field, Space
 
 
 def as_points(value: Any, name: str, dim: int) -> np.ndarray:

@@ -14,9 +14,10 @@ from pytensor.tensor import TensorVariable
 from scipy import sparse
 from skfem.quadrature import get_quadrature
 
-from pymc_probnum.fem.geometry import locate, refine, shape_functions
-from pymc_probnum.fem.sparse import Pattern, by_element, product, spreading, summed
 from pymc_probnum.inputs import as_tensor, current_shape
+from pymc_probnum.linalg.sparse_ops import Pattern, by_element, product, spreading, summed
+
+from .geometry import locate, refine, shape_functions
 
 MAX_UNKNOWNS = 5_000_000
 MAX_WEIGHTS = 500_000_000  # of an assembly map, at 8 bytes each

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from pymc_probnum.noise.models import Noise, _require_non_negative
+from .models import Noise, _require_non_negative
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,13 +10,13 @@ from pytensor.graph.fg import FrozenFunctionGraph
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.inputs import current_shape
+from pymc_probnum.ode.methods.base import Adaptive, FixedStep, Method
 
-from . import ensemble  # noqa: F401 (registers a rewrite)
-from .methods import Adaptive, FixedStep, Method
+from . import simd  # noqa: F401 (registers a rewrite)
 from .ops import Integrate
 from .program import NoiseGraph, Program
 from .queue import Queue
-from .timetable import Jumps, Timetable
+from .schedule import Jumps, Timetable
 
 MAX_STATES, MAX_IMPLICIT_STATES = 1_000_000, 4_000
 _LARGEST_TAPE = 4_000_000  # doubles: about the most that malloc reuses; past it, checkpoints serve

@@ -12,13 +12,13 @@ from pytensor.graph.rewriting.basic import in2out, node_rewriter
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.utils import safe_signature
 
-from pymc_probnum.compiler.kernels import KernelOp, Layout
-from pymc_probnum.jax_backend import register_jax
+from pymc_probnum.backends.jax import register_jax
+from pymc_probnum.backends.kernel_op import KernelOp, Layout
+from pymc_probnum.ode.events.time_switches import without_gradient
+from pymc_probnum.ode.loop.build import compile_kernels
+from pymc_probnum.ode.methods.base import Adaptive
 
-from .kernels import compile_kernels
-from .methods import Adaptive
 from .program import Program
-from .switches import without_gradient
 
 _DISCRETE = ("rows", "jumps", "component")
 
@@ -162,7 +162,7 @@ optdb.register(
 def _jax_solve(op: _ProgramOp, node: Apply, **_: Any) -> Any:
     import jax
 
-    from pymc_probnum.compiler import xla
+    from pymc_probnum.backends import xla
 
     program = op.program
 

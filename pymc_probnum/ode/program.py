@@ -9,10 +9,9 @@ from typing import Any
 
 from pytensor.graph.fg import FrozenFunctionGraph
 
-from pymc_probnum.compiler.kernels import Layout
+from pymc_probnum.backends.kernel_op import Layout
 from pymc_probnum.noise.process import Process
-
-from .methods import Method
+from pymc_probnum.ode.methods.base import Method
 
 
 class Status(IntEnum):

@@ -8,12 +8,11 @@ import numpy as np
 from pytensor.gradient import disconnected_type
 from pytensor.graph import Apply, Variable
 
-from pymc_probnum.compiler import arrays, flow, jit
-from pymc_probnum.compiler import assembly as asm
-from pymc_probnum.compiler.assembly import compare
-from pymc_probnum.compiler.kernels import KernelOp, Layout, export
+from pymc_probnum.backends.jax import register_jax
+from pymc_probnum.backends.kernel_op import KernelOp, Layout, export
+from pymc_probnum.compiler import arrays, flow, ir, jit
+from pymc_probnum.compiler.ir import compare
 from pymc_probnum.compiler.memory import Block
-from pymc_probnum.jax_backend import register_jax
 
 _INPUTS: list[Layout] = [("n",), ("n",)]
 _OUTPUTS: list[Layout] = [("n", 3)]
@@ -23,7 +22,7 @@ def _precedes(a: np.ndarray, b: np.ndarray) -> Any:
     """By member, then by time with NaN first, then by position."""
     earlier = a[0] < b[0]
     for x, y in ((a[2], b[2]), (a[1], b[1])):
-        x, y = (asm.select(compare("eq", key, key), key, -float("inf")) for key in (x, y))
+        x, y = (ir.select(compare("eq", key, key), key, -float("inf")) for key in (x, y))
         earlier = (x < y) | (compare("eq", x, y) & earlier)
     return earlier
 
@@ -37,7 +36,7 @@ def _shell_sort(times: Block, members: Block, queue: Block) -> None:
             gap.value = n
     with flow.loop() as leave_if:
         leave_if(gap.value <= 1)
-        gap.value = step = asm.index(asm.select(gap.value < 5, 1.0, gap.value * 0.45))
+        gap.value = step = ir.index(ir.select(gap.value < 5, 1.0, gap.value * 0.45))
         for i in flow.count(n, step):
             entry, place = arrays.unrolled(queue[i]), flow.Variable(i)
             with flow.loop() as stop_if:
@@ -51,7 +50,7 @@ def _shell_sort(times: Block, members: Block, queue: Block) -> None:
 
 @cache
 def _sorting_kernel() -> int:
-    module = asm.Module()
+    module = ir.Module()
     export(module, "sort", _INPUTS, _OUTPUTS, _shell_sort)
     return jit.load(module)["sort"]
 
@@ -78,6 +77,6 @@ class Queue(KernelOp):
 def _jax_queue(op: Queue, **_: Any) -> Any:
     import jax
 
-    from pymc_probnum.compiler import xla
+    from pymc_probnum.backends import xla
 
     return lambda *inputs: xla.call(op, *jax.lax.stop_gradient(inputs))[0]

@@ -12,11 +12,11 @@ from pymc_probnum.forward import Observe
 from pymc_probnum.inputs import as_tensor, current_value
 from pymc_probnum.noise import Noise
 from pymc_probnum.noise.process import DEFAULT_MEMORY, Process
+from pymc_probnum.ode.methods.base import FixedStep
 
 from .definition import Definition
-from .methods import FixedStep
 from .program import NoiseGraph
-from .timetable import Timetable
+from .schedule import Timetable
 from .tracing import trace_noise, trace_observe
 
 MAX_FILTER_STATES = 200

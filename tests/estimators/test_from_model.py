@@ -9,7 +9,7 @@ import skfem
 from scipy import stats
 
 import pymc_probnum as pmp
-from pymc_probnum.estimators import pymc_model
+from pymc_probnum.estimators import from_model
 
 TIMES = np.linspace(0.5, 6, 8)
 
@@ -76,9 +76,9 @@ def test_every_translated_prior_has_pymcs_density():
         pm.Normal("l", 1, tau=2), pm.Pareto("m", 3, 0.2), pm.StudentT("n", 4, mu=1, sigma=2)
         pm.Triangular("o", lower=0, c=1, upper=3), pm.TruncatedNormal("p", 1, 2, lower=0)
         pm.Uniform("q", -1, 3), pm.Weibull("r", 2, 3)
-    assert len(model.free_RVs) == len(pymc_model.PRIORS)
+    assert len(model.free_RVs) == len(from_model.PRIORS)
     for rv in model.free_RVs:
-        (prior,) = pymc_model._priors(model, rv)[1]
+        (prior,) = from_model._priors(model, rv)[1]
         assert prior.logpdf(0.4) == pytest.approx(pm.logp(rv, 0.4).eval(mode="FAST_COMPILE"))
 
 

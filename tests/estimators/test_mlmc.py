@@ -8,7 +8,7 @@ from scipy import stats
 import pymc_probnum as pmp
 from benchmarks import mlmc as figure
 from benchmarks.layered_diffusion import PRIORS, midpoint_pressure
-from pymc_probnum.estimators import levels
+from pymc_probnum.estimators.mlmc import allocation
 
 
 @pytest.fixture(scope="module")
@@ -32,18 +32,18 @@ def measured(count, seed=0):
 def test_theorem_2(reference):
     for case in reference["theorem2_with_all_C_l_1"]:
         sizes = case["b"] ** np.arange(case["L"] + 1, 0, -1)
-        np.testing.assert_array_equal(levels.bin_sizes(int(sizes.sum()), case["L"]), sizes)
-        np.testing.assert_allclose(levels.tolerances(sizes, case["s"]), case["tau"], rtol=1e-12)
+        np.testing.assert_array_equal(allocation.bin_sizes(int(sizes.sum()), case["L"]), sizes)
+        np.testing.assert_allclose(allocation.tolerances(sizes, case["s"]), case["tau"], rtol=1e-12)
 
 
 def test_choice_of_the_top_level():
-    assert [levels.best_top_level(size, 1) for size in figure.SIZES] == [0, 1, 1, 1, 2, 2]
+    assert [allocation.best_top_level(size, 1) for size in figure.SIZES] == [0, 1, 1, 1, 2, 2]
 
 
 def test_bins_hold_every_measurement_once():
     for count in [*range(1, 70), 1000, 10**6 + 3]:
-        for top in range(levels.most_levels(count) + 1):
-            sizes = levels.bin_sizes(count, top)
+        for top in range(allocation.most_levels(count) + 1):
+            sizes = allocation.bin_sizes(count, top)
             assert sizes.sum() == count
             assert (np.diff(sizes) < 0).all()
             assert sizes[-1] >= min(count, 2)

@@ -12,7 +12,7 @@ from scipy import sparse
 from skfem.helpers import dot, grad
 
 import pymc_probnum as pmp
-from pymc_probnum.fem import solver
+from pymc_probnum.linalg import sparse_solve
 from tests.fem.helpers import (
     PYTHON,
     assert_gradient,
@@ -28,7 +28,7 @@ from tests.fem.helpers import (
 @pytest.fixture(params=["envelope", "superlu"])
 def either_factorisation(request, monkeypatch):
     if request.param == "superlu":
-        monkeypatch.setattr(solver, "MAX_ENVELOPE_BYTES", 0)
+        monkeypatch.setattr(sparse_solve, "MAX_ENVELOPE_BYTES", 0)
 
 
 def aristoff_bangerth(theta):
@@ -165,7 +165,7 @@ def test_the_adjoint_reuses_the_factorisation():
     cost = pmp.Diffusion(unit_basis("TriP1", 4), coefficient=a, source=1).solve().sum()
     graph = pytensor.function([a], [cost, pt.grad(cost, a)], mode="FAST_COMPILE").maker.fgraph
     kinds = [type(node.op) for node in graph.apply_nodes]
-    assert (kinds.count(solver.Factorise), kinds.count(solver.Solve)) == (1, 2)
+    assert (kinds.count(sparse_solve.Factorise), kinds.count(sparse_solve.Solve)) == (1, 2)
 
 
 def test_functionals_in_every_form_give_the_integral():

@@ -8,8 +8,8 @@ from scipy import stats
 from skfem.models import laplace, unit_load
 
 import pymc_probnum as pmp
-from pymc_probnum.fem.moved import random_vertices
-from pymc_probnum.gaussian_terms import log_terms
+from pymc_probnum.fem.random_mesh import random_vertices
+from pymc_probnum.noise.low_rank import log_terms
 from tests.fem.helpers import PYTHON, assert_gradient, function, grid, slope, unit_basis, value
 
 POINTS = grid([0.15, 0.45, 0.8])

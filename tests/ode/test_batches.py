@@ -9,10 +9,9 @@ import pytest
 from pytensor.graph import vectorize_graph
 
 import pymc_probnum as pmp
-from pymc_probnum.ode.ensemble import Ensemble
-from pymc_probnum.ode.kernels import compile_kernels
-
-from .support import (
+from pymc_probnum.ode.loop.build import compile_kernels
+from pymc_probnum.ode.simd import Ensemble
+from tests.support import (
     TIGHT,
     assert_gradient_matches_differences,
     decay,

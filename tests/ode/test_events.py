@@ -7,8 +7,13 @@ import pytest
 from pytensor.gradient import NullTypeGradError
 
 import pymc_probnum as pmp
-
-from .support import TIGHT, assert_gradient_matches_differences, decay, value, value_and_jacobian
+from tests.support import (
+    TIGHT,
+    assert_gradient_matches_differences,
+    decay,
+    value,
+    value_and_jacobian,
+)
 
 METHODS = pytest.mark.parametrize(
     "method", [TIGHT, pmp.Rosenbrock(1e-11), pmp.RK4(step=0.013)], ids=lambda m: type(m).__name__

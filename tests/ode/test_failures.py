@@ -7,8 +7,7 @@ import pytensor.tensor as pt
 import pytest
 
 import pymc_probnum as pmp
-
-from .support import decay, sir, value, value_and_jacobian
+from tests.support import decay, sir, value, value_and_jacobian
 
 
 def blow_up(t, y, theta):

@@ -13,8 +13,7 @@ from scipy import sparse
 from scipy.linalg import expm
 
 import pymc_probnum as pmp
-
-from .support import (
+from tests.support import (
     PYTHON,
     TIGHT,
     assert_gradient_matches_differences,

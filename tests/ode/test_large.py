@@ -10,8 +10,7 @@ import pytest
 
 import pymc_probnum as pmp
 from benchmarks.problems import NETWORK, SEIR, lorenz96
-
-from .support import TIGHT, assert_gradient_matches_differences, reference, value
+from tests.support import TIGHT, assert_gradient_matches_differences, reference, value
 
 
 @pytest.mark.parametrize(

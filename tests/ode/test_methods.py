@@ -9,9 +9,8 @@ from scipy.linalg import expm
 
 import pymc_probnum as pmp
 from benchmarks.problems import HIRES, ROBER
-from pymc_probnum.ode import tableaus
-
-from .support import (
+from pymc_probnum.ode.methods import tableaus
+from tests.support import (
     FIXED,
     assert_gradient_matches_differences,
     decay,

@@ -17,8 +17,7 @@ import pytest
 from pymc.sampling.jax import get_jaxified_logp
 
 import pymc_probnum as pmp
-
-from .support import PYTHON, decay, one_compartment, sir
+from tests.support import PYTHON, decay, one_compartment, sir
 
 QUIET = {"random_seed": 1, "quiet": True}
 

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from pymc_probnum.diagnostics.compare import require_probability, shared_posteriors, true_values
-from pymc_probnum.diagnostics.labels import columns, entries
+from pymc_probnum.model_graph.labels import columns, entries
 
 from .canvas import TRUTH, Canvas, add_legend, layout
 

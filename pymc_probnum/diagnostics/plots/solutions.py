@@ -14,8 +14,8 @@ from matplotlib.patheffects import withStroke
 from matplotlib.tri import Triangulation
 
 from pymc_probnum.diagnostics.compare import require_probability
-from pymc_probnum.diagnostics.labels import stacked
 from pymc_probnum.inputs import as_array
+from pymc_probnum.model_graph.labels import stacked
 
 from .canvas import TRUTH, Canvas
 

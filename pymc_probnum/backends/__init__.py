@@ -1,0 +1,1 @@
+"""Native code as PyTensor Ops, under the Python, Numba and JAX backends."""

@@ -1,0 +1,1 @@
+"""Averages of posterior means over measurements, by binned multilevel Monte Carlo."""

@@ -1,0 +1,1 @@
+"""Posterior expectations of an inverse problem."""

@@ -1,0 +1,55 @@
+"""Gauss rules on ever smaller cells, dropping the empty ones: any shape, in a few dimensions."""
+
+from collections.abc import Iterator
+from itertools import product
+
+import numpy as np
+from scipy.special import roots_legendre
+
+from pymc_probnum.estimators.priors import Priors
+from pymc_probnum.estimators.sparse_grid.criteria import Model
+
+MAX_DIMENSION = 3
+NEGLIGIBLE = 32.0  # in log density, below the best
+
+
+def halvings(
+    model: Model, priors: Priors, reach: float, effort: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The log evidence and means, and their change, each time the cells are halved.
+
+    Uniform parameters span their range, and the others normal scores up to `reach`.
+    """
+    dim, flat = priors.dim, priors.flat
+    nodes, weights = (np.array(list(product(part, repeat=dim))) for part in roots_legendre(8))
+    weights = weights.prod(axis=1) * np.where(flat, 0.5, (2 * np.pi) ** -0.5).prod()
+    corners = np.array(list(product([-1.0, 1.0], repeat=dim)))
+    centres, half, before = np.zeros((1, dim)), np.where(flat, 1.0, reach), None
+    for level in range(40):
+        half = half / 2
+        centres = (centres[:, None] + corners * half).reshape(-1, dim)
+        if level < 4 - dim:
+            continue
+        effort -= len(centres) * len(nodes)
+        if effort < 0:
+            return
+        lows, highs, sums = [], [], []
+        for part in np.array_split(centres, -(-len(centres) * len(nodes) // 2**15)):
+            s = (part[:, None] + nodes * half).reshape(-1, dim)
+            residuals, quantity = model(priors.from_standard(s))
+            squares = (residuals**2).sum(axis=1) + (s[:, ~flat] ** 2).sum(axis=1)
+            squares = np.minimum(squares, 1e300).reshape(len(part), -1)
+            lows.append(squares.min(axis=1))
+            highs.append(squares.max(axis=1))
+            mass = (np.exp((lows[-1].min() - squares) / 2) * weights).ravel()
+            sums.append(np.r_[mass.sum(), mass @ quantity])
+        low, high = np.concatenate(lows), np.concatenate(highs)
+        if low.min() == 1e300:
+            return
+        total = np.exp([(low.min() - part.min()) / 2 for part in lows]) @ np.array(sums)
+        value = np.r_[np.log(total[0] * half.prod()) - low.min() / 2, total[1:] / total[0]]
+        if before is not None:
+            yield value, np.abs(value - before) + 1e-15 * np.abs(value)
+        # Between its nodes a cell's residual can dip by a part of its range.
+        least = np.maximum(1.5 * np.sqrt(low) - 0.5 * np.sqrt(high), 0)
+        centres, before = centres[least**2 < low.min() + 2 * NEGLIGIBLE], value

@@ -1,0 +1,1 @@
+"""Dimension-adaptive sparse grids: Smolyak quadrature and interpolation."""

@@ -1,0 +1,181 @@
+"""A sparse grid: a downward closed set of blocks of points, which grows at its frontier."""
+
+from array import array
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from . import loops
+from .leja import MAX_LEVEL, Rule
+
+NEVER = 2**62
+Slot = tuple[int, int, int]
+
+
+class Tables(NamedTuple):
+    """The arrays of several rules, padded to one size and stacked."""
+
+    nodes: np.ndarray
+    roots: np.ndarray
+    scale: np.ndarray
+    means: np.ndarray
+    envelope: np.ndarray
+    to_surplus: np.ndarray
+
+
+@lru_cache(maxsize=4)
+def _stack(rules: tuple[Rule, ...]) -> Tables:
+    def stacked(name: str) -> np.ndarray:
+        arrays = [getattr(rule, name) for rule in rules]
+        result = np.zeros((len(arrays), *max(a.shape for a in arrays)))
+        for padded, a in zip(result, arrays, strict=True):
+            padded[tuple(map(slice, a.shape))] = a
+        return result
+
+    return Tables(*map(stacked, Tables._fields))
+
+
+class Grid:
+    """Gerstner and Griebel's index set: a block joins once all blocks below it are refined.
+
+    It starts as the centre alone. `refine` and `open` plan new blocks, and `commit` makes them
+    part of the grid and returns their points. Each commit ends a round.
+    """
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self.rules = rules
+        number = {rule: i for i, rule in enumerate(dict.fromkeys(rules))}
+        self.tables = _stack(tuple(number))
+        self.rule_of = np.array([number[rule] for rule in rules])
+        self.accuracy = max(rule.accuracy for rule in number)
+        self.centre = self.tables.nodes[self.rule_of, 0]
+        self.size = 1
+        self.axes: dict[int, int] = {}
+        self.sizes = [1]
+        self._slots_of: list[list[Slot]] = [[]]
+        self._refined_above: list[dict[int, int]] = [{}]
+        self._blocks, self._slots = array("q", [0, 0, 1, 0]), array("q")
+        self._refined_in = array("q", [0])
+        self._stuck: list[int] = []
+        self._on_axis = np.empty((len(rules), MAX_LEVEL + 1), np.int64)
+        self._layout = np.zeros((256, 4), np.int64)
+        self._publish()
+
+    def open(self, dim: int, limit: int) -> bool:
+        """Plan the first level of a new dimension, if the grid stays within `limit` points."""
+        if self.size + 2 > limit:
+            return False
+        self.axes[dim] = len(self._slots_of)
+        self._add([(dim, 1, 0)])
+        return True
+
+    def refine(self, block: int, limit: int) -> bool:
+        """Plan all that `block` was the last to hold back, if that stays within `limit` points."""
+        slots, above = self._slots_of[block], self._refined_above
+        level_of = {dim: level for dim, level, _ in slots}
+        dims: Iterable[int] = sorted({*level_of, *min((above[s[2]] for s in slots), key=len)})
+        children, cost, stuck = [], 0, False
+        for j in dims:
+            child = [(j, level_of.get(j, 0) + 1, block)]
+            for dim, level, below in slots:
+                if dim != j:
+                    if j not in above[below]:
+                        break
+                    child.append((dim, level, above[below][j]))
+            else:
+                if child[0][1] > self.rules[j].levels:
+                    stuck = True
+                    continue
+                child.sort()
+                children.append(child)
+                cost += 1 << len(child)
+        if self.size + cost > limit:
+            return False
+        for dim, _, below in slots:
+            above[below][dim] = block
+        self._refined_in[block] = len(self.sizes)
+        if stuck:
+            self._stuck.append(block)
+        for child in children:
+            self._add(child)
+        return True
+
+    def refine_axis(self, dim: int) -> None:
+        """Plan every level of an open dimension."""
+        block = self.axes[dim]
+        for _ in range(self.rules[dim].levels - 1):
+            first = len(self._slots_of)
+            self.refine(block, NEVER)
+            block = first + [len(slots) for slots in self._slots_of[first:]].index(1)
+
+    def commit(self) -> np.ndarray:
+        first, old = len(self.blocks) - 1, self.sizes[-1]
+        if self.size > len(self._layout):
+            self._layout = np.resize(self._layout, (2 * self.size, 4))
+        self.sizes.append(self.size)
+        self._publish()
+        points = np.empty((self.size - old, len(self.centre)))
+        points[:] = self.centre
+        loops.lay_out(
+            self.blocks,
+            self.slots,
+            first,
+            self.tables.nodes,
+            self.rule_of,
+            self._on_axis,
+            self.layout,
+            points,
+        )
+        return points
+
+    def surpluses(self, values: np.ndarray) -> np.ndarray:
+        """The interpolant's coefficients, from values at the points of the first rounds or all."""
+        # Taking out the centre's value keeps a large constant from adding rounding error.
+        result = np.subtract(values, values[0], order="C")
+        blocks = self.blocks_within(len(values))
+        loops.hierarchise(blocks, self.slots, self.tables.to_surplus, self.rule_of, result)
+        result[0] = values[0]
+        return result
+
+    def blocks_within(self, size: int) -> np.ndarray:
+        if size == self.size:
+            return self.blocks
+        return self.blocks[: np.searchsorted(self.blocks[:, 0], size) + 1]
+
+    def weights(self, table: np.ndarray, size: int | None = None) -> np.ndarray:
+        """For each point, the product of its entries in one of `tables`."""
+        return loops.products(self.layout[:size], table, self.rule_of)
+
+    def basis(self, t: np.ndarray, size: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Those of the first `size` basis functions that matter at `t`: numbers, and values."""
+        columns = np.ascontiguousarray(t.T)
+        tables = self.tables
+        return loops.basis(self.layout[:size], tables.roots, tables.scale, self.rule_of, columns)
+
+    def interpolate(self, surpluses: np.ndarray, t: np.ndarray) -> np.ndarray:
+        result = np.empty((len(t), surpluses.shape[1]))
+        step = max(32, 2**16 // len(surpluses))  # so that the basis stays in the cache
+        for i in range(0, len(t), step):
+            numbers, rows = self.basis(t[i : i + step], len(surpluses))
+            result[i : i + step] = rows.T @ surpluses.take(numbers, axis=0)
+        return result
+
+    def _add(self, slots: list[Slot]) -> None:
+        self._slots_of.append(slots)
+        self._refined_above.append({})
+        self._refined_in.append(NEVER)
+        for slot in slots:
+            self._slots.extend(slot)
+        self.size += 1 << len(slots)
+        self._blocks.extend((self.size, len(self._slots) // 3))
+
+    def _publish(self) -> None:
+        self.blocks = np.array(self._blocks).reshape(-1, 2)
+        self.slots = np.array(self._slots).reshape(-1, 3)
+        self.layout = self._layout[: self.size]
+        self.refined_in = np.array(self._refined_in)
+        self.frontier = (self.refined_in == NEVER).nonzero()[0]
+        # A block at its rule's last level has no successor to take over its share of the error.
+        self.stuck = np.array(self._stuck, np.int64)

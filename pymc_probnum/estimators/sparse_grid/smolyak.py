@@ -1,0 +1,121 @@
+"""Expectations under a product of priors, by dimension-adaptive Smolyak quadrature."""
+
+from collections.abc import Iterable
+from concurrent.futures import Executor
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pymc_probnum.estimators.evaluations import Budget, Function, Solves
+from pymc_probnum.estimators.priors import Priors
+from pymc_probnum.estimators.results import Integral, shaped, warn_if_missed
+
+from .grid import Grid
+from .refinement import ROUNDING, Assessment, Run, Tolerance, checked_decay, scores_of
+
+MAX_EVALUATIONS = 100_000
+
+
+class Mean:
+    """The goal of integrating each output to a tolerance."""
+
+    def __init__(self, tolerance: Tolerance) -> None:
+        self.tolerance = tolerance
+
+    def columns(self, values: np.ndarray) -> np.ndarray:
+        return values
+
+    def assess(self, grid: Grid, surpluses: np.ndarray) -> Assessment:
+        value = grid.weights(grid.tables.means) @ surpluses
+        scores, spread = scores_of(grid, surpluses)
+        noise = ROUNDING * (np.abs(value) + spread)
+        tolerance = self.tolerance(value, spread)
+        # The foot of a peak can lie below atol. Go on until its shape is resolved.
+        main = spread.argmax()
+        if spread[main] > 1e-3 * abs(value[main]):
+            tolerance[main] = min(tolerance[main], spread[main])
+        return Assessment(value, scores, tolerance, noise, surpluses, tolerance)
+
+
+def smolyak(
+    f: Function,
+    priors: Iterable[Any],
+    *,
+    atol: float | None = None,
+    rtol: float | None = None,
+    max_evaluations: int = MAX_EVALUATIONS,
+    decay: ArrayLike | str | None = None,
+    executor: Executor | None = None,
+    progressbar: bool = False,
+) -> Integral:
+    """Compute E[f(x)] for independent random parameters, on an adaptive sparse grid.
+
+    For a smooth `f` whose parameters differ in influence, the error falls at a rate that does not
+    depend on their number. A run takes at least `2 * dim + 17` evaluations unless `decay` is given.
+    If `f` raises or the run is interrupted, the exception's `resume()` goes on from the values
+    found so far.
+
+    Args:
+        f: Maps points of shape `(n, dim)` to values of shape `(n, ...)`.
+        priors: One frozen continuous `scipy.stats` distribution for each parameter.
+        atol: Absolute tolerance. Each output must meet `max(atol, rtol * abs(value))`.
+        rtol: Relative tolerance; 1e-6 if neither is given. Without `atol`, a value below a
+            thousandth of the spread of `f` is judged as if it were that large.
+        max_evaluations: The most points to evaluate.
+        decay: The relative influence of each parameter, if known, or `"ordered"` if only known
+            to fall. Dimensions are then opened one at a time, as needed.
+        executor: Any `concurrent.futures` executor, to evaluate points in parallel.
+        progressbar: Show the evaluations as they are made.
+
+    Returns:
+        The result. Its `refine(rtol=...)` continues the run.
+    """
+    solves = Solves({"f": f}, Priors(priors))
+    return _integrate(
+        solves,
+        checked_decay(decay, solves.priors.dim),
+        atol=atol,
+        rtol=rtol,
+        max_evaluations=max_evaluations,
+        executor=executor,
+        progressbar=progressbar,
+    )
+
+
+def _integrate(
+    solves: Solves,
+    decay: np.ndarray | str | None,
+    *,
+    atol: float | None = None,
+    rtol: float | None = None,
+    max_evaluations: int = MAX_EVALUATIONS,
+    executor: Executor | None,
+    progressbar: bool,
+) -> Integral:
+    goal, budget = Mean(Tolerance.of(atol, rtol)), Budget(solves, max_evaluations, executor)
+    again = partial(_integrate, solves, decay, executor=executor, progressbar=progressbar)
+    try:
+        with budget.progress(progressbar):
+            run = Run(budget, solves.priors.rules, decay)
+            outcome = run.advance(goal, budget.left)
+    except BaseException as error:
+        vars(error)["resume"] = partial(
+            again, atol=atol, rtol=rtol, max_evaluations=max_evaluations
+        )
+        if solves.count:
+            error.add_note("The values found so far are kept: this exception's resume() goes on.")
+        raise
+
+    def refine(**changes: Any) -> Integral:
+        same: dict[str, Any] = (
+            {} if {"atol", "rtol"} & set(changes) else {"atol": atol, "rtol": rtol}
+        )
+        same["max_evaluations"] = max(max_evaluations, MAX_EVALUATIONS)
+        return again(**same | changes)
+
+    value, error_ = (shaped(flat, solves.shapes[0]) for flat in (outcome.value, outcome.error))
+    result = Integral(value, error_, solves.count, not outcome.problem, outcome.problem, refine)
+    warn_if_missed(result, stacklevel=4)
+    return result

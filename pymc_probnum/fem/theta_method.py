@@ -1,0 +1,89 @@
+"""Implicit steps of one length for `M du/dt + K u = f`, all with one factorisation."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable
+
+from .equation import Equation
+from .space import Field
+
+MAX_STORED_VALUES = 250_000_000
+
+
+@dataclass(frozen=True)
+class Grid:
+    """`steps` steps of length `h` from `t0`, by implicit Euler (order 1) or midpoint (order 2)."""
+
+    t0: float
+    h: float
+    steps: int
+    order: int
+
+    @property
+    def nodes(self) -> np.ndarray:
+        return self.t0 + self.h * np.arange(self.steps + 1)
+
+    def halved(self) -> "Grid":
+        return Grid(self.t0, self.h / 2, 2 * self.steps, self.order)
+
+    def interpolated(self, states: TensorVariable, times: np.ndarray) -> TensorVariable:
+        """The rows of `states`, one for each node, at `times`. Lines keep either method's order."""
+        position = np.round((times - self.t0) / self.h, 9)
+        before = np.floor(position).astype(int)
+        share = (position - before)[:, None]
+        if not share.any():
+            return states[before]
+        return (1 - share) * states[before] + share * states[np.minimum(before + 1, self.steps)]
+
+
+class Stepper:
+    """The recurrence `A u[k] = B u[k - 1] + h f[k]` of an equation on a grid."""
+
+    def __init__(self, equation: Equation, capacity: Field, initial: Field, grid: Grid) -> None:
+        self.equation, self.initial, self.grid = equation, initial, grid
+        self.size = int(equation.space.basis.N)
+        if grid.steps * self.size > MAX_STORED_VALUES:
+            raise ValueError(
+                f"{grid.steps:,} steps of {self.size:,} unknowns are more than the "
+                f"{MAX_STORED_VALUES:,} values that can be stored. Use a longer step."
+            )
+        self.implicitness = 1 / grid.order
+        self.right = equation.space.mass(capacity)
+        stiffness = grid.h * equation.operator()
+        self.left = self.right + self.implicitness * stiffness
+        if self.implicitness < 1:
+            self.right -= (1 - self.implicitness) * stiffness
+        self.multiply = equation.space.pattern.multiply
+
+    @cached_property
+    def states(self) -> TensorVariable:
+        """The field at every node of the grid."""
+        equation, grid = self.equation, self.grid
+        # Just inside the step, so that a source that switches at its end is not felt.
+        stages = grid.nodes[:-1] + grid.h * min(self.implicitness, 1 - 1e-9)
+        loads = grid.h * equation.load(stages)
+        start = equation.space.interpolated(self.initial, np.arange(self.size)) * equation.free
+        if (prescribed := equation.prescribed(grid.nodes)) is not None:
+            steady = prescribed.type.shape[0] == 1
+            old, new = (prescribed, prescribed) if steady else (prescribed[:-1], prescribed[1:])
+            loads += self.multiply(self.right, old) - self.multiply(self.left, new)
+        loads = pt.broadcast_to(loads, (grid.steps, self.size))
+        loads = loads[:1].inc(self.multiply(self.right, start))
+        states = pt.concatenate([start, self._marched(loads)])
+        return states if prescribed is None else states + prescribed
+
+    def _marched(self, loads: TensorVariable) -> TensorVariable:
+        return self.equation.system.solve(self.left, loads, self.right)
+
+    def local_errors(self, errors: TensorVariable) -> TensorVariable:
+        """What each step adds to `errors`, which has a row for each node."""
+        carried = self.equation.system.solve(self.left, self.multiply(self.right, errors[:-1]))
+        return errors[1:] - carried
+
+    def response(self, kicks: TensorVariable) -> TensorVariable:
+        """How the field at every node changes when `kicks[k]` is added after step `k`."""
+        loads = self.multiply(self.left, kicks * self.equation.free)
+        return pt.concatenate([np.zeros((1, self.size)), self._marched(loads)])

@@ -1,0 +1,1 @@
+"""Differentiable linear algebra: dense inside an ODE's step, sparse for finite elements."""

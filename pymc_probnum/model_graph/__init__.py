@@ -1,0 +1,1 @@
+"""Reads, flattens, evaluates and rewrites the graph of a PyMC model."""

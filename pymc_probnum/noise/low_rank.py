@@ -1,0 +1,149 @@
+"""A Gaussian log-density, entry by entry, for a covariance that is diagonal plus low-rank.
+
+The kernels are a Kalman filter for a constant state, and its adjoint.
+"""
+
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from numba.extending import register_jitable
+from pytensor.tensor import TensorVariable
+
+from pymc_probnum.backends.numba_op import NUMBA_OPTIONS, NumbaOp
+
+MAX_FILTERED_RANK = 40  # beyond it LAPACK is faster, unless there are far more data
+
+
+def log_terms(
+    data: TensorVariable, mean: TensorVariable, variances: TensorVariable, loadings: TensorVariable
+) -> TensorVariable:
+    """The log-density of each entry of `data` given those before it; 0 where it is NaN.
+
+    The covariance is `loadings.T @ loadings + diag(variances)`. A NaN in it or `mean` gives -inf.
+    """
+    rank, size = loadings.type.shape
+    if rank <= max(MAX_FILTERED_RANK, size // 8):
+        vectors = (pt.specify_shape(x, size) for x in (data, mean, variances))
+        return Filter()(*vectors, loadings)
+    present = ~pt.isnan(data)
+    loadings = pt.switch(present, loadings, 0)
+    root = pt.linalg.cholesky(loadings.T @ loadings + pt.diag(pt.switch(present, variances, 1)))
+    residuals = pt.switch(present, data - mean, 0)
+    whitened = pt.linalg.solve_triangular(root, residuals, lower=True, check_finite=False)
+    terms = -(whitened**2 + np.log(2 * np.pi)) / 2 - pt.log(pt.diag(root))
+    return pt.switch(present, pt.switch(pt.isnan(terms), -np.inf, terms), 0)
+
+
+@register_jitable(**NUMBA_OPTIONS)
+def _forward(
+    data: np.ndarray, mean: np.ndarray, variances: np.ndarray, loadings: np.ndarray
+) -> Any:
+    """Potter's square-root filter, whose variances rounding cannot make negative."""
+    rank, size = loadings.shape
+    steps = np.zeros((size, rank + 2))  # each entry's gain, innovation and its variance
+    root = np.zeros((rank + 2, rank))  # two more rows: the state's mean, and room to work
+    for a in range(rank):
+        root[a, a] = 1.0
+    for i in range(size):
+        if data[i] != data[i]:
+            continue
+        innovation, variance = data[i] - mean[i], variances[i]
+        for a in range(rank):
+            total = 0.0
+            for b in range(rank):
+                total += root[b, a] * loadings[b, i]
+            root[rank + 1, a] = total
+            variance += total * total
+            innovation -= loadings[a, i] * root[rank, a]
+        shrink = 1 / (variance + np.sqrt(variance * variances[i]))
+        for a in range(rank):
+            for b in range(rank):
+                steps[i, a] += root[a, b] * root[rank + 1, b]
+            for b in range(rank):
+                root[a, b] -= shrink * steps[i, a] * root[rank + 1, b]
+            root[rank, a] += steps[i, a] * innovation / variance
+        steps[i, rank], steps[i, rank + 1] = innovation, variance
+    return steps, root
+
+
+def _filter(
+    data: np.ndarray, mean: np.ndarray, variances: np.ndarray, loadings: np.ndarray
+) -> np.ndarray:
+    steps, _ = _forward(data, mean, variances, loadings)
+    terms = np.zeros(len(data))
+    for i in range(len(data)):
+        if data[i] == data[i]:
+            term = -(steps[i, -2] * steps[i, -2] / steps[i, -1] + np.log(2 * np.pi * steps[i, -1]))
+            terms[i] = term / 2 if term == term else -np.inf
+    return terms
+
+
+def _filter_adjoint(
+    data: np.ndarray,
+    mean: np.ndarray,
+    variances: np.ndarray,
+    loadings: np.ndarray,
+    cotangent: np.ndarray,
+) -> np.ndarray:
+    rank, size = loadings.shape
+    steps, root = _forward(data, mean, variances, loadings)
+    cov, to_cov = np.zeros((rank, rank)), np.zeros((rank, rank))
+    for a in range(rank):
+        for b in range(rank):
+            for c in range(rank):
+                cov[a, b] += root[a, c] * root[b, c]
+    result, to_state, to_gain = np.zeros((rank + 2, size)), np.zeros(rank), np.zeros(rank)
+    for i in range(size - 1, -1, -1):
+        if data[i] != data[i]:
+            continue
+        precision = 1 / steps[i, rank + 1]
+        weight = steps[i, rank] * precision
+        to_innovation = -cotangent[i] * weight
+        to_variance = cotangent[i] * (weight * weight - precision) / 2
+        for a in range(rank):
+            pulled = 0.0
+            for b in range(rank):
+                pulled += to_cov[a, b] * steps[i, b] * precision
+                cov[a, b] += steps[i, a] * steps[i, b] * precision
+            root[rank, a] -= steps[i, a] * weight
+            to_gain[a] = to_state[a] * weight - 2 * pulled
+            to_innovation += to_state[a] * steps[i, a] * precision
+            to_variance += (pulled - to_state[a] * weight) * steps[i, a] * precision
+        for a in range(rank):
+            to_gain[a] += to_variance * loadings[a, i]
+        for a in range(rank):
+            total = to_variance * steps[i, a] - to_innovation * root[rank, a]
+            for b in range(rank):
+                total += cov[a, b] * to_gain[b]
+                to_cov[a, b] += (to_gain[a] * loadings[b, i] + to_gain[b] * loadings[a, i]) / 2
+            to_state[a] -= to_innovation * loadings[a, i]
+            result[2 + a, i] = total
+        result[0, i], result[1, i] = -to_innovation, to_variance
+    return result
+
+
+class Filter(NumbaOp):
+    """`log_terms`, in time linear in the data."""
+
+    gufunc_signature = "(n),(n),(n),(r,n)->(n)"
+    kernel = _filter
+    n_differentiable = 4
+
+    def output_shape(self, *shapes: Any) -> tuple[Any, ...]:
+        return tuple(shapes[0])
+
+    def gradients(self, inputs: Any, output: Any, cotangent: Any) -> list[TensorVariable]:
+        stacked = FilterAdjoint()(*inputs, cotangent)
+        return [-stacked[0], stacked[0], stacked[1], stacked[2:]]
+
+
+class FilterAdjoint(NumbaOp):
+    """The cotangents of the mean, the variances and the loadings, stacked."""
+
+    gufunc_signature = "(n),(n),(n),(r,n),(n)->(s,n)"
+    kernel = _filter_adjoint
+    n_differentiable = 5
+
+    def output_shape(self, *shapes: Any) -> tuple[Any, ...]:
+        return shapes[3][0] + 2, shapes[3][1]

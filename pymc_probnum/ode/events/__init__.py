@@ -1,0 +1,1 @@
+"""Discontinuities of the right-hand side and of the state."""

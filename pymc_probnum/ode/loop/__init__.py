@@ -1,0 +1,1 @@
+"""The time loop, forwards and backwards. These modules write LLVM IR."""

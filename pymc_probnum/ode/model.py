@@ -1,0 +1,286 @@
+"""The ODE forward model."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph import Constant, ancestors, vectorize_graph
+from pytensor.tensor import TensorVariable
+
+from pymc_probnum.forward import ForwardModel, Observe
+from pymc_probnum.inputs import as_tensor, current_shape, current_value, is_fixed
+from pymc_probnum.noise import Noise
+from pymc_probnum.ode.methods.base import Method, Tsit5
+
+from .definition import Definition, require_fit
+from .randomised import Randomised
+from .schedule import Timetable, as_members, as_vector, gather_jumps
+from .status import SolveReport, explain
+from .tracing import as_argument, state_length, trace_field, trace_observe
+
+_DEFAULT_METHOD = Tsit5()
+
+
+class ODE(ForwardModel):
+    """The initial value problem `y' = rhs(t, y, *args)`, `y(t0) = y0`, observed at `times`.
+
+    `solve()` has shape `(len(times), *y0.shape)`. Every numeric argument may be a PyMC variable
+    or `pm.Data`, and has a gradient.
+
+    Args:
+        rhs: As in SciPy's `solve_ivp`, written with operators, `pt.*` or `pm.math.*`. It may
+            close over variables of the model.
+        y0: The initial state, of any shape.
+        times: The output times, in any order, none before `t0`.
+        args: Further arguments for `rhs`.
+        t0: The time at which `y0` holds.
+        method: How to step.
+        breakpoints: Times at which a step must end, because `rhs` is not smooth there. Switches
+            such as `t < 2` and `floor(t)` are found without them.
+        jumps: `(times, increments)`, added to the state. An output at such a time holds the
+            value after the jump.
+    """
+
+    def __init__(
+        self,
+        rhs: Callable[..., Any],
+        y0: Any,
+        times: Any,
+        *,
+        args: Any = (),
+        t0: Any = 0.0,
+        method: Method = _DEFAULT_METHOD,
+        breakpoints: Any = (),
+        jumps: Any = None,
+    ) -> None:
+        arguments, y0 = [*map(as_argument, _as_tuple(args))], as_tensor(y0, "y0")
+        if (shape := current_shape(y0)) is None:
+            shape = (state_length(rhs, arguments),)
+        if isinstance(y0, Constant) and not np.isfinite(y0.data).all():
+            raise ValueError(f"`y0` is {y0.data}, but every entry must be finite.")
+        times, t0 = as_vector(times, "times"), as_tensor(t0, "t0")
+        if t0.ndim:
+            raise ValueError(f"`t0` has shape {t0.type.shape}, but must be one number.")
+        timetable = Timetable(t0, times, pt.zeros_like(times), None)
+        self._define(rhs, y0, shape, timetable, arguments, {}, method, breakpoints, jumps)
+
+    @classmethod
+    def batch(
+        cls,
+        rhs: Callable[..., Any],
+        y0: Any,
+        times: Any,
+        *,
+        subject: Any,
+        args: Any = (),
+        shared: Any = (),
+        t0: Any = 0.0,
+        method: Method = _DEFAULT_METHOD,
+        breakpoints: Any = (),
+        jumps: Any = None,
+    ) -> Self:
+        """Many subjects in long format, solved by one Op. Each has its own solver noise.
+
+        `rhs(t, y, *args, *shared)` sees one subject, and `solve()` has one row for each time.
+
+        Args:
+            rhs: As for one subject.
+            y0: The initial states, with a leading subject axis.
+            times: Each row's time.
+            subject: Each row's subject, numbered from 0.
+            args: Arguments with a leading subject axis.
+            shared: Arguments that are the same for all.
+            t0: One time for all, or one each.
+            method: How to step.
+            breakpoints: A vector for all, or a matrix with a row for each subject.
+            jumps: `(times, increments, subject)`, or `(times, increments)` for every subject.
+        """
+        self, y0, t0 = cls.__new__(cls), as_tensor(y0, "y0"), as_tensor(t0, "t0")
+        shape = current_shape(y0) or y0.type.shape
+        if not shape or None in shape[1:]:
+            raise ValueError(f"`y0` has shape {shape}, but (n_subjects, *state_shape) is needed.")
+        times = as_vector(times, "times")
+        members = as_members(subject, "subject", times, shape[0])
+        timetable = Timetable(t0, times, members, y0.shape[0])
+        if t0.ndim:
+            _per_subject(t0, "t0", shape[0])
+        own = dict(_per_subject(x, f"args[{i}]", shape[0]) for i, x in enumerate(_as_tuple(args)))
+        arguments = [*own, *map(as_argument, _as_tuple(shared))]
+        self._define(rhs, y0, shape[1:], timetable, arguments, own, method, breakpoints, jumps)
+        return self
+
+    def _define(
+        self,
+        rhs: Callable[..., Any],
+        y0: TensorVariable,
+        shape: tuple[int, ...],
+        timetable: Timetable,
+        arguments: list[Any],
+        per_subject: dict[TensorVariable, TensorVariable],
+        method: Method,
+        breakpoints: Any,
+        jumps: Any,
+    ) -> None:
+        require_fit(method, math.prod(shape))
+        doses, stops = gather_jumps(jumps, breakpoints, y0, shape)
+        timetable.check(method, doses)
+        field, parameters = trace_field(rhs, shape, arguments), {}
+        per_member = {"y0"} if y0.ndim > len(shape) else set()
+        per_member |= {"t0"} if timetable.t0.ndim else set()
+        for i, parameter in enumerate(field.parameters):
+            if own := {x: per_subject[x] for x in ancestors([parameter]) if x in per_subject}:
+                parameter = vectorize_graph(parameter, own)
+                per_member.add(f"field{i}")
+            parameters[f"field{i}"] = parameter
+        self._fitted_span: TensorVariable | None = None
+        self._problem = Definition(
+            method=method,
+            field=field.graph,
+            parameters=parameters,
+            y0=y0,
+            state_shape=shape,
+            per_member=frozenset(per_member),
+            timetable=timetable,
+            jumps=stops,
+            trusts_breakpoints=not is_fixed(as_tensor(breakpoints, "breakpoints")),
+        )
+
+    def __repr__(self) -> str:
+        return f"ODE(state_shape={self.state_shape}, method={self.method})"
+
+    @property
+    def method(self) -> Method:
+        return self._problem.method
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return self._problem.state_shape
+
+    @property
+    def times(self) -> TensorVariable:
+        return self._problem.timetable.times
+
+    def with_method(self, method: Method) -> Self:
+        """The same problem, solved by another method."""
+        require_fit(method, self._problem.n_states)
+        self._problem.timetable.check(method, None)
+        other = copy.copy(self)
+        other._problem = replace(self._problem, method=method)
+        return other
+
+    def refined(self) -> Self:
+        return self.with_method(self.method.refined())
+
+    def solution(self) -> TensorVariable:
+        return self._problem.integrate()[0]
+
+    def status(self) -> TensorVariable:
+        """0 if the solve succeeds and a positive code if not; for a batch, one for each subject."""
+        return self._problem.integrate()[1][..., 0].astype("int64")
+
+    def diagnose(self, point: Mapping[str, Any] | None = None) -> SolveReport | list[SolveReport]:
+        """Solve once, and say whether that failed, at what time, and why.
+
+        Args:
+            point: A value for each variable that the ODE depends on, by name, such as one draw of
+                a posterior. By default, the point from which sampling starts.
+
+        Returns:
+            A report, or for a batch a list with one for each subject.
+        """
+        report = current_value(self._problem.integrate()[1], point)
+        if report is None:
+            raise ValueError("The ODE depends on an input that has no value; give it in `point`.")
+        if self._problem.is_batch:
+            return [explain(row, self.method) for row in report]
+        return explain(report, self.method)
+
+    def fitted_to(self, data: TensorVariable) -> Self:
+        if self._fitted_span is not None:
+            return self
+        other, has_data = copy.copy(self), ~pt.isnan(data).all(range(1, data.ndim))
+        other._fitted_span = self._problem.timetable.span(has_data)
+        return other
+
+    def _with(self, noise: Noise) -> Randomised:
+        span = (
+            self._problem.timetable.whole_span if self._fitted_span is None else self._fitted_span
+        )
+        return Randomised(self._problem, noise, span)
+
+    def noise_shape(self, noise: Noise) -> tuple[int, ...]:
+        randomised = self._with(noise)
+        return randomised.shape(randomised.process())
+
+    def perturbed(self, noise: Noise, normals: TensorVariable) -> TensorVariable:
+        return self._with(noise).perturbed(normals)
+
+    def measured(self, solution: TensorVariable, observe: Observe | None) -> TensorVariable:
+        if observe is None:
+            return solution
+        state, measured = trace_observe(observe, self.state_shape)
+        rows = solution.reshape((solution.shape[0], self._problem.n_states))
+        return vectorize_graph(
+            measured, {state: pt.specify_shape(rows, (solution.type.shape[0], None))}
+        )
+
+    def marginal_logp(
+        self, noise: Noise, data: TensorVariable, sigma: TensorVariable, observe: Observe | None
+    ) -> TensorVariable:
+        return self._with(noise).marginal_logp(data, sigma, observe)
+
+    def linearised_logp(
+        self, noise: Noise, data: TensorVariable, sigma: TensorVariable, observe: Observe | None
+    ) -> TensorVariable:
+        return self._with(noise).marginal_logp(data, sigma, observe, smooth=True)
+
+    def conditioned(
+        self,
+        noise: Noise,
+        data: TensorVariable,
+        sigma: TensorVariable,
+        observe: Observe | None,
+        times: Any = None,
+    ) -> TensorVariable:
+        asked = self._problem.timetable if times is None else self._at(times)
+        return self._with(noise).conditioned(data, sigma, observe, asked)
+
+    def _at(self, times: Any) -> Timetable:
+        if not self._problem.is_batch:
+            vector = as_vector(times, "times")
+            members = pt.zeros_like(vector)
+        elif isinstance(times, tuple) and len(times) == 2:
+            vector = as_vector(times[0], "times")
+            members = as_members(times[1], "subject", vector, self._problem.n_members)
+        else:
+            raise TypeError("For a batch, `times` must be a tuple (times, subject).")
+        asked = replace(self._problem.timetable, times=vector, members=members)
+        asked.check(self.method, None)
+        return asked
+
+
+def _as_tuple(args: Any) -> tuple[Any, ...]:
+    if isinstance(args, Mapping):
+        raise TypeError(
+            "`args` is a mapping, but a tuple is needed: args=(a, b), or args=(mapping,)."
+        )
+    return tuple(args) if isinstance(args, tuple | list) else (args,)
+
+
+def _per_subject(
+    value: Any, name: str, n_subjects: int | None
+) -> tuple[TensorVariable, TensorVariable]:
+    """A stand-in for one subject's value, and all the values."""
+    values = as_argument(value)
+    values = values if isinstance(values, TensorVariable) else as_tensor(values, name)
+    shape = current_shape(values) or values.type.shape
+    if not shape or (None not in (shape[0], n_subjects) and shape[0] != n_subjects):
+        raise ValueError(
+            f"`{name}` has shape {shape}, but needs a leading axis of {n_subjects} subjects, like "
+            "`y0`. Pass what all subjects have in common as `shared`."
+        )
+    return pt.tensor(dtype=values.dtype, shape=shape[1:]), values

@@ -1,0 +1,223 @@
+"""When things happen: the outputs and jumps of each member, checked when the model is built."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph import Constant
+from pytensor.tensor import TensorVariable
+
+from pymc_probnum.inputs import as_tensor, current_shape, current_value, is_fixed, is_symbolic
+from pymc_probnum.ode.methods.base import MAX_STEPS, TIME_RESOLUTION, FixedStep, Method
+
+_SHORTEST_SPAN = 1e-300  # for data that all lie at t0
+
+
+def as_vector(value: Any, name: str) -> TensorVariable:
+    tensor = as_tensor(value, name)
+    if tensor.ndim > 1 and tensor.type.shape.count(1) < tensor.ndim - 1:
+        raise ValueError(f"`{name}` has shape {tensor.type.shape}, but must be a vector.")
+    if isinstance(tensor, Constant):
+        return pt.constant(tensor.data.ravel())
+    return tensor if tensor.ndim == 1 else tensor.ravel()
+
+
+def as_members(
+    value: Any, name: str, times: TensorVariable, n_members: int | None
+) -> TensorVariable:
+    """The subject of each time, as float64."""
+    advice = "Number the subjects from 0, as pandas.factorize does."
+    if not is_symbolic(value) and any(isinstance(x, str) for x in np.asarray(value, object).flat):
+        raise TypeError(f"`{name}` holds labels, but indices are needed. {advice}")
+    members = as_vector(value, name)
+    if (known := current_value(members)) is not None:
+        is_valid = (known == np.floor(known)) & (known >= 0) & (known < (n_members or np.inf))
+        if not is_valid.all():
+            raise ValueError(
+                f"`{name}` holds {known[~is_valid][0]:g}, but `y0` has {n_members} subjects. "
+                + advice
+            )
+        if current_shape(times) not in (None, known.shape):
+            raise ValueError(
+                f"`{name}` has {len(known)} entries, but there are {current_shape(times)} times."
+            )
+    return members
+
+
+@dataclass(frozen=True)
+class Jumps:
+    """Additions to the flat state. A breakpoint is a jump of zero."""
+
+    times: TensorVariable
+    increments: TensorVariable
+    members: TensorVariable
+
+
+def _as_increments(value: Any, times: TensorVariable, shape: tuple[int, ...]) -> TensorVariable:
+    increments, n = as_tensor(value, "jumps"), math.prod(shape)
+    given, n_jumps = current_shape(increments), (current_shape(times) or (None,))[0]
+    if (
+        given is None
+        or given in ((n_jumps, *shape), (n_jumps, n))
+        or (n == 1 and given == (n_jumps,))
+    ):
+        return increments.reshape((-1, n))
+    if n_jumps is None and given[1:] == shape:
+        return increments.reshape((-1, n))
+    if (given == shape and (n == 1 or n_jumps != shape[0])) or (n == 1 and given == ()):
+        return pt.broadcast_to(increments.reshape((1, n)), (times.shape[0], n))
+    raise ValueError(
+        f"The increments in `jumps` have shape {given}, but {(n_jumps, *shape)} is needed: a whole "
+        "state for each time, with zeros for the states that do not jump."
+    )
+
+
+def _for_everyone(times: TensorVariable, increments: TensorVariable, n_members: Any) -> Jumps:
+    """`times` is shared, or has a row for each member."""
+    table = pt.broadcast_to(times, (n_members, times.shape[-1]))
+    members = pt.broadcast_to(pt.arange(n_members, dtype="float64")[:, None], table.shape)
+    return Jumps(table.ravel(), pt.tile(increments, (n_members, 1)), members.ravel())
+
+
+def gather_jumps(
+    jumps: Any, breakpoints: Any, y0: TensorVariable, shape: tuple[int, ...]
+) -> tuple[Jumps | None, Jumps | None]:
+    """The user's jumps alone, and the same with the breakpoints."""
+    is_batch, n = y0.ndim > len(shape), math.prod(shape)
+    parts = []
+
+    def add(times: TensorVariable, increments: TensorVariable) -> None:
+        alone = Jumps(times, increments, pt.zeros_like(times))
+        parts.append(_for_everyone(times, increments, y0.shape[0]) if is_batch else alone)
+
+    if jumps is not None:
+        if not isinstance(jumps, tuple | list) or len(jumps) not in (2, 2 + is_batch):
+            form = "(times, increments, subject)" if is_batch else "(times, increments)"
+            raise TypeError(f"`jumps` must be a tuple {form}.")
+        times = as_vector(jumps[0], "jumps")
+        increments = _as_increments(jumps[1], times, shape)
+        if len(jumps) == 3:
+            n_members = (current_shape(y0) or (None,))[0]
+            parts.append(Jumps(times, increments, as_members(jumps[2], "jumps", times, n_members)))
+        else:
+            add(times, increments)
+    doses = parts[0] if parts else None
+    stops = as_tensor(breakpoints, "breakpoints")
+    if stops.type.shape != (0,):
+        stops = stops if is_batch and stops.ndim == 2 else as_vector(stops, "breakpoints")
+        if (known := current_value(stops)) is not None and np.isnan(known).any():
+            raise ValueError("`breakpoints` holds NaN. Drop it, or pad with np.inf instead.")
+        add(stops, pt.zeros((stops.shape[-1], n), dtype="float64"))
+    if len(parts) < 2:
+        return doses, parts[0] if parts else None
+    columns = zip(*((part.times, part.increments, part.members) for part in parts), strict=True)
+    return doses, Jumps(*map(pt.concatenate, columns))
+
+
+@dataclass(frozen=True)
+class Timetable:
+    """The start and the output times. `n_members` is None unless this is a batch."""
+
+    t0: TensorVariable
+    times: TensorVariable
+    members: TensorVariable
+    n_members: TensorVariable | None
+
+    @cached_property
+    def today(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """Each row's start and time, with today's data; None if they have no value yet."""
+        return self._starts_and(self.times, self.members)
+
+    def _starts_and(self, times: TensorVariable, members: TensorVariable) -> Any:
+        t0, known = current_value(self.t0), current_value(times)
+        if t0 is not None and t0.ndim:
+            owners = current_value(members)
+            t0 = None if owners is None else t0[owners.astype(int)]
+        return None if t0 is None or known is None else (np.broadcast_to(t0, known.shape), known)
+
+    @property
+    def is_fixed(self) -> bool:
+        return is_fixed(self.t0) and is_fixed(self.times)
+
+    def check(self, method: Method, doses: Jumps | None) -> None:
+        if doses is not None:
+            _require_ordered(self._starts_and(doses.times, doses.members), "jumps")
+        _require_ordered(self.today, "times")
+        if self.today is None or not isinstance(method, FixedStep) or not self.today[1].size:
+            return
+        first, last = self.today[0].min(), self.today[1].max()
+        if method.grid is None:
+            if (n_steps := self.n_cells(method)) > MAX_STEPS:
+                raise ValueError(
+                    f"`step` is {method.step}, which makes {n_steps:.3g} steps, but the limit is "
+                    f"{MAX_STEPS:,}. Take a longer step, or an adaptive method."
+                )
+            return
+        slack = TIME_RESOLUTION * (abs(first) + abs(last)) / 2
+        if method.grid[0] > first + slack or method.grid[-1] < last - slack:
+            raise ValueError(
+                f"`grid` runs from {method.grid[0]} to {method.grid[-1]}, but must cover t0 and "
+                f"all times, from {first} to {last}. Extend it."
+            )
+
+    def n_cells(self, method: FixedStep) -> int:
+        """How many cells of the grid the rows touch today."""
+        assert self.today is not None
+        starts, times = self.today
+        if method.grid is not None:
+            return max(int(np.searchsorted(method.grid, times.max(initial=-np.inf))), 1)
+        return max(math.ceil((times - starts).max(initial=0) / method.step - 1e-9), 1)
+
+    def may_fall_between(self, method: Method) -> bool:
+        """Whether a row can ever lie between two nodes."""
+        if not isinstance(method, FixedStep):
+            return False
+        if self.today is None or not self.is_fixed:
+            return True
+        starts, times = self.today
+        if method.grid is None:
+            nearest = starts + np.round((times - starts) / method.step) * method.step
+        else:
+            grid = np.array(method.grid)
+            nearest = grid[np.searchsorted((grid[1:] + grid[:-1]) / 2, times)]
+        return bool((abs(times - nearest) > TIME_RESOLUTION / 2 * abs(times)).any())
+
+    @cached_property
+    def whole_span(self) -> TensorVariable:
+        return self.span(pt.constant(True))
+
+    def span(self, has_data: TensorVariable) -> TensorVariable:
+        """From each member's start to its last row with data, fixed at today's value."""
+        owners = self.members.astype("int64")
+        elapsed = self.times - (self.t0[owners] if self.t0.ndim else self.t0)
+        elapsed = pt.switch(has_data, elapsed, 0.0)
+        if self.n_members is None:
+            span = pt.max(pt.concatenate([elapsed, [0.0]]))
+        else:
+            # The last write wins, so write in order of time.
+            order = pt.argsort(elapsed)
+            span = pt.zeros((self.n_members,), "float64")[owners[order]].set(elapsed[order])
+        span = pt.maximum(span, _SHORTEST_SPAN)
+        return span if (known := current_value(span)) is None else pt.constant(known)
+
+
+def _require_ordered(known: tuple[np.ndarray, np.ndarray] | None, name: str) -> None:
+    if known is None:
+        return
+    starts, times = known
+    if not np.isfinite(starts).all():
+        raise ValueError("`t0` must be finite.")
+    if not np.isfinite(times).all():
+        position = np.flatnonzero(~np.isfinite(times))[0]
+        raise ValueError(
+            f"`{name}` holds the time {times[position]} at position {position}, but every time "
+            "must be finite. Drop that row."
+        )
+    if (is_early := times < starts - TIME_RESOLUTION * abs(starts)).any():
+        raise ValueError(
+            f"`{name}` holds the time {times[is_early].min()}, before t0 = {starts[is_early][0]}. "
+            "Pass the time at which `y0` holds as `t0`."
+        )

@@ -1,0 +1,123 @@
+"""Many solves on one grid at once, one in each vector lane."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import pytensor.tensor as pt
+from pytensor.compile import optdb
+from pytensor.graph import Apply, FunctionGraph, Variable
+from pytensor.graph.rewriting.basic import in2out, node_rewriter
+from pytensor.tensor import TensorVariable
+from pytensor.tensor.blockwise import Blockwise
+
+from pymc_probnum.backends.kernel_op import KernelOp, Layout, export
+from pymc_probnum.compiler import flow, ir, jit
+from pymc_probnum.compiler.memory import Block
+from pymc_probnum.ode.loop.build import fill, scheme_for
+from pymc_probnum.ode.loop.forward import Sweep, layouts, rewind
+from pymc_probnum.ode.methods.base import FixedStep
+
+from .ops import Integrate
+from .program import Program
+from .tracing import in_float64
+
+_LANES = 16  # more than a register holds, so that independent work hides each step's latency
+_MAX_STATES = 12  # a larger state fills the lanes by itself
+
+
+def _group(block: Block, first: Any) -> Block:
+    """The replicas from `first` on, one in each lane. Spare lanes repeat the last."""
+    lanes, last = ir.active().module.lanes, block.shape[0] - 1 - first
+    if lanes == 1:
+        return block[first]
+    counting = ir.Value(f"<{', '.join(f'i64 {i}' for i in range(lanes))}>", ir.INDEX, wide=True)
+    distances = ir.select(counting < last, counting, last) * block.strides[0]
+    return replace(block[first], lanes=distances)
+
+
+@cache
+@in_float64
+def _kernel(op: "Ensemble", inputs: tuple[Layout, ...]) -> int:
+    program = op.program
+    single = [layout[varies:] for layout, varies in zip(inputs, op.varies, strict=True)]
+    scheme = scheme_for(program, single)
+
+    def body(*blocks: Block) -> None:
+        *given, values = blocks
+        fill(values, math.nan)
+        lanes = ir.active().module.lanes
+        for group in flow.count(ir.index((values.shape[0] + (lanes - 1)) / lanes)):
+            named = {
+                name: _group(block, group * lanes) if varies else block
+                for name, block, varies in zip(program.names, given, op.varies, strict=True)
+            }
+            cursor, report = (
+                ir.allocate(layouts(scheme)[0].size),
+                Block.over(ir.allocate(3), (3,)),
+            )
+            rewind(scheme, cursor, named, capacity=0)
+            Sweep(scheme, named, (_group(values, group * lanes), report), cursor, None).write()
+
+    try:
+        export(module := ir.Module(_LANES), "solve", inputs, op.output_layouts, body)
+    except ir.Unsupported:  # such as pivots or table lookups that differ between lanes
+        export(module := ir.Module(), "solve", inputs, op.output_layouts, body)
+    return jit.load(module)["solve"]
+
+
+class Ensemble(KernelOp):
+    """The rows of `Integrate`, where each input that `varies` has a leading axis of replicas."""
+
+    __props__ = ("program", "varies")
+
+    def __init__(self, program: Program, varies: tuple[bool, ...]) -> None:
+        self.program, self.varies = program, varies
+
+    @property
+    def output_layouts(self) -> list[Layout]:
+        return [("replicas", *self.program.output_layouts[0])]
+
+    def layouts(self, shapes: Sequence[Any]) -> tuple[list[Layout], list[Layout]]:
+        single = [shape[varies:] for shape, varies in zip(shapes, self.varies, strict=True)]
+        pairs = zip(self.program.input_layouts(single), self.varies, strict=True)
+        return [("replicas",) * varies + layout for layout, varies in pairs], self.output_layouts
+
+    def kernel(self, inputs: tuple[Layout, ...]) -> int:
+        return _kernel(self, inputs)
+
+
+@node_rewriter([Blockwise])
+def _solve_in_lanes(fgraph: FunctionGraph, node: Apply) -> dict[Variable, Variable] | None:
+    if not isinstance(node.op.core_op, Integrate) or fgraph.clients[node.outputs[1]]:
+        return None
+    program, depth = node.op.core_op.program, node.op.batch_ndim(node)
+    varies = tuple(not all(x.type.broadcastable[:depth]) for x in node.inputs)
+    varying = {name for name, flag in zip(program.names, varies, strict=True) if flag}
+    shares_grid = isinstance(program.method, FixedStep) and varying <= {
+        "y0",
+        "knots",
+        *program.parameters,
+    }
+    if not (varying and shares_grid) or program.observe or program.n_states > _MAX_STATES:
+        return None
+    batch = [
+        next((x.shape[axis] for x in node.inputs if not x.type.broadcastable[axis]), 1)
+        for axis in range(depth)
+    ]
+
+    def replicas(x: TensorVariable) -> TensorVariable:
+        return pt.broadcast_to(x, (*batch, *x.shape[depth:])).reshape((-1, *x.shape[depth:]))
+
+    inputs = [
+        x.squeeze(range(depth)) if not flag else x if depth == 1 else replicas(x)
+        for x, flag in zip(node.inputs, varies, strict=True)
+    ]
+    values = Ensemble(program, varies)(*inputs)
+    values = values if depth == 1 else values.reshape((*batch, *values.shape[1:]))
+    return {node.outputs[0]: node.outputs[0].type.filter_variable(values)}
+
+
+optdb.register("ode_ensembles", in2out(_solve_in_lanes), "numba", position=1.9)

@@ -1,0 +1,1 @@
+"""One step as PyTensor graphs: plain, randomised or filtered."""

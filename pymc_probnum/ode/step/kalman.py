@@ -1,0 +1,137 @@
+"""Integrates the solver's noise out of Gaussian data, by an extended Kalman filter."""
+
+from functools import cached_property
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.gradient import disconnected_grad
+from pytensor.graph import graph_replace, vectorize_graph
+from pytensor.tensor import TensorVariable
+
+from pymc_probnum.compiler.functions import like, pull_back, shaped
+
+from .graphs import Scheme
+from .halving import Graphs
+
+# An update keeps this share of the variance it removes, to outweigh its own rounding errors.
+_ROUNDING = 4e-15
+
+
+class Filter(Scheme):
+    """The state is the mean of `z` and of the noise, then the three blocks of their covariance.
+
+    Each row is one measured number. It is read as its log-density given the rows before it, and
+    the model is linearised afresh about the updated mean.
+
+    To smooth, further rows read the entries of the filtered state, and move the mean along their
+    covariance by their "data", which are zero. The log-density's derivative with respect to those
+    is then what the later data add to the filtered state: the Bryson-Frazier smoother.
+    """
+
+    @property
+    def initial_extras(self) -> list[np.ndarray]:
+        n, (m,) = self.program.n_states, self.zeta.type.shape
+        return [np.zeros(m), np.zeros((n, n)), np.zeros((n, m)), np.eye(m)]
+
+    def _noise(self) -> TensorVariable:
+        """The noise at its mean. `self.zeta` is zero but for a draw from the posterior."""
+        return shaped(self.bounded(self.zeta + self.state[1]), self.zeta.type.shape).copy()
+
+    def _linearise(
+        self, value: TensorVariable, noise: TensorVariable
+    ) -> tuple[TensorVariable, TensorVariable, TensorVariable]:
+        """`value` and its slopes in `z` and the noise, leaving out the error estimate's."""
+        cotangent = like(value)
+        constants = [] if self.error is None else [self.error]
+        slopes = pull_back({value: cotangent}, [self.z, noise], consider_constant=constants)
+        basis = pt.constant(np.eye(*value.type.shape) if value.ndim else 1.0, dtype="float64")
+        slopes = [
+            shaped(slope, value.type.shape + var.type.shape)
+            for slope, var in zip(
+                vectorize_graph(slopes, {cotangent: basis}), (self.z, noise), strict=True
+            )
+        ]
+        return value, slopes[0], slopes[1]
+
+    def _anchored(self, value: TensorVariable, *slopes: TensorVariable) -> Graphs:
+        """A value and its slopes. To smooth, gradients see only that linear model."""
+        if self.program.smooth:
+            value, *slopes = map(disconnected_grad, (value, *slopes))  # type: ignore[assignment]
+            for slope, mean in zip(slopes, self.state, strict=False):
+                value += pt.dot(slope, mean - disconnected_grad(mean))
+        return [value, *slopes]
+
+    def motion(self) -> Graphs:
+        noise = self._noise()
+        return [*self._linearise(shaped(self.stepped(noise), self.z.type.shape), noise)]
+
+    def chained(self, first: Graphs, second: Graphs) -> Graphs:
+        z, by_z, by_noise = second
+        return [z, pt.dot(by_z, first[1]), pt.dot(by_z, first[2]) + by_noise]
+
+    def advanced(self) -> list[TensorVariable]:
+        return self.after_step(lambda motion: self._typed(self._predicted(*motion), self.state))
+
+    def _predicted(
+        self, z: TensorVariable, by_z: TensorVariable, by_noise: TensorVariable
+    ) -> list[TensorVariable]:
+        _, mean, zz, zn, nn = self.state
+        z, by_z, by_noise = self._anchored(z, by_z, by_noise)
+        with_z = pt.dot(by_z, zz) + pt.dot(by_noise, zn.T)
+        with_noise = pt.dot(by_z, zn) + pt.dot(by_noise, nn)
+        zz = _symmetric(pt.dot(with_z, by_z.T) + pt.dot(with_noise, by_noise.T), zz.type.shape[0])
+        kept = pt.switch(self.renew, self._memory, 1.0)
+        nn = kept**2 * nn + (1 - kept**2) * np.eye(nn.type.shape[0])
+        return [z, kept * mean, zz, kept * with_noise, nn]
+
+    @cached_property
+    def _memory(self) -> TensorVariable:
+        """The correlation of the noise from one cell to the next."""
+        if "memory" not in self.parameters:
+            return pt.constant(0.0, dtype="float64")
+        return pt.exp(-self.cell / (self.parameters["memory"] * self.parameters["span"]))
+
+    def read(self, between: bool) -> list[TensorVariable]:
+        assert self.program.observe is not None
+        (z, mean, zz, zn, nn), (datum, sigma, component) = self.state, self.row
+        there = like(z)
+        observe, parameters = self.user_function(self.program.observe, "observe", z)
+        values = observe(there, *parameters)
+        is_datum = component < values.type.shape[0] if self.program.smooth else pt.constant(True)
+        if self.program.smooth:
+            values = pt.concatenate([values, there])
+        picked = pt.switch(pt.eq(np.arange(values.type.shape[0]), component), values, 0.0).sum()
+        (slope,) = pull_back({picked: pt.ones_like(picked)}, [there])
+        reached, *onward = self.after_step(list) if between else [z]
+        value, slope = graph_replace([picked, slope], {there: reached}, strict=False)
+        slopes = [pt.dot(slope, part) for part in onward] or [slope, pt.zeros(mean.type.shape)]
+        value, by_z, by_noise = self._anchored(value, *slopes)
+
+        with_z = pt.dot(zz, by_z) + pt.dot(zn, by_noise)
+        with_noise = pt.dot(by_z, zn) + pt.dot(nn, by_noise)
+        spread = (by_z * with_z).sum() + (by_noise * with_noise).sum()
+        variance = pt.switch(spread < 0, 0.0, spread) + sigma**2
+        residual = datum - value
+        logp = -0.5 * (residual**2 / variance + pt.log(2 * np.pi * variance))
+
+        shift = pt.switch(is_datum, residual / variance, datum)
+        weight = pt.switch(is_datum, 1 / variance, 0.0)
+        return [
+            z + shift * with_z,
+            mean + shift * with_noise,
+            zz - weight * _explained(with_z),
+            zn - weight * with_z[:, None] * with_noise,
+            nn - weight * _explained(with_noise),
+            pt.switch(is_datum, logp, value),
+        ]
+
+
+def _explained(covariance: TensorVariable) -> TensorVariable:
+    (n,) = covariance.type.shape
+    return covariance[:, None] * covariance * (1 - _ROUNDING * np.eye(n))
+
+
+def _symmetric(matrix: TensorVariable, n: int) -> TensorVariable:
+    """Mirrors the upper triangle: asymmetry from rounding would grow with the dynamics."""
+    rows, columns = np.indices((n, n))
+    return matrix[np.minimum(rows, columns), np.maximum(rows, columns)]
