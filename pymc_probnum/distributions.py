@@ -20,7 +20,7 @@ from pytensor.graph.traversal import walk
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.op import RNGConsumerOp
 
-from pymc_probnum.forward import ForwardModel, Observe, Solution
+from pymc_probnum.forward import Observe, Randomisable, Solution
 from pymc_probnum.inputs import as_tensor, current_shape, current_value
 from pymc_probnum.noise import LocalErrorNoise, Noise
 
@@ -28,7 +28,7 @@ DEFAULT_NOISE = LocalErrorNoise()
 
 
 def _require_kinds(forward: Any, noise: Any) -> None:
-    if not isinstance(forward, ForwardModel):
+    if not isinstance(forward, Randomisable):
         raise TypeError(
             f"`forward` is a {type(forward).__name__}, but a forward model is needed. "
             "Pass the ODE or Diffusion itself, not the result of its solve()."
@@ -43,13 +43,13 @@ def _as_size(size: Any) -> tuple[Any, ...]:
     return tuple(size) if getattr(size, "ndim", np.iterable(size)) else (size,)
 
 
-def _ensemble(forward: ForwardModel, noise: Noise, normals: TensorVariable) -> TensorVariable:
+def _ensemble(forward: Randomisable, noise: Noise, normals: TensorVariable) -> TensorVariable:
     """One perturbed solution for each leading index of `normals`."""
     member = pt.tensor(dtype="float64", shape=forward.noise_shape(noise))
     return vectorize_graph(forward.perturbed(noise, member), {member: normals.astype("float64")})
 
 
-def seeded_ensemble(forward: ForwardModel, noise: Noise, size: int, seed: Any) -> TensorVariable:
+def seeded_ensemble(forward: Randomisable, noise: Noise, size: int, seed: Any) -> TensorVariable:
     """`size` perturbed solutions, with their noise fixed by `seed`."""
     _require_kinds(forward, noise)
     normals = np.random.default_rng(seed).standard_normal((size, *forward.noise_shape(noise)))
@@ -74,7 +74,7 @@ class RandomSolution:
     def __new__(
         cls,
         name: str,
-        forward: ForwardModel,
+        forward: Randomisable,
         *,
         noise: Noise = DEFAULT_NOISE,
         seed: int | None = None,
@@ -91,7 +91,7 @@ class RandomSolution:
 
     @classmethod
     def dist(
-        cls, forward: ForwardModel, *, noise: Noise = DEFAULT_NOISE, size: Any = None
+        cls, forward: Randomisable, *, noise: Noise = DEFAULT_NOISE, size: Any = None
     ) -> TensorVariable:
         """A random solution outside any model. With `size`, one draw is a whole ensemble."""
         _require_kinds(forward, noise)
@@ -103,7 +103,7 @@ class RandomSolution:
 class Observation:
     """Gaussian measurements of a randomised forward model."""
 
-    forward: ForwardModel
+    forward: Randomisable
     noise: Noise
     sigma: TensorVariable
     observe: Observe | None
@@ -221,7 +221,7 @@ class InflatedNormal:
     def __new__(
         cls,
         name: str,
-        forward: ForwardModel,
+        forward: Randomisable,
         *,
         sigma: Any,
         noise: Noise = DEFAULT_NOISE,
@@ -248,7 +248,7 @@ class InflatedNormal:
     @classmethod
     def dist(
         cls,
-        forward: ForwardModel,
+        forward: Randomisable,
         *,
         sigma: Any,
         noise: Noise = DEFAULT_NOISE,

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -35,7 +36,22 @@ class ForwardModel(ABC):
 
     @abstractmethod
     def refined(self) -> "ForwardModel":
-        """The same problem with a discretisation error several times smaller."""
+        """The same problem with a discretisation error several times smaller.
+
+        It takes the cheapest way there, which may be another method or element.
+        """
+
+    def at_level(self, level: int) -> "ForwardModel":
+        """One of a sequence of ever finer versions, which converges to the equation's solution.
+
+        Level 0 is this model. The models here keep their method, and halve the step or the mesh
+        from one level to the next.
+        """
+        return self if require_level(level) == 0 else self.refined().at_level(level - 1)
+
+
+class Randomisable(ForwardModel):
+    """A forward model that takes solver noise: what `RandomSolution` and `InflatedNormal` need."""
 
     @abstractmethod
     def noise_shape(self, noise: Noise) -> tuple[int, ...]:
@@ -83,6 +99,12 @@ class ForwardModel(ABC):
     def fitted_to(self, data: TensorVariable) -> Self:
         """This model, with any default that depends on which data exist fixed by `data`."""
         return self
+
+
+def require_level(level: Any) -> int:
+    if not isinstance(level, Integral) or int(level) < 0:
+        raise ValueError(f"`level` is {level!r}, but must be a whole number from 0.")
+    return int(level)
 
 
 class Solution(TypeCastingOp):

@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import optimize, special
 
 from pymc_probnum.distributions import DEFAULT_NOISE, seeded_ensemble
-from pymc_probnum.forward import ForwardModel
+from pymc_probnum.forward import Randomisable
 from pymc_probnum.inputs import as_array, current_value
 from pymc_probnum.noise import Noise
 from pymc_probnum.ode.methods import FixedStep
@@ -43,7 +43,7 @@ class ConvergenceStudy:
 
 
 def convergence_study(
-    forward: ODE | Callable[[float], ForwardModel],
+    forward: ODE | Callable[[float], Randomisable],
     steps: Any,
     *,
     noise: Noise = DEFAULT_NOISE,
@@ -84,7 +84,7 @@ def convergence_study(
     return ConvergenceStudy(pd.DataFrame(rows, pd.Index(steps, name="step")))
 
 
-def _at_step(forward: Any, step: float) -> ForwardModel:
+def _at_step(forward: Any, step: float) -> Randomisable:
     if callable(forward):
         return forward(step)
     if not (isinstance(forward, ODE) and isinstance(forward.method, FixedStep)):

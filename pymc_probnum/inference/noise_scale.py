@@ -9,13 +9,13 @@ import pytensor
 from scipy import optimize
 
 from pymc_probnum.distributions import seeded_ensemble
-from pymc_probnum.forward import ForwardModel
+from pymc_probnum.forward import Randomisable
 from pymc_probnum.inputs import as_array, current_value
 from pymc_probnum.noise import Noise
 
 
 def calibrate_noise[N: Noise](
-    forward: ForwardModel,
+    forward: Randomisable,
     noise: N,
     *,
     point: Mapping[str, Any] | None = None,

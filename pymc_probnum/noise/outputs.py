@@ -14,7 +14,7 @@ import pytensor.tensor as pt
 from pytensor.graph import vectorize_graph
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.forward import ForwardModel, Observe
+from pymc_probnum.forward import Observe, Randomisable
 from pymc_probnum.inputs import as_tensor, current_shape, current_value
 
 from . import AdditiveNoise, LocalErrorNoise, Noise
@@ -150,7 +150,7 @@ def with_static_shape(tensor: TensorVariable) -> TensorVariable:
     return pt.specify_shape(tensor, shape)
 
 
-class GaussianErrorModel(ForwardModel):
+class GaussianErrorModel(Randomisable):
     """A forward model whose randomised outputs are jointly Gaussian, given its parameters."""
 
     @abstractmethod
@@ -158,7 +158,7 @@ class GaussianErrorModel(ForwardModel):
         """The distribution of the outputs under `noise`."""
 
     @abstractmethod
-    def _refined(self) -> ForwardModel:
+    def _refined(self) -> Randomisable:
         """A new model that is at least as accurate as this one's error estimate."""
 
     @cached_property
@@ -171,7 +171,7 @@ class GaussianErrorModel(ForwardModel):
         other._built = {}
         return other
 
-    def refined(self) -> ForwardModel:
+    def refined(self) -> Randomisable:
         if "refined" not in self._built:
             self._built["refined"] = self._refined()
         return self._built["refined"]

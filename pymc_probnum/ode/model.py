@@ -11,7 +11,7 @@ import pytensor.tensor as pt
 from pytensor.graph import Constant, ancestors, vectorize_graph
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.forward import ForwardModel, Observe
+from pymc_probnum.forward import Observe, Randomisable
 from pymc_probnum.inputs import as_tensor, current_shape, current_value, is_fixed
 from pymc_probnum.noise import Noise
 from pymc_probnum.ode.methods.base import Method, Tsit5
@@ -25,7 +25,7 @@ from .tracing import as_argument, state_length, trace_field, trace_observe
 _DEFAULT_METHOD = Tsit5()
 
 
-class ODE(ForwardModel):
+class ODE(Randomisable):
     """The initial value problem `y' = rhs(t, y, *args)`, `y(t0) = y0`, observed at `times`.
 
     `solve()` has shape `(len(times), *y0.shape)`. Every numeric argument may be a PyMC variable
