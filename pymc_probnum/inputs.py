@@ -1,11 +1,9 @@
-"""What users pass, turned into arrays and tensors, or into an error that names the argument."""
+"""What users pass, turned into tensors, or into an error that names the argument."""
 
-import datetime
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pytensor
 import pytensor.tensor as pt
 from pymc.distributions.distribution import support_point
@@ -18,30 +16,7 @@ from pytensor.graph.traversal import explicit_graph_inputs
 from pytensor.tensor import TensorVariable
 from pytensor.xtensor.type import XTensorVariable
 
-_DATES = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64, pd.Period)
-
-
-def as_array(value: Any, name: str) -> np.ndarray:
-    """Return `value` as float64, with NaN wherever an entry is masked, None or pandas' NA."""
-    try:
-        array = np.asanyarray(value)
-    except ValueError as error:
-        raise ValueError(f"The rows of `{name}` differ in length; pad them with NaN.") from error
-    if array.dtype.kind in "mM" or (
-        array.dtype == object and any(isinstance(entry, _DATES) for entry in array.flat)
-    ):
-        raise TypeError(
-            f"`{name}` holds dates or durations, but numbers are needed. Convert them to the "
-            "model's unit, as in (dates - start) / np.timedelta64(1, 'D')."
-        )
-    if array.dtype.kind == "c":
-        raise TypeError(f"`{name}` is complex; pass its real and imaginary parts separately.")
-    if array.dtype == object:
-        array = np.where(pd.isna(array), np.nan, array)
-    try:
-        return np.array(np.ma.filled(array.astype(float), np.nan), order="C")
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"`{name}` must hold numbers, but {error}.") from error
+from pymc_probnum.coercion import as_array
 
 
 def is_symbolic(value: Any) -> bool:
