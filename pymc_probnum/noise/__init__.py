@@ -1,5 +1,6 @@
 """The randomisations: models of a solver's error."""
 
-from .models import AdditiveNoise, LocalErrorNoise, Noise, RandomSteps, Step
+from .base import Noise, Step
+from .steps import AdditiveNoise, LocalErrorNoise, RandomSteps
 
 __all__ = ["AdditiveNoise", "LocalErrorNoise", "Noise", "RandomSteps", "Step"]

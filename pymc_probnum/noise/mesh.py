@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .models import Noise, _require_non_negative
+from .base import Noise, require_non_negative
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +24,7 @@ class RandomMesh(Noise):
     exponent: float = 1
 
     def __post_init__(self) -> None:
-        _require_non_negative(scale=self.scale)
+        require_non_negative(scale=self.scale)
         if not self.exponent >= 1:
             raise ValueError(
                 f"`exponent` is {self.exponent!r}, but must be at least 1, or vertices would "

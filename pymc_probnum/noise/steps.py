@@ -1,4 +1,4 @@
-"""How each randomisation perturbs one step of a solver."""
+"""The three randomisations of a solver's step."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,74 +7,9 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.inputs import as_array, as_tensor, is_symbolic
+from pymc_probnum.inputs import as_tensor, is_symbolic
 
-
-@dataclass(frozen=True)
-class Step:
-    """One step of a fixed-step method, as a randomisation sees it. States are flattened.
-
-    Attributes:
-        t: The time at which the step starts.
-        h: Its length. A dose, or an output between two nodes, cuts it short of `cell`.
-        cell: The length of the grid cell in which it lies.
-        state: The state before the step.
-        error: The signed estimate of its local error: the exact result minus the method's.
-        order: The method's order.
-    """
-
-    t: TensorVariable
-    h: TensorVariable
-    cell: TensorVariable
-    state: TensorVariable
-    error: TensorVariable
-    order: int
-
-
-class Noise:
-    """A randomisation. Subclass it and override `increment` or `length` to supply your own.
-
-    Both receive `zeta`: the current values of `size` independent Ornstein-Uhlenbeck processes,
-    each standard normal at any one time. They may use any PyMC variable.
-
-    Attributes:
-        correlation_time: How long `zeta` remembers its past. With 0 it is drawn afresh in each
-            cell of the grid; None stands for a quarter of the span of the data.
-        limit: If set, `zeta` is squashed smoothly to lie within this bound.
-    """
-
-    correlation_time: Any = 0
-    limit: float | None = None
-
-    def size(self, n_states: int) -> int:
-        """The length of `zeta`."""
-        return 1
-
-    def increment(self, step: Step, zeta: TensorVariable) -> TensorVariable:
-        """What is added to the state after the step; it must vanish with `step.h`."""
-        return pt.zeros_like(step.state)
-
-    def length(self, step: Step, zeta: TensorVariable) -> TensorVariable:
-        """The length of the step that the method really takes."""
-        return step.h
-
-    @property
-    def splitting(self) -> TensorVariable | None:
-        """How fully a step near its method's stability limit is split: 0 to 1, or None."""
-        return None
-
-    @property
-    def independent(self) -> bool:
-        time = self.correlation_time
-        return time is not None and not is_symbolic(time) and time == 0
-
-
-def _require_non_negative(**arguments: Any) -> None:
-    for name, value in arguments.items():
-        if value is not None and not is_symbolic(value):
-            array = as_array(value, name)
-            if not np.all((array >= 0) & np.isfinite(array)):
-                raise ValueError(f"`{name}` is {value!r}, but must be finite and at least 0.")
+from .base import Noise, Step, require_non_negative
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,7 +36,7 @@ class LocalErrorNoise(Noise):
     limit = 3.0
 
     def __post_init__(self) -> None:
-        _require_non_negative(scale=self.scale, correlation_time=self.correlation_time)
+        require_non_negative(scale=self.scale, correlation_time=self.correlation_time)
 
     def increment(self, step: Step, zeta: TensorVariable) -> TensorVariable:
         return (float(self.centred) + as_tensor(self.scale, "scale").ravel() * zeta[0]) * step.error
@@ -133,7 +68,7 @@ class AdditiveNoise(Noise):
     correlation_time: Any = 0
 
     def __post_init__(self) -> None:
-        _require_non_negative(
+        require_non_negative(
             scale=self.scale, exponent=self.exponent, correlation_time=self.correlation_time
         )
 
@@ -155,7 +90,7 @@ class AdditiveNoise(Noise):
         if cov.ndim > 2 or any(length not in (n, None) for length in cov.type.shape):
             raise ValueError(f"`cov` has shape {cov.type.shape}, but ({n}, {n}) is needed.")
         if cov.ndim < 2:
-            _require_non_negative(cov=self.cov)
+            require_non_negative(cov=self.cov)
             return scale * pt.sqrt(cov) * normals
         root = pt.linalg.cholesky(cov) if is_symbolic(self.cov) else _square_root(cov.data)
         return scale * pt.dot(root, normals)
@@ -187,7 +122,7 @@ class RandomSteps(Noise):
     exponent: Any = None
 
     def __post_init__(self) -> None:
-        _require_non_negative(scale=self.scale, exponent=self.exponent)
+        require_non_negative(scale=self.scale, exponent=self.exponent)
 
     def length(self, step: Step, zeta: TensorVariable) -> TensorVariable:
         exponent = step.order + 0.5 if self.exponent is None else self.exponent
