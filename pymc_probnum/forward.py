@@ -1,7 +1,7 @@
 """What ODE and finite element models share, and all that their consumers know of them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
 from typing import Any, Self
 
@@ -9,15 +9,19 @@ import numpy as np
 import pytensor.tensor as pt
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.compile import optdb
-from pytensor.compile.ops import TypeCastingOp
-from pytensor.graph import Apply, FunctionGraph, Variable, ancestors
+from pytensor.gradient import disconnected_type
+from pytensor.graph import Apply, Constant, FunctionGraph, Op, Variable, ancestors
 from pytensor.graph.replace import _vectorize_node
 from pytensor.graph.rewriting.basic import graph_rewriter
+from pytensor.graph.traversal import walk
 from pytensor.tensor import TensorVariable
+from pytensor.tensor.random.op import RNGConsumerOp
+from pytensor.xtensor.type import XTensorVariable
 
 from pymc_probnum.noise import Noise
 
 type Observe = Callable[[TensorVariable], Any]
+type Evaluate = Callable[[TensorVariable], np.ndarray]
 
 
 class ForwardModel(ABC):
@@ -26,9 +30,16 @@ class ForwardModel(ABC):
     Everything is computed in float64. A failed solve gives NaN.
     """
 
+    _birth: int  # variables with a lower serial number were given to this model, not made by it
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        object.__setattr__(self, "_birth", _serial_number(pt.scalar()))
+        return self
+
     def solve(self) -> TensorVariable:
         """The numerical solution, as a differentiable tensor."""
-        return Solution(self)(self.solution())
+        return marked(self, self.solution())
 
     @abstractmethod
     def solution(self) -> TensorVariable:
@@ -48,6 +59,24 @@ class ForwardModel(ABC):
         from one level to the next.
         """
         return self if require_level(level) == 0 else self.refined().at_level(level - 1)
+
+    def with_step(self, step: float) -> "ForwardModel":
+        """The same problem and method, with this fixed step."""
+        raise TypeError(
+            f"`forward` is {self!r}, which has no step to vary. Pass an ODE with a fixed-step "
+            "method, or a function from a step to a forward model."
+        )
+
+    def output_times(self) -> TensorVariable | None:
+        """The time of each row of the solution, if the model evolves in time."""
+        return None
+
+    def failure(self, evaluate: Evaluate) -> str | None:
+        """Why the solve fails, if it does and this model can tell.
+
+        `evaluate` gives the value of any of this model's tensors at the point in question.
+        """
+        return None
 
 
 class Randomisable(ForwardModel):
@@ -107,35 +136,100 @@ def require_level(level: Any) -> int:
     return int(level)
 
 
-class Solution(TypeCastingOp):
-    """The identity, marking a tensor as a forward model's solution so that it can be found.
+class Solution(Op):
+    """The identity on its first input, marking it as a solution so that it can be found.
 
-    `noise` is the randomisation, or None for the deterministic solution.
+    A forward model keeps the variables that it was built from, but `pm.do` copies a graph and
+    `pt.vectorize` rebuilds it. So the further inputs follow those variables through such changes,
+    and another solution can be connected to what they have become.
+
+    Attributes:
+        forward: The forward model.
+        parameters: The variables that it reads, as it knows them; one for each further input.
+        normals: The one among them that is solver noise, if any.
+        ndim: That of one solution. A vectorised mark has further axes in front.
     """
 
-    __props__ = ("forward", "noise")
-
-    def __init__(self, forward: ForwardModel, noise: Noise | None = None) -> None:
-        self.forward = forward
-        self.noise = noise
-
     # Not a ViewOp, which PyMC removes while it derives the log-density.
-    def make_node(self, solution: TensorVariable) -> Apply:
-        return Apply(self, [solution], [solution.type()])
+    view_map = {0: [0]}  # noqa: RUF012
+
+    def __init__(
+        self,
+        forward: ForwardModel,
+        parameters: Sequence[Variable] = (),
+        normals: Variable | None = None,
+        ndim: int = 0,
+    ) -> None:
+        if isinstance(parameters, Noise):
+            parameters = ()
+        self.forward, self.parameters, self.normals, self.ndim = forward, parameters, normals, ndim
+
+    def make_node(self, solution: TensorVariable, *parameters: Variable) -> Apply:
+        return Apply(self, [solution, *parameters], [solution.type()])
+
+    def perform(self, node: Apply, inputs: Sequence[Any], outputs: list[list[Any]]) -> None:
+        outputs[0][0] = inputs[0]
 
     def infer_shape(self, node: Apply, shapes: list[Any]) -> list[Any]:
-        return shapes
+        return shapes[:1]
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[True], *([False] for _ in self.parameters)]
 
     def pullback(self, inputs: Any, outputs: Any, cotangents: list[Variable]) -> list[Variable]:
-        return cotangents
+        return [*cotangents, *(disconnected_type() for _ in self.parameters)]
 
     def __str__(self) -> str:
         return f"Solution({type(self.forward).__name__})"
 
 
+def marked(
+    forward: ForwardModel, solution: TensorVariable, normals: Variable | None = None
+) -> TensorVariable:
+    """`solution`, under the mark of `forward`. `normals` is the solver noise that it reads."""
+    parameters = parameters_of(forward, [solution])
+    mark = Solution(forward, parameters, normals, solution.ndim)
+    return mark(solution, *map(unlabelled, parameters))
+
+
+def parameters_of(forward: ForwardModel, outputs: Sequence[Variable]) -> list[Variable]:
+    """The variables through which the rest of a graph enters `outputs`, which `forward` made."""
+
+    def is_given(var: Variable) -> bool:
+        is_random = var.owner is not None and isinstance(var.owner.op, RNGConsumerOp)
+        return is_random or _serial_number(var) < forward._birth
+
+    def parents(var: Variable) -> list[Variable] | None:
+        return None if var.owner is None or is_given(var) else var.owner.inputs
+
+    leaves = [var for var in walk(outputs, parents) if parents(var) is None]
+    return [
+        var
+        for var in leaves
+        if not isinstance(var, Constant) or (isinstance(var, TensorVariable) and is_given(var))
+    ]
+
+
+def _serial_number(var: Variable) -> int:
+    """PyTensor numbers variables in the order in which they are made."""
+    return int(var.auto_name.removeprefix("auto_"))
+
+
+def unlabelled(x: Variable) -> TensorVariable:
+    """The tensor behind a variable of `pymc.dims`."""
+    return x.values if isinstance(x, XTensorVariable) else x
+
+
 @_vectorize_node.register(Solution)
-def _vectorize_solution(op: Solution, node: Apply, batched: TensorVariable) -> list[Variable]:
-    return [batched]
+def _vectorize_solution(op: Solution, node: Apply, solution: Any, *inputs: Any) -> list[Variable]:
+    # If the mark was vectorised before, the new axes must stay in front of all the earlier ones.
+    n_earlier, aligned = node.outputs[0].ndim - op.ndim, []
+    for core, old, new in zip(op.parameters, node.inputs[1:], inputs, strict=True):
+        if new is not old and (n_new := new.ndim - old.ndim):
+            n_lacking = n_earlier - (old.ndim - core.ndim)
+            new = pt.expand_dims(new, tuple(range(n_new, n_new + n_lacking)))
+        aligned.append(new)
+    return [op(solution, *aligned)]
 
 
 def solutions(outputs: Iterable[Variable]) -> list[TensorVariable]:
@@ -164,6 +258,12 @@ def _reject_failed_solves(fgraph: FunctionGraph) -> None:
                 fgraph.change_node_input(node, 0, rejected, reason="reject failed solve")
 
 
+# In every mode, since no backend has code for a mark.
 optdb.register(
-    "reject_failed_solves", _reject_failed_solves, "fast_run", "fast_compile", position=0.05
+    "reject_failed_solves",
+    _reject_failed_solves,
+    "fast_run",
+    "fast_compile",
+    "minimum_compile",
+    position=0.05,
 )
