@@ -21,7 +21,8 @@ from pytensor.tensor import TensorVariable
 from rich.progress import track
 from scipy import stats
 
-from pymc_probnum.inference.laplace import Density, Flattening, bound, laplace
+from pymc_probnum.inference.laplace import Flattening, laplace
+from pymc_probnum.inference.lbfgs import Density, with_data
 from pymc_probnum.inputs import as_array, current_shape, current_value
 from pymc_probnum.model_graph.swap import Swap, forward_models, swapped
 
@@ -250,15 +251,15 @@ class _Fitter:
     @np.errstate(all="ignore")
     def __call__(self, task: _Task) -> dict[str, Any]:
         truth, data, seed = task
-        density = bound(self.density, *data)
-        peak, axes = laplace(density, truth)
-        if self.draws is None or peak.logp == -np.inf:
-            draws, converged = peak.x + _normal_points(len(truth)) @ axes.T, peak.converged
+        density = with_data(self.density, *data)
+        top, axes = laplace(density, truth)
+        if self.draws is None or top.logp == -np.inf:
+            draws, converged = top.x + _normal_points(len(truth)) @ axes.T, top.converged
             cov = axes[self.judged] @ axes[self.judged].T
-            distance = _squared_distances((truth - peak.x)[None, self.judged], cov)[0]
+            distance = _squared_distances((truth - top.x)[None, self.judged], cov)[0]
             level = stats.chi2.cdf(distance, len(self.judged))
         else:
-            draws = peak.x + _nuts(density, peak.x, axes, self.draws, seed) @ axes.T
+            draws = top.x + _nuts(density, top.x, axes, self.draws, seed) @ axes.T
             offsets = (np.vstack([truth, draws]) - draws.mean(0))[:, self.judged]
             distances = _squared_distances(offsets, np.atleast_2d(np.cov(offsets[1:].T)))
             level, converged = np.mean(distances[1:] <= distances[0]), bool(np.ptp(draws, 0).all())

@@ -1,8 +1,6 @@
 """A model's log-density as a function of one vector, its modes, and Gaussians fitted there."""
 
-from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +9,13 @@ import pytensor.tensor as pt
 from pytensor.graph import graph_replace
 from pytensor.tensor import TensorVariable
 
-type Density = Callable[[np.ndarray], tuple[float, np.ndarray]]
+from .lbfgs import Density, Optimum, lbfgs
 
-_MEMORY = 20
+# Lengths and slopes are in standard deviations.
+_MAX_STEP, _MAX_ROUGH_STEP = 30, 3
+_SLOPE_TOLERANCE, _ROUGH_SLOPE_TOLERANCE = 0.05, 0.2
+_ROUNDS, _ROUGH_ROUNDS = 5, 8
+_MAX_ROUGH_FALL = 10  # in log-density, from the highest point found
 
 
 class Flattening:
@@ -68,79 +70,13 @@ class Flattening:
         )
 
 
-def bound(function: Any, *extras: np.ndarray) -> Density:
-    """`function` with its further inputs fixed, giving -inf wherever it or its gradient fails."""
-
-    def density(x: np.ndarray) -> tuple[float, np.ndarray]:
-        logp, gradient = function(x, *extras)
-        return (float(logp) if np.isfinite(logp + gradient.sum()) else -np.inf), gradient
-
-    return density
-
-
-@dataclass(frozen=True)
-class Peak:
-    """Where a climb ended. `converged` says whether the gradient vanished there."""
-
-    x: np.ndarray
-    logp: float
-    converged: bool
-
-
-@np.errstate(all="ignore")
-def climb(
-    density: Density, x: np.ndarray, axes: np.ndarray, reach: float, max_steps: int = 200
-) -> Peak:
-    """L-BFGS with backtracking. SciPy's gives up where a trial point has no density.
-
-    `axes` is a guess at a square root of the covariance, as a matrix or its diagonal. No step is
-    longer than `reach` along any of them.
-    """
-    apply = np.dot if axes.ndim == 2 else np.multiply
-    logp, gradient = density(x)
-    slope = apply(gradient, axes)
-    history: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=_MEMORY)
-    for _ in range(max_steps if logp > -np.inf else 0):
-        step = _newton_step(slope, history)
-        if (gain := slope @ step) < 1e-6:
-            return Peak(x, logp, True)
-        step = step * min(1, reach / abs(step).max())
-        for _ in range(30):
-            trial = x + apply(axes, step)
-            higher, gradient = density(trial)
-            if (rise := higher - logp) > 1e-4 * (expected := slope @ step):
-                break
-            step = step * np.clip(expected / (2 * (expected - rise)), 0.1, 0.5)
-        else:
-            return Peak(x, logp, gain < 1e-2)
-        change = slope - (slope := apply(gradient, axes))
-        if step @ change > 0:
-            history.append((step, change))
-        x, logp = trial, higher
-    return Peak(x, logp, False)
-
-
-def _newton_step(slope: np.ndarray, history: deque[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-    weights = []
-    for step, change in reversed(history):
-        weights.append(step @ slope / (step @ change))
-        slope = slope - weights[-1] * change
-    if history:
-        step, change = history[-1]
-        slope = slope * (step @ change / (change @ change))
-    for (step, change), weight in zip(history, reversed(weights), strict=True):
-        slope = slope + step * (weight - change @ slope / (step @ change))
-    return slope
-
-
 def principal_axes(
-    density: Density, x: np.ndarray, axes: np.ndarray | None = None, difference: float = 1e-3
+    density: Density, x: np.ndarray, axes: np.ndarray, difference: float = 1e-3
 ) -> tuple[np.ndarray, bool]:
     """A square root of Laplace's covariance at `x`, and whether the density is concave there.
 
     Differences the gradient over `difference` times `axes`, an earlier guess at that root.
     """
-    axes = np.diag(1e-3 * abs(x) + 1e-5) if axes is None else axes
     slopes = [density(x - d)[1] - density(x + d)[1] for d in difference * axes.T]
     precision = np.array(slopes) @ axes / (2 * difference)
     if not np.isfinite(precision).all():
@@ -149,23 +85,32 @@ def principal_axes(
     return axes @ vectors / np.sqrt(abs(values).clip(1e-14)), bool(values[0] > 0)
 
 
-def laplace(density: Density, x: np.ndarray) -> tuple[Peak, np.ndarray]:
+def laplace(density: Density, x: np.ndarray) -> tuple[Optimum, np.ndarray]:
     """The mode reached from `x`, and a square root of the covariance there."""
-    axes, _ = principal_axes(density, x)
-    for _ in range(5):
-        peak = climb(density, x, axes, reach=30, max_steps=60)
-        x, (axes, is_concave) = peak.x, principal_axes(density, peak.x, axes)
-        if is_concave and np.linalg.norm(density(x)[1] @ axes) < 0.05:
-            return Peak(x, peak.logp, True), axes
-    # An adaptive solver or a kink can leave the density rough. Its slopes over a whole standard
-    # deviation still show the bulk.
-    for _ in range(8):
+    axes, _ = principal_axes(density, x, np.diag(1e-3 * abs(x) + 1e-5))
+    for _ in range(_ROUNDS):
+        top = lbfgs(density, x, axes, _MAX_STEP, max_iterations=60)
+        x = top.x
+        axes, is_concave = principal_axes(density, x, axes)
+        if is_concave and np.linalg.norm(density(x)[1] @ axes) < _SLOPE_TOLERANCE:
+            return Optimum(x, top.logp, True), axes
+    return _rough_laplace(density, top, axes)
+
+
+def _rough_laplace(density: Density, top: Optimum, axes: np.ndarray) -> tuple[Optimum, np.ndarray]:
+    """Newton's method on gradients taken a whole standard deviation apart.
+
+    An adaptive solver or a kink can leave a density rough, but such slopes still show its bulk.
+    """
+    x = top.x
+    for _ in range(_ROUGH_ROUNDS):
         axes, is_concave = principal_axes(density, x, axes, difference=1)
         slope = np.mean([density(x + d)[1] for d in (*axes.T, *-axes.T)], axis=0) @ axes
-        logp = density(moved := x + axes @ slope / max(1, np.linalg.norm(slope) / 3))[0]
-        if not logp > peak.logp - 10:
+        length = np.linalg.norm(slope)
+        x = x + axes @ slope / max(1, length / _MAX_ROUGH_STEP)
+        logp = density(x)[0]
+        if not logp > top.logp - _MAX_ROUGH_FALL:
             break
-        if is_concave and np.linalg.norm(slope) < 0.2:
-            return Peak(moved, logp, True), axes
-        x = moved
-    return Peak(peak.x, peak.logp, False), axes
+        if is_concave and length < _ROUGH_SLOPE_TOLERANCE:
+            return Optimum(x, logp, True), axes
+    return Optimum(top.x, top.logp, False), axes

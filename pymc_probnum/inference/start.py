@@ -8,17 +8,16 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.initial_point import make_initial_point_fn
-from pytensor.compile import optdb
 from pytensor.compile.mode import Mode
-from pytensor.compile.ops import ViewOp
-from pytensor.graph import FunctionGraph, ancestors
-from pytensor.graph.rewriting.basic import graph_rewriter
-from pytensor.tensor import TensorVariable, _as_tensor_variable
+from pytensor.graph import ancestors
+from pytensor.tensor import TensorVariable
 
 from pymc_probnum.inputs import current_shape, current_value
 from pymc_probnum.model_graph.swap import forward_models, inflated_variables, reconnected
 
-from .laplace import Density, Flattening, Peak, bound, climb, principal_axes
+from .jitter import NarrowStart
+from .laplace import Flattening, principal_axes
+from .lbfgs import Density, Optimum, lbfgs, with_data
 
 _CANDIDATES = 16  # points screened for each start
 _LARGEST_HESSIAN = 300
@@ -57,7 +56,7 @@ def find_start(
     function = flat.compile(_eased_logp(model, stage[0], stage[1]), [stage], mode)
 
     def eased(horizon: float = 1, widening: float = 1) -> Density:
-        return bound(function, np.array([horizon, widening], float))
+        return with_data(function, np.array([horizon, widening], float))
 
     points = _candidates(flat, n_starts * _CANDIDATES, np.random.default_rng(random_seed))
     scales = np.subtract(*np.quantile(points, [0.84, 0.16], axis=0)) / 2
@@ -79,15 +78,15 @@ def find_start(
         peaks = []
         for i, x in enumerate(points[list(order)[:n_starts]]):
             for easier in _SCHEDULES[i // 2 % len(_SCHEDULES)]:
-                x = climb(eased(*easier), x, lower, reach=1, max_steps=40).x
+                x = lbfgs(eased(*easier), x, lower, max_step=1, max_iterations=40).x
             for axes in (lower, upper, lower) if is_upper.any() else (lower,):
-                x = (peak := climb(eased(), x, axes, reach=1)).x
+                x = (peak := lbfgs(eased(), x, axes, max_step=1)).x
             peaks.append(peak)
         x, widths = _heaviest(eased(), peaks, scales, ~is_upper)
     values = pm.compile([flat.vector], flat.natural(model.free_RVs), mode=Mode("py", None))(x)
     return {
         "initvals": {
-            name: _Start.at(value, name, widths[flat.slices[name]].reshape(shape))
+            name: NarrowStart.at(value, name, widths[flat.slices[name]].reshape(shape))
             for (name, shape), value in zip(flat.shapes.items(), values, strict=True)
         }
     }
@@ -143,7 +142,7 @@ def _hyperparameters(flat: Flattening) -> np.ndarray:
     return is_upper
 
 
-def _distinct(peaks: list[Peak]) -> Iterator[Peak]:
+def _distinct(peaks: list[Optimum]) -> Iterator[Optimum]:
     """The peaks that could hold the most mass, without repeats."""
     peaks, last = sorted(peaks, key=lambda peak: -peak.logp), np.inf
     for peak in peaks:
@@ -153,7 +152,7 @@ def _distinct(peaks: list[Peak]) -> Iterator[Peak]:
 
 
 def _heaviest(
-    density: Density, peaks: list[Peak], scales: np.ndarray, is_lower: np.ndarray
+    density: Density, peaks: list[Optimum], scales: np.ndarray, is_lower: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The mode with the most mass by Laplace's method, and each entry's width given the rest."""
     if max(peak.logp for peak in peaks) == -np.inf:
@@ -168,62 +167,3 @@ def _heaviest(
         volume = np.log(np.minimum(widths, scales)).sum() if volume is None else volume
         found.append((peak.logp + volume, peak.x, np.minimum(widths, scales.clip(max=1))))
     return max(found, key=lambda entry: entry[0])[1:]
-
-
-# PyMC's samplers all add uniform jitter of 1 to `initvals`, and no one argument turns it off for
-# all of them. So each value carries its own width into the graph of the initial point.
-
-
-class _Start(np.ndarray):
-    """An initial value that knows how far it may be jittered."""
-
-    mark: "_JitterWidth | None" = None
-
-    @classmethod
-    def at(cls, value: np.ndarray, name: str, width: np.ndarray) -> "_Start":
-        start = np.array(value).view(cls)
-        start.mark = _JitterWidth(name, width)
-        return start
-
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        return array[()] if return_scalar else array
-
-    def __reduce__(self) -> Any:
-        if self.mark is None:
-            return np.asarray(self).__reduce__()
-        return self.at, (np.asarray(self), self.mark.variable, self.mark.width)
-
-    def __deepcopy__(self, memo: Any) -> Any:
-        rebuild, arguments, *_ = self.__reduce__()
-        return np.array(self) if self.mark is None else rebuild(*arguments)
-
-    def __repr__(self) -> str:
-        return repr(np.asarray(self))
-
-
-class _JitterWidth(ViewOp):
-    __eq__, __hash__ = object.__eq__, object.__hash__
-
-    def __init__(self, variable: str, width: np.ndarray) -> None:
-        self.variable, self.width = variable, width
-
-
-@_as_tensor_variable.register(_Start)
-def _marked(start: _Start, *args: Any, **kwargs: Any) -> TensorVariable:
-    value = _as_tensor_variable(np.asarray(start), *args, **kwargs)
-    return value if start.mark is None else start.mark(value)
-
-
-@graph_rewriter
-def _narrow_jitter(fgraph: FunctionGraph) -> None:
-    marks = [node for node in fgraph.apply_nodes if isinstance(node.op, _JitterWidth)]
-    named = {var.name: var for var in fgraph.variables} if marks else {}
-    for node in marks:
-        fgraph.replace(node.outputs[0], node.inputs[0], reason="drop jitter width")
-        if (jitter := named.pop(f"{node.op.variable}_jitter", None)) is not None:
-            narrow = jitter.type.filter_variable(jitter * node.op.width.astype(jitter.dtype))
-            for client, position in list(fgraph.clients[jitter]):
-                fgraph.change_node_input(client, position, narrow, reason="narrow jitter")
-
-
-optdb.register("narrow_jitter", _narrow_jitter, "fast_run", "fast_compile", position=-1)
