@@ -1,32 +1,8 @@
 import numpy as np
 import pytest
-from arviz_stats.base import array_stats
 from scipy import stats
 
-from pymc_probnum.diagnostics.solver_check.moment_matching import moved, smoothed, whitened
-
-
-@pytest.mark.parametrize("spread", [0.3, 1, 3])
-def test_weights_match_arviz(spread):
-    ratios = np.random.default_rng(0).normal(0, spread, 1000)
-    logs, k = array_stats.psislw(-ratios)
-    weights = smoothed(ratios)
-    assert weights.k == pytest.approx(k, abs=1e-6)
-    np.testing.assert_allclose(weights.values, np.exp(logs), rtol=1e-6)
-
-
-def test_degenerate_ratios_give_proper_weights():
-    ratios = np.random.default_rng(0).normal(size=400)
-    for given, usable in [
-        (0 * ratios, True),
-        (1e6 * ratios, False),
-        (np.where(ratios > -1, 0, -np.inf), True),
-        (np.repeat(ratios[:4], 100) / 10, True),
-        (np.full(400, -np.inf), False),
-    ]:
-        weights = smoothed(given)
-        assert weights.values.sum() == pytest.approx(1)
-        assert weights.usable is usable
+from pymc_probnum.diagnostics.solver_check.moment_matching import moved, whitened
 
 
 @pytest.mark.parametrize("size", [1, 4, 25])

@@ -1,7 +1,6 @@
-"""Importance sampling from one posterior to another that may lie many deviations away."""
+"""Moves draws of one posterior onto another that may lie many deviations away."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 from scipy import linalg
@@ -9,58 +8,14 @@ from scipy import linalg
 # The log-density at some points, given also the index of the draw from which each was moved.
 type Target = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
-_MOST_MOVES, _LARGEST_FIT = 30, 1000
-
-
-@dataclass(frozen=True)
-class Weights:
-    """Pareto-smoothed importance weights that sum to 1, and their tail's shape `k`."""
-
-    values: np.ndarray
-    k: float
-
-    @property
-    def efficiency(self) -> float:
-        """The effective sample size, as a share of the draws."""
-        return float(1 / (self.values**2).sum() / len(self.values))
-
-    @property
-    def usable(self) -> bool:
-        # Where the weights are nearly equal, k describes a tail too small to matter.
-        return self.efficiency > (0.05 if self.k < 0.7 else 0.5)
-
-
-@np.errstate(all="ignore")
-def smoothed(log_ratios: np.ndarray) -> Weights:
-    """Vehtari et al.'s weights: the largest are replaced by quantiles of a fitted Pareto tail.
-
-    ArviZ's version loads JAX, wherever that is installed, which takes longer than a whole check.
-    """
-    n_draws = len(log_ratios)
-    if np.isfinite(log_ratios).sum() < 25:
-        return Weights(np.eye(1, n_draws, np.argmax(log_ratios))[0], np.inf)
-    weights, k = np.exp(log_ratios - log_ratios.max()), 0.0
-    n_tail = int(min(n_draws / 5, 3 * np.sqrt(n_draws)))
-    threshold, *tail = np.argsort(weights)[-n_tail - 1 :]
-    if weights[threshold] < 0.95:  # otherwise no weight stands out
-        k, scale = _pareto_fit(weights[tail] - weights[threshold])
-        if np.isfinite(k * scale):
-            above = 1 - (np.arange(n_tail) + 0.5) / n_tail
-            excess = scale * np.expm1(-k * np.log(above)) / k
-            weights[tail] = np.minimum(weights[threshold] + excess, 1)
-    return Weights(weights / weights.sum(), k if np.isfinite(k) else np.inf)
-
-
-def _pareto_fit(excess: np.ndarray) -> tuple[float, float]:
-    """Zhang and Stephens's estimate of shape and scale, from sorted values above a threshold."""
-    n, m = len(excess), 30 + int(np.sqrt(len(excess)))
-    quartile = excess[int(n / 4 + 0.5) - 1]
-    rates = (np.sqrt(m / (np.arange(m) + 0.5)) - 1) / (3 * quartile) - 1 / excess[-1]
-    shapes = np.log1p(np.outer(rates, excess)).mean(axis=1)
-    profile = n * (np.log(rates / shapes) - shapes)
-    rate = rates @ (masses := np.exp(profile - profile.max())) / masses.sum()
-    shape = np.log1p(rate * excess).mean()
-    return float((n * shape + 5) / (n + 10)), shape / rate  # with a prior of 10 values at k = 0.5
+_MAX_MOVES = 30
+_MAX_REGRESSION_DRAWS = 1000
+_STEP_SHARES = (1, 0.4, 0.15, 0.05, 0.01)
+_MIN_FINITE_SHARE = 0.5
+_MIN_PRECISION = 0.4  # so one move widens the draws by 1.6 at most
+_MIN_PROMISE_KEPT = 0.7
+# On the sd of the log-ratios: below this the two densities agree, and by this it must shrink.
+_MATCHED_SPREAD, _STALLED_SPREAD_RATIO = 0.2, 0.8
 
 
 def whitened(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -90,55 +45,70 @@ def moved(
     the two agree.
     """
     n_draws, size = normals.shape
-    which = rng.permutation(n_draws)[: min((size + 1) * (size + 2) * 2 // 3 + 60, _LARGEST_FIT)]
+    n_coefficients = (size + 1) * (size + 2) // 2
+    n_fitted = min(n_coefficients * 4 // 3 + 60, _MAX_REGRESSION_DRAWS)
+    which = rng.permutation(n_draws)[:n_fitted]
     normals, base = normals[which], source(which)
     ratios = target(centre + normals @ root, which) - base
     regression = _QuadraticRegression(normals)
-    for _ in range(_MOST_MOVES):
-        held = np.isfinite(ratios)
-        if held.mean() < 0.5 or (spread := ratios[held].std()) < 0.2:
+    for _ in range(_MAX_MOVES):
+        finite = np.isfinite(ratios)
+        if finite.mean() < _MIN_FINITE_SHARE or (spread := ratios[finite].std()) < _MATCHED_SPREAD:
             break
-        slope, curvature = regression(np.where(held, ratios, ratios[held].min()))
+        # On these axes the source is N(0, I), so the target's precision is I - curvature.
+        slope, curvature = regression(np.where(finite, ratios, ratios[finite].min()))
         precisions, axes = linalg.eigh(np.eye(size) - curvature)
-        precisions = np.abs(precisions).clip(0.4)
+        precisions = np.abs(precisions).clip(_MIN_PRECISION)
         step = axes @ (slope @ axes / precisions)
-        for share in (1, 0.4, 0.15, 0.05, 0.01):
+        for share in _STEP_SHARES:
             scales = precisions ** (-share / 2)
             new_centre, new_root = centre + share * step @ root, (axes * scales) @ axes.T @ root
             new = target(new_centre + normals @ new_root, which) - base
-            if (both := held & np.isfinite(new)).mean() < 0.5:
+            both = finite & np.isfinite(new)
+            if both.mean() < _MIN_FINITE_SHARE:
                 continue
+            # The mean gain is the fall in Kullback-Leibler divergence from the target.
             gains = new[both] - ratios[both] + np.log(scales).sum()
-            gain, doubt = gains.mean(), 3 * gains.std() / np.sqrt(len(gains)) + 0.1
-            # A long step that falls well short of its promise may have reached another mode.
-            if gain + doubt + size < 0.7 * share * (1 - share / 2) * (slope @ step):
+            gain, margin = gains.mean(), 3 * gains.std() / np.sqrt(len(gains)) + 0.1
+            # A long step that falls well short of the quadratic's rise may be in another mode.
+            promise = share * (1 - share / 2) * (slope @ step)
+            if gain + margin + size < _MIN_PROMISE_KEPT * promise:
                 continue
-            # The gain is the fall in Kullback-Leibler divergence. Near the target that drowns in
-            # sampling error, and the ratios' spread is the better guide.
-            if (nearer := gain > doubt) or new[both].std() < spread:
+            # Near the target the gain drowns in sampling error, and the spread is the better guide.
+            is_nearer, new_spread = gain > margin, new[both].std()
+            if is_nearer or new_spread < spread:
                 break
         else:
             break
         centre, root, ratios = new_centre, new_root, new
-        if not nearer and new[both].std() > 0.8 * spread:
+        if not is_nearer and new_spread > _STALLED_SPREAD_RATIO * spread:
             break
     return centre, root
 
 
 class _QuadraticRegression:
-    """Kernel ridge regression, whose cost does not depend on the number of coefficients."""
+    """Kernel ridge regression, whose cost does not depend on the number of coefficients.
+
+    The kernel is `CONSTANT + LINEAR p + p^2`, with `p = x . y / size`: curvature is shrunk most.
+    """
+
+    CONSTANT, LINEAR = 1000, 100
+    RIDGES = np.logspace(-4, 2, 13)
 
     def __init__(self, points: np.ndarray) -> None:
         self.points = points
         products = points @ points.T / points.shape[1]
-        self.spectrum, self.axes = linalg.eigh(1000 + 100 * products + products**2, driver="evd")
+        kernel = self.CONSTANT + self.LINEAR * products + products**2
+        self.spectrum, self.axes = linalg.eigh(kernel, driver="evd")
 
     def __call__(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The gradient and Hessian at 0, with the ridge that best predicts a value left out."""
-        inverses = 1 / (self.spectrum[:, None] + np.logspace(-4, 2, 13))
+        # With G = (kernel + ridge I)^-1, the weights are G y, and y[i] left out is missed by
+        # (G y)[i] / G[i, i]. Each ridge has a column.
+        inverses = 1 / (self.spectrum[:, None] + self.RIDGES)
         candidates = self.axes @ (inverses * ((values - values.mean()) @ self.axes)[:, None])
         errors = candidates / (self.axes**2 @ inverses)
         weights = candidates[:, np.argmin((errors**2).sum(axis=0))]
         size = self.points.shape[1]
         hessian = 2 * (self.points.T * weights) @ self.points / size**2
-        return 100 * weights @ self.points / size, hessian
+        return self.LINEAR * weights @ self.points / size, hessian

@@ -24,7 +24,8 @@ from pymc_probnum.model_graph.labels import columns, stacked
 from pymc_probnum.model_graph.swap import Swap, forward_models, inflated_variables, with_inputs
 from pymc_probnum.ode.ops import Integrate
 
-from .moment_matching import Weights, moved, smoothed, whitened
+from .moment_matching import moved, whitened
+from .psis import ImportanceWeights, smoothed
 
 MIN_DRAWS, MAX_DIMENSIONS = 50, 5000
 
@@ -35,8 +36,8 @@ class Sample:
 
     points: np.ndarray
     draws: Draws
-    weights: Weights
-    first: Weights
+    weights: ImportanceWeights
+    first: ImportanceWeights
     failure_share: float
     failure_reason: str | None
 
