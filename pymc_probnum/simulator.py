@@ -10,8 +10,8 @@ from pytensor.tensor import TensorVariable
 from pymc_probnum.inputs import as_tensor, current_shape
 from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
 from pymc_probnum.noise.outputs import (
-    Gaussian,
     GaussianErrorModel,
+    LowRankGaussian,
     additive,
     local_error,
     richardson,
@@ -90,7 +90,7 @@ class Simulator(GaussianErrorModel):
             self._extrapolated, order=self.order + 1, resolution=self.resolution, step=self.step
         )
 
-    def _randomise(self, noise: Noise) -> Gaussian:
+    def _randomise(self, noise: Noise) -> LowRankGaussian:
         solution = with_static_shape(self._solution)
         if isinstance(noise, LocalErrorNoise):
             error = self._error(solution, self.step or self.resolution)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import skfem
 
-from .space import Field
+from .coefficient import Coefficient
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,9 +15,9 @@ class Condition:
     """`u = value` if `prescribed`, and otherwise `a du/dn + transfer * u = value`, on `facets`."""
 
     facets: np.ndarray
-    value: Field
+    value: Coefficient
     prescribed: bool
-    transfer: Field
+    transfer: Coefficient
 
 
 def conditions(mesh: skfem.Mesh, **arguments: Any) -> list[Condition]:
@@ -53,7 +53,9 @@ def _condition(kind: str, facets: np.ndarray, value: Any) -> Condition:
                 "condition a du/dn + alpha u = g."
             )
         transfer, value = value
-    return Condition(facets, Field(kind, value), kind == "dirichlet", Field(kind, transfer))
+    return Condition(
+        facets, Coefficient(kind, value), kind == "dirichlet", Coefficient(kind, transfer)
+    )
 
 
 def _facets(mesh: skfem.Mesh, where: Any) -> np.ndarray:

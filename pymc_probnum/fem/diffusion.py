@@ -11,7 +11,7 @@ from pytensor.tensor import TensorVariable
 from pymc_probnum.linalg.sparse_ops import product
 from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
 from pymc_probnum.noise.mesh import RandomMesh
-from pymc_probnum.noise.outputs import Gaussian, GaussianErrorModel, additive, smooth_root
+from pymc_probnum.noise.outputs import GaussianErrorModel, LowRankGaussian, additive, smooth_root
 
 from .equation import Equation
 from .mesh_error import mesh_error
@@ -124,7 +124,7 @@ class Diffusion(GaussianErrorModel):
             parts.append(product(values[None], functionals[:, needed].T)[0])
         return pt.specify_shape(pt.concatenate(parts), self._solution.type.shape)
 
-    def _randomise(self, noise: Noise) -> Gaussian:
+    def _randomise(self, noise: Noise) -> LowRankGaussian:
         if isinstance(noise, LocalErrorNoise):
             return mesh_error(self.equation, self._steady_state, noise).row(0)
         if isinstance(noise, AdditiveNoise):
@@ -137,7 +137,7 @@ class Diffusion(GaussianErrorModel):
     def _steady_state(self, equation: Equation) -> TensorVariable:
         return self._field if equation is self.equation else equation.steady_state()
 
-    def _moments(self, noise: RandomMesh) -> Gaussian:
+    def _moments(self, noise: RandomMesh) -> LowRankGaussian:
         """The mean and covariance over a fixed sample of meshes, shrunk towards its diagonal."""
         shape = self.noise_shape(noise)
         normals = pt.tensor(dtype="float64", shape=shape)
@@ -148,4 +148,4 @@ class Diffusion(GaussianErrorModel):
         deviations = (outputs - mean) / np.sqrt(MESHES - 1)
         shrinkage = 1 / (1 + MESHES / mean.type.shape[0])
         spread = smooth_root(shrinkage * (deviations**2).sum(axis=0))
-        return Gaussian(mean, np.sqrt(1 - shrinkage) * deviations, spread)
+        return LowRankGaussian(mean, np.sqrt(1 - shrinkage) * deviations, spread)

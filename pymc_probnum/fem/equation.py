@@ -15,8 +15,9 @@ from pymc_probnum.linalg.sparse_ops import product
 from pymc_probnum.linalg.sparse_solve import System
 
 from .boundary import Condition, conditions
+from .coefficient import Coefficient
 from .sensors import Sensors, as_points
-from .space import Field, Space
+from .space import Space
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,11 +28,11 @@ class Equation:
     """
 
     space: Space
-    coefficient: Field
-    source: Field
-    reaction: Field
+    coefficient: Coefficient
+    source: Coefficient
+    reaction: Coefficient
     conditions: list[Condition]
-    point_sources: tuple[np.ndarray, Field] | None
+    point_sources: tuple[np.ndarray, Coefficient] | None
     sensors: Sensors
     source_region: skfem.CellBasis | None = None  # the basis with a denser rule, for the source
 
@@ -55,12 +56,15 @@ class Equation:
             if not (isinstance(point_sources, tuple | list) and len(point_sources) == 2):
                 raise TypeError("`point_sources` must be a pair: (points, strengths).")
             sites = as_points(point_sources[0], "point_sources", basis.mesh.dim())
-            point_sources = sites, Field("point_sources", point_sources[1], sites.shape[1], "point")
+            point_sources = (
+                sites,
+                Coefficient("point_sources", point_sources[1], sites.shape[1], "point"),
+            )
         return cls(
             space,
-            Field("coefficient", coefficient, basis.nelems, positive=True),
-            Field("source", source, basis.nelems),
-            Field("reaction", reaction, basis.nelems),
+            Coefficient("coefficient", coefficient, basis.nelems, positive=True),
+            Coefficient("source", source, basis.nelems),
+            Coefficient("reaction", reaction, basis.nelems),
             conditions(basis.mesh, dirichlet=dirichlet, neumann=neumann, robin=robin),
             point_sources,
             Sensors(basis, points, functionals),

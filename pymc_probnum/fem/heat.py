@@ -15,8 +15,8 @@ from pymc_probnum.inputs import as_array, as_tensor, is_symbolic
 from pymc_probnum.noise import LocalErrorNoise, Noise, Step
 from pymc_probnum.noise.mesh import RandomMesh
 from pymc_probnum.noise.outputs import (
-    Gaussian,
     GaussianErrorModel,
+    LowRankGaussian,
     one_scale,
     pooled,
     require_room,
@@ -26,10 +26,10 @@ from pymc_probnum.noise.outputs import (
 from pymc_probnum.noise.process import DEFAULT_MEMORY, MAX_INTERVALS, Process
 from pymc_probnum.ode.methods import FixedStep, ImplicitEuler, ImplicitMidpoint
 
+from .coefficient import Coefficient
 from .equation import Equation
 from .mesh_error import mesh_error
-from .space import Field
-from .theta_method import Grid, Stepper
+from .theta_method import Stepper, TimeGrid
 
 # Each knot of the noise costs a solve, so there are fewer than for an ODE.
 KNOTS_PER_MEMORY = 2
@@ -73,8 +73,8 @@ class Heat(GaussianErrorModel):
                 "Use ImplicitEuler(step=h) or ImplicitMidpoint(step=h)."
             )
         self.equation = Equation.of(basis, **terms)
-        self.initial = Field("initial", initial, basis.N, "node")
-        self.capacity = Field("capacity", capacity, basis.nelems, positive=True)
+        self.initial = Coefficient("initial", initial, basis.N, "node")
+        self.capacity = Coefficient("capacity", capacity, basis.nelems, positive=True)
         self.method, self.randomise_mesh = method, randomise_mesh
         self.t0 = _as_times(t0, "t0", -np.inf).item()
         self.times = _as_times(times, "times", self.t0)
@@ -84,7 +84,7 @@ class Heat(GaussianErrorModel):
     def _discretise(self) -> None:
         h = self.method.step
         steps = max(int(np.ceil(np.round((self.times.max() - self.t0) / h, 9))), 1)
-        self.grid = Grid(self.t0, h, steps, self.method.order)
+        self.grid = TimeGrid(self.t0, h, steps, self.method.order)
         self._stepper = Stepper(self.equation, self.capacity, self.initial, self.grid)
         self._solution = self._outputs(self._stepper.states)
 
@@ -116,7 +116,7 @@ class Heat(GaussianErrorModel):
             stepper = Stepper(equation, self.capacity, self.initial, self.grid)
         return self.grid.interpolated(stepper.states, self.times)
 
-    def _outputs(self, states: TensorVariable, grid: Grid | None = None) -> TensorVariable:
+    def _outputs(self, states: TensorVariable, grid: TimeGrid | None = None) -> TensorVariable:
         return self.equation.observed((grid or self.grid).interpolated(states, self.times))
 
     def measured(self, solution: TensorVariable, observe: Observe | None) -> TensorVariable:
@@ -161,7 +161,7 @@ class Heat(GaussianErrorModel):
         rest, n = self._rest(noise), int(np.prod(self._knots_shape(noise)))
         return self._shift(noise, normals[:n]) + (rest.at(normals[n:]) if rest else self._solution)
 
-    def _randomise(self, noise: Noise) -> Gaussian:
+    def _randomise(self, noise: Noise) -> LowRankGaussian:
         n, shape = int(np.prod(self._knots_shape(noise))), self._solution.type.shape
         size = int(np.prod(shape))
         require_room(min(n, size) * max(n, self.grid.steps * self.basis.N))
@@ -182,14 +182,16 @@ class Heat(GaussianErrorModel):
             loadings = rows.T.reshape((n, *shape))
         loadings = pt.specify_shape(loadings, (n, *shape))
         if rest := self._rest(noise):
-            return Gaussian(mean + rest.mean, pt.join(0, loadings, rest.loadings), rest.spread)
-        return Gaussian(mean + self._solution, loadings, pt.zeros_like(self._solution))
+            return LowRankGaussian(
+                mean + rest.mean, pt.join(0, loadings, rest.loadings), rest.spread
+            )
+        return LowRankGaussian(mean + self._solution, loadings, pt.zeros_like(self._solution))
 
     @property
     def _span(self) -> float:
         return max(self.data_times.max(initial=self.t0) - self.t0, self.grid.h)
 
-    def _crowding(self) -> np.ndarray:
+    def _outputs_per_window(self) -> np.ndarray:
         """How many measurements are so close to each time that they share its remainder."""
         reach, times = DEFAULT_MEMORY * self._span / 2 * (1 - 1e-9), np.sort(self.data_times)
         first, last = np.searchsorted(times, [self.times - reach, self.times + reach])
@@ -252,7 +254,7 @@ class Heat(GaussianErrorModel):
         kicks = pt.broadcast_to(vectorize_graph(kick, along_the_path), (grid.steps, self.basis.N))
         return self._outputs(self._stepper.response(kicks))
 
-    def _rest(self, noise: Noise) -> Gaussian | None:
+    def _rest(self, noise: Noise) -> LowRankGaussian | None:
         """The outputs, with those parts of `LocalErrorNoise` that are not added step by step."""
         if not isinstance(noise, LocalErrorNoise):
             return None
@@ -262,11 +264,13 @@ class Heat(GaussianErrorModel):
             variance = STEP_REMAINDER**2 * pooled(error, axis=1) * self.equation.computed
             variance += between_nodes**2
             no_loadings = pt.constant(np.empty((0, *self._solution.type.shape)))
-            rest = Gaussian(self._solution, no_loadings, pt.zeros_like(self._solution))
+            rest = LowRankGaussian(self._solution, no_loadings, pt.zeros_like(self._solution))
             if self.randomise_mesh:
                 rest = mesh_error(self.equation, self._fields, noise)
             spread = smooth_root(rest.spread**2 + one_scale(noise) ** 2 * variance)
-            self._built["rest", noise] = replace(rest, spread=spread * np.sqrt(self._crowding()))
+            self._built["rest", noise] = replace(
+                rest, spread=spread * np.sqrt(self._outputs_per_window())
+            )
         return self._built["rest", noise]
 
 

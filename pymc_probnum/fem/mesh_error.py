@@ -9,11 +9,17 @@ from pytensor.tensor import TensorVariable
 
 from pymc_probnum.linalg.sparse_ops import product
 from pymc_probnum.noise import LocalErrorNoise
-from pymc_probnum.noise.outputs import REMAINDER, Gaussian, local_error, richardson, smooth_root
+from pymc_probnum.noise.outputs import (
+    REMAINDER,
+    LowRankGaussian,
+    local_error,
+    richardson,
+    smooth_root,
+)
 
+from .coefficient import Coefficient
 from .equation import Equation
 from .geometry import locate, shape_functions
-from .space import Field
 
 # Chosen for coverage and width on linearised inverse problems, not derived.
 QUADRATIC_REMAINDER = 0.22
@@ -23,7 +29,7 @@ DENSE_RULE_ERROR = 0.3  # in the source's integrals, as a share of the usual rul
 
 def mesh_error(
     equation: Equation, solve: Callable[[Equation], TensorVariable], noise: LocalErrorNoise
-) -> Gaussian:
+) -> LowRankGaussian:
     """The outputs under `noise`. `solve` gives an equation's fields, a row for each time."""
     richer = equation.enriched
     fields, better = solve(equation), solve(richer)
@@ -38,17 +44,21 @@ def mesh_error(
         squared = ((used - product(fields, prolongation.T)) ** 2).mean(axis=1, keepdims=True)
         relative = squared / (squared + used.var(axis=1, keepdims=True) + 1e-100)
         error, share = reference - solution, QUADRATIC_REMAINDER * (relative + 1e-12) ** 0.25
-    doubts = []
+    extra_directions = []
     if equation.coefficient.function:
-        doubts.append(richer.observed(solve(_weakened(equation, richer))) - reference)
+        extra_directions.append(
+            richer.observed(solve(_with_perturbed_coefficient(equation, richer))) - reference
+        )
     if richer.source_region is not None:
         sparser = richer.observed(solve(replace(richer, source_region=None)))
-        doubts.append(DENSE_RULE_ERROR * (sparser - reference))
-    outputs = local_error(solution, error, noise, share, doubts, axis=1)
-    return replace(outputs, spread=outputs.spread * np.sqrt(_crowding(equation) * richer.computed))
+        extra_directions.append(DENSE_RULE_ERROR * (sparser - reference))
+    outputs = local_error(solution, error, noise, share, extra_directions, axis=1)
+    return replace(
+        outputs, spread=outputs.spread * np.sqrt(_outputs_per_cell(equation) * richer.computed)
+    )
 
 
-def _weakened(equation: Equation, richer: Equation) -> Equation:
+def _with_perturbed_coefficient(equation: Equation, richer: Equation) -> Equation:
     """The richer equation, with its coefficient lowered by as much as elements fail to follow it.
 
     A jump inside an element leaves an error of first order in every polynomial space, which their
@@ -66,10 +76,10 @@ def _weakened(equation: Equation, richer: Equation) -> Equation:
         variance = ((unresolved @ pt.log(values)) ** 2).mean(axis=0)
         return (values * pt.exp(-ROUGHNESS * smooth_root(variance))).reshape((x.shape[1],))
 
-    return replace(richer, coefficient=Field("coefficient", coefficient))
+    return replace(richer, coefficient=Coefficient("coefficient", coefficient))
 
 
-def _crowding(equation: Equation) -> np.ndarray:
+def _outputs_per_cell(equation: Equation) -> np.ndarray:
     """How many outputs lie in the same part of an element as each, and so share its error."""
     counts = np.ones(equation.readout.shape[0])
     if (points := equation.sensors.points) is not None:

@@ -16,8 +16,9 @@ from pymc_probnum.inputs import as_tensor
 from pymc_probnum.linalg import sparse_ops as ops
 from pymc_probnum.noise.mesh import RandomMesh
 
+from .coefficient import Coefficient
 from .geometry import LINEAR_ELEMENTS, locate, shape_functions
-from .space import Field, Space
+from .space import Space
 
 type Matrix = list[list[TensorVariable]]  # small, with an array in each entry
 
@@ -64,7 +65,7 @@ class MovedSpace:
         volume = determinant * np.sign(basis.mapping.detDF(basis.X))
         self.volume = pt.switch(volume > 0, volume, np.nan)
 
-    def stiffness(self, field: Field) -> TensorVariable:
+    def stiffness(self, field: Coefficient) -> TensorVariable:
         weight = self._at_quadrature(field) / self.volume
         i, j = np.tril_indices(len(self.values))
         axes = list(product(range(len(self.adjugate)), repeat=2))
@@ -72,12 +73,12 @@ class MovedSpace:
         pairs = np.hstack([self.gradients[i, a] * self.gradients[j, b] for a, b in axes])
         return self._matrix(pt.concatenate(metric, axis=1), pairs)
 
-    def mass(self, field: Field) -> TensorVariable:
+    def mass(self, field: Coefficient) -> TensorVariable:
         i, j = np.tril_indices(len(self.values))
         weights = self._at_quadrature(field) * self.volume
         return self._matrix(weights, self.values[i] * self.values[j])
 
-    def load(self, field: Field, region: Any = None, times: Any = None) -> TensorVariable:
+    def load(self, field: Coefficient, region: Any = None, times: Any = None) -> TensorVariable:
         local = (self._at_quadrature(field) * self.volume) @ self.values.T
         return _summed(local, self.space.basis.element_dofs.T, self.space.basis.N)
 
@@ -95,7 +96,7 @@ class MovedSpace:
         local = weights @ (pairs.T / np.where(i == j, 2, 1))
         return _summed(local, self.space.slots, len(self.space.pattern.rows))[0]
 
-    def _at_quadrature(self, field: Field) -> TensorVariable:
+    def _at_quadrature(self, field: Coefficient) -> TensorVariable:
         """The field times the quadrature weights, broadcastable to `(element, point)`."""
         basis = self.space.basis
         try:

@@ -9,7 +9,8 @@ from scipy import sparse
 
 from pymc_probnum.inputs import as_array, is_symbolic
 
-from .space import Field, Space
+from .coefficient import Coefficient
+from .space import Space
 
 
 def as_points(value: Any, name: str, dim: int) -> np.ndarray:
@@ -61,7 +62,7 @@ class Sensors:
 def _integrals(form: Any, space: Space) -> np.ndarray:
     if isinstance(form, skfem.LinearForm):
         return form.assemble(space.basis)
-    integrals = space.load(Field("functionals", form))
+    integrals = space.load(Coefficient("functionals", form))
     if not (callable(form) and isinstance(integrals, Constant)):
         raise TypeError(
             "Each of `functionals` must be a LinearForm, or a function of `x` written with NumPy. "

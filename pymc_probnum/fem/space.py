@@ -1,7 +1,5 @@
 """A scikit-fem basis, with assembly turned into fixed linear maps of the equation's data."""
 
-import inspect
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,9 +12,9 @@ from pytensor.tensor import TensorVariable
 from scipy import sparse
 from skfem.quadrature import get_quadrature
 
-from pymc_probnum.inputs import as_tensor, current_shape
 from pymc_probnum.linalg.sparse_ops import Pattern, by_element, product, spreading, summed
 
+from .coefficient import Coefficient
 from .geometry import locate, refine, shape_functions
 
 MAX_UNKNOWNS = 5_000_000
@@ -32,80 +30,6 @@ QUADRATIC_ELEMENTS = {
         skfem.ElementHex2,
     )
 }
-
-
-class Field:
-    """A term of the equation as the user gave it: a scalar, a vector, or a function.
-
-    Args:
-        name: The argument's name, for messages.
-        value: What was passed.
-        length: How many entries a vector must have, if one is allowed.
-        unit: What each of those entries belongs to.
-        positive: Whether the term must be positive. Where it is not, it becomes NaN.
-    """
-
-    def __init__(
-        self, name: str, value: Any, length: int = 1, unit: str = "element", positive: bool = False
-    ) -> None:
-        self.name, self.positive = name, positive
-        self.function: Callable | None = value if callable(value) else None
-        if self.function is None:
-            values = as_tensor(value, name)
-            shape = current_shape(values) or (length,) * values.ndim
-            if shape not in ((), (1,), (length,)):
-                vector = f"one value for each of the {length} {unit}s, " if length > 1 else ""
-                raise ValueError(
-                    f"`{name}` has shape {shape}, but must be a scalar, {vector}"
-                    "or a function of the coordinates."
-                )
-            self.values = self._checked(values, shape)
-
-    @property
-    def is_zero(self) -> bool:
-        return (
-            not self.function and isinstance(self.values, Constant) and not self.values.data.any()
-        )
-
-    @property
-    def takes_time(self) -> bool:
-        if self.function is None:
-            return False
-        parameters = inspect.signature(self.function).parameters.values()
-        return sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters) == 2
-
-    def at(self, x: Any, times: np.ndarray | None = None) -> TensorVariable:
-        """The function at `x`, `(dim, n)`: one row or one for each time, of one value or `n`."""
-        assert self.function is not None
-        if self.takes_time and times is None:
-            raise TypeError(f"`{self.name}` takes two arguments, but must take only `x`.")
-        n = x.shape[1] if isinstance(x, np.ndarray) else x.type.shape[1]
-        x = x.copy() if isinstance(x, np.ndarray) else x
-        clock = [times[:, None]] if times is not None and self.takes_time else []
-        result = self.function(x, *clock)
-        if result is None:
-            raise TypeError(f"The function `{self.name}` returned None; it must return its values.")
-        values = as_tensor(result, self.name)
-        shape = current_shape(values) or (*values.type.shape[:-1], n)[: values.ndim]
-        rows, columns = (1, 1, *shape)[-2:]
-        if len(shape) > 2 or columns not in (1, n) or rows not in (1, *map(len, clock)):
-            raise ValueError(
-                f"The function `{self.name}` returned shape {shape}, but must return one value for "
-                f"each of the {n} columns of `x`. The coordinates are x[0], x[1] and x[2]."
-            )
-        return self._checked(values, shape)
-
-    def _checked(self, values: TensorVariable, shape: tuple[int, ...]) -> TensorVariable:
-        if isinstance(values, Constant):
-            valid = np.isfinite(values.data) & (values.data > 0 if self.positive else True)
-            if not valid.all():
-                raise ValueError(
-                    f"`{self.name}` must be finite{' and positive' * self.positive} everywhere, "
-                    f"but takes the value {values.data[~valid].flat[0]}."
-                )
-            return pt.constant(np.atleast_2d(values.data))
-        values = pt.atleast_2d(pt.specify_shape(values, shape))
-        return pt.switch(values > 0, values, np.nan) if self.positive else values
 
 
 @dataclass(frozen=True, eq=False)
@@ -207,7 +131,9 @@ class Space:
         """The matrix that evaluates a function of this space at `points`."""
         return _probes(self.basis, points)
 
-    def interpolated(self, field: Field, dofs: np.ndarray, times: Any = None) -> TensorVariable:
+    def interpolated(
+        self, field: Coefficient, dofs: np.ndarray, times: Any = None
+    ) -> TensorVariable:
         """The values of `field` at some degrees of freedom."""
         x = self.basis.doflocs[:, dofs]
         values = field.at(x, times) if field.function else field.values
@@ -219,17 +145,17 @@ class Space:
             values[:, dofs] if self.basis is self.root else product(values, _probes(self.root, x).T)
         )
 
-    def stiffness(self, field: Field) -> TensorVariable:
+    def stiffness(self, field: Coefficient) -> TensorVariable:
         """The entries of the matrix of integrals of `field * grad(u) . grad(v)`."""
         gradients = [function.grad for (function,) in self.basis.basis]
         return self._matrix(field, self.basis, gradients)
 
-    def mass(self, field: Field, region: Any = None) -> TensorVariable:
+    def mass(self, field: Coefficient, region: Any = None) -> TensorVariable:
         """The same for `field * u * v`, over the domain or over a basis on facets."""
         region = region or self.basis
         return self._matrix(field, region, [np.asarray(f)[None] for (f,) in region.basis])
 
-    def load(self, field: Field, region: Any = None, times: Any = None) -> TensorVariable:
+    def load(self, field: Coefficient, region: Any = None, times: Any = None) -> TensorVariable:
         """The integrals of `field * v`: one row, or one for each time."""
         region = region or self.basis
         local = np.stack([(np.asarray(f) * region.dx).T for (f,) in region.basis], axis=1)
@@ -238,7 +164,9 @@ class Space:
     def point_load(self, points: np.ndarray, strengths: TensorVariable) -> TensorVariable:
         return product(strengths, self.probes(points))
 
-    def _matrix(self, field: Field, region: Any, functions: list[np.ndarray]) -> TensorVariable:
+    def _matrix(
+        self, field: Coefficient, region: Any, functions: list[np.ndarray]
+    ) -> TensorVariable:
         pairs = np.transpose(np.tril_indices(len(functions)))
         if field.function and region.dx.size * len(pairs) > MAX_WEIGHTS:
             raise ValueError(
@@ -254,7 +182,13 @@ class Space:
         return self._integral(field, region, local, slots, len(self.pattern.rows), None)[0]
 
     def _integral(
-        self, field: Field, region: Any, local: np.ndarray, slots: np.ndarray, size: int, times: Any
+        self,
+        field: Coefficient,
+        region: Any,
+        local: np.ndarray,
+        slots: np.ndarray,
+        size: int,
+        times: Any,
     ) -> TensorVariable:
         """Sum `field * local[point, k, element]` into `slots[element, k]`."""
         if field.function:

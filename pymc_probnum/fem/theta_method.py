@@ -7,14 +7,14 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
+from .coefficient import Coefficient
 from .equation import Equation
-from .space import Field
 
 MAX_STORED_VALUES = 250_000_000
 
 
 @dataclass(frozen=True)
-class Grid:
+class TimeGrid:
     """`steps` steps of length `h` from `t0`, by implicit Euler (order 1) or midpoint (order 2)."""
 
     t0: float
@@ -26,8 +26,8 @@ class Grid:
     def nodes(self) -> np.ndarray:
         return self.t0 + self.h * np.arange(self.steps + 1)
 
-    def halved(self) -> "Grid":
-        return Grid(self.t0, self.h / 2, 2 * self.steps, self.order)
+    def halved(self) -> "TimeGrid":
+        return TimeGrid(self.t0, self.h / 2, 2 * self.steps, self.order)
 
     def interpolated(self, states: TensorVariable, times: np.ndarray) -> TensorVariable:
         """The rows of `states`, one for each node, at `times`. Lines keep either method's order."""
@@ -42,7 +42,9 @@ class Grid:
 class Stepper:
     """The recurrence `A u[k] = B u[k - 1] + h f[k]` of an equation on a grid."""
 
-    def __init__(self, equation: Equation, capacity: Field, initial: Field, grid: Grid) -> None:
+    def __init__(
+        self, equation: Equation, capacity: Coefficient, initial: Coefficient, grid: TimeGrid
+    ) -> None:
         self.equation, self.initial, self.grid = equation, initial, grid
         self.size = int(equation.space.basis.N)
         if grid.steps * self.size > MAX_STORED_VALUES:

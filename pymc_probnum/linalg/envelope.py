@@ -173,7 +173,7 @@ def solve(
     coupling: np.ndarray,
     loads: np.ndarray,
 ) -> np.ndarray:
-    """The kernel of `Solve`."""
+    """The kernel of `CholeskySolve`."""
     tiles = np.ascontiguousarray(factor).reshape(starts[-1] + 1, SIDE, SIDE)
     out = np.zeros(loads.shape)
     load = np.empty(loads.shape[1])

@@ -21,13 +21,14 @@ from scipy.sparse.linalg import SuperLU, splu
 from pymc_probnum.backends.numba_op import NumbaOp
 
 from . import envelope
+from .ordering import nested_dissection
 from .sparse_ops import Multiply, Outer, Pattern, indices
 
 MAX_ENVELOPE_BYTES = 400e6  # past this, SuperLU needs much less memory
 
 
 class Factorise(NumbaOp):
-    """The envelope factor. `Solve` accounts for its gradient."""
+    """The envelope factor. `CholeskySolve` accounts for its gradient."""
 
     __props__ = ("length",)
     gufunc_signature = "(f),(s),(e),(e)->(l)"
@@ -41,7 +42,7 @@ class Factorise(NumbaOp):
         return (self.length,)
 
 
-class Solve(NumbaOp):
+class CholeskySolve(NumbaOp):
     """The rows `x[k]` with `A x[k] = loads[k] + C x[k - 1]`, zero where a value is prescribed.
 
     The last inputs are the pattern, the entries of `A` and of `C`, and the loads. If `C` has no
@@ -58,15 +59,15 @@ class Solve(NumbaOp):
     def gradients(self, inputs: Any, output: Any, cotangent: Any) -> list[TensorVariable]:
         *_, rows, columns, _, coupling, _ = inputs
         if coupling.type.shape == (0,):
-            adjoint, to_coupling = self(*inputs[:-1], cotangent), pt.constant(np.empty(0))
+            adjoint, coupling_bar = self(*inputs[:-1], cotangent), pt.constant(np.empty(0))
         else:
             adjoint = self(*inputs[:-1], cotangent[::-1])[::-1]
-            to_coupling = Outer()(rows, columns, adjoint[1:], output[:-1])
-        return [Outer()(rows, columns, -adjoint, output), to_coupling, adjoint]
+            coupling_bar = Outer()(rows, columns, adjoint[1:], output[:-1])
+        return [Outer()(rows, columns, -adjoint, output), coupling_bar, adjoint]
 
 
-class SparseSolve(Solve):
-    """`Solve` by SuperLU, whose factor is no array: each thread keeps its latest for reuse."""
+class SparseSolve(CholeskySolve):
+    """The same by SuperLU, whose factor is no array: each thread keeps its latest for reuse."""
 
     gufunc_signature = "(f),(e),(e),(e),(c),(k,n)->(k,n)"
     __props__ = ("system",)
@@ -110,29 +111,6 @@ def _numba_sparse_solve(op: SparseSolve, node: Apply, **_: Any) -> tuple[Callabl
     return call, None
 
 
-def _nested_dissection(graph: sparse.csr_array, x: np.ndarray) -> np.ndarray:
-    """An order with little fill: cut each region across its length, and number the cut last."""
-    start, end = graph.nonzero()
-    path = np.zeros(x.shape[1], "int64")  # a digit for each cut: before it, after it, or on it
-    is_open = np.ones(x.shape[1], bool)
-    for _ in range(39):  # as many digits as fit
-        nodes = np.flatnonzero(is_open)
-        if not len(nodes):
-            break
-        _, region, sizes = np.unique(path[nodes], return_inverse=True, return_counts=True)
-        offsets = np.array(
-            [row - (np.bincount(region, row) / sizes)[region] for row in x[:, nodes]]
-        )
-        spreads = np.array([np.bincount(region, row**2) / sizes for row in offsets])
-        along = offsets[spreads.argmax(axis=0)[region], np.arange(len(nodes))]
-        side = np.zeros_like(path)
-        side[nodes] = along > -1e-6 * np.sqrt(spreads.max(axis=0))[region]
-        side[end[is_open[start] & is_open[end] & (side[start] < side[end])]] = 2
-        is_open[nodes] = (side[nodes] < 2) & (sizes[region] > 8)
-        path = 3 * path + side
-    return np.argsort(path, kind="stable")
-
-
 class System:
     """The unknowns of a pattern, numbered so that its matrices are cheap to factorise.
 
@@ -162,7 +140,7 @@ class System:
         self.is_narrow = 8 * self.length <= MAX_ENVELOPE_BYTES
         self._factors: dict[int, tuple[np.ndarray, SuperLU | None]] = {}
         if not self.is_narrow:
-            self.order = free[_nested_dissection(graph, locations[:, free])]
+            self.order = free[nested_dissection(graph, locations[:, free])]
             # Which entry goes where in the whole matrix, counted from 1 so that none is dropped.
             numbers = np.arange(1, len(pattern.rows) + 1, dtype="int32")
             half = sparse.csc_array((numbers, self._ends(self.order)), [len(free) + 1] * 2)
@@ -180,14 +158,14 @@ class System:
     def solve(
         self, entries: TensorVariable, loads: TensorVariable, coupling: Any = None
     ) -> TensorVariable:
-        """See `Solve`. A matrix that is not positive definite gives NaN."""
+        """See `CholeskySolve`. A matrix that is not positive definite gives NaN."""
         order, pattern = indices(self.order), self.pattern
         coupling = np.empty(0) if coupling is None else coupling
         problem = indices(pattern.rows), indices(pattern.columns), entries, coupling, loads
         if not self.is_narrow:
             return SparseSolve(self)(order, *problem)
         factor = Factorise(self.length)(order, self.starts, indices(self.targets), entries)
-        return Solve()(order, self.starts, factor, *problem)
+        return CholeskySolve()(order, self.starts, factor, *problem)
 
     def sparse_factor(self, entries: np.ndarray) -> SuperLU | None:
         # Not threading.local: Python forgets nutpie's threads between two calls.

@@ -18,7 +18,7 @@ from pymc_probnum.forward import Observe, Randomisable
 from pymc_probnum.inputs import as_tensor, current_shape, current_value
 
 from . import AdditiveNoise, LocalErrorNoise, Noise
-from .low_rank import log_terms
+from .sequential_logp import log_terms
 
 # The standard deviation of what an error estimate misses, as a share of the estimate's size.
 REMAINDER = 0.2
@@ -26,7 +26,7 @@ MAX_COVARIANCE_ENTRIES = 50_000_000
 
 
 @dataclass(frozen=True)
-class Gaussian:
+class LowRankGaussian:
     """`mean + sum(z[k] * loadings[k]) + spread * w`, with standard normal `z` and `w`.
 
     `spread` and each of `loadings` are shaped like `mean`. Their shapes are static.
@@ -50,21 +50,21 @@ class Gaussian:
         w = normals[self.rank :].reshape(self.mean.type.shape)
         return self.mean + (z * self.loadings).sum(axis=0) + self.spread * w
 
-    def row(self, index: int) -> "Gaussian":
-        return Gaussian(self.mean[index], self.loadings[:, index], self.spread[index])
+    def row(self, index: int) -> "LowRankGaussian":
+        return LowRankGaussian(self.mean[index], self.loadings[:, index], self.spread[index])
 
-    def flattened(self) -> "Gaussian":
+    def flattened(self) -> "LowRankGaussian":
         if self.mean.ndim == 1:
             return self
         loadings = self.loadings.reshape((self.rank, self.size))
         mean, spread = (x.reshape((self.size,)) for x in (self.mean, self.spread))
-        return Gaussian(mean, loadings, spread)
+        return LowRankGaussian(mean, loadings, spread)
 
-    def with_spread_as_loadings(self) -> "Gaussian":
+    def with_spread_as_loadings(self) -> "LowRankGaussian":
         require_room(self.size * (self.size + self.rank))
         units = np.eye(self.size).reshape(self.size, *self.mean.type.shape)
         loadings = pt.concatenate([self.loadings, units * self.spread])
-        return Gaussian(self.mean, loadings, pt.zeros_like(self.mean))
+        return LowRankGaussian(self.mean, loadings, pt.zeros_like(self.mean))
 
 
 def smooth_root(variance: TensorVariable) -> TensorVariable:
@@ -90,9 +90,9 @@ def local_error(
     error: TensorVariable,
     noise: LocalErrorNoise,
     share: Any = REMAINDER,
-    doubts: Sequence[TensorVariable] = (),
+    extra_directions: Sequence[TensorVariable] = (),
     axis: int = 0,
-) -> Gaussian:
+) -> LowRankGaussian:
     """One random multiple of the estimated error, and a smaller, independent remainder.
 
     Args:
@@ -100,13 +100,17 @@ def local_error(
         error: Their estimated error.
         noise: The multiple's mean and standard deviation.
         share: The remainder's size, relative to the error's.
-        doubts: Further directions in which the outputs may be wrong, to either side.
+        extra_directions: Further directions in which the outputs may be wrong, to either side.
         axis: Along which the outputs are alike, so that their errors' sizes can be pooled.
     """
     scale = one_scale(noise)
-    variance = pt.add(share**2 * pooled(error, axis), *(pooled(d, axis) / 4 for d in doubts))
+    variance = pt.add(
+        share**2 * pooled(error, axis), *(pooled(d, axis) / 4 for d in extra_directions)
+    )
     mean = solution + error if noise.centred else solution
-    return Gaussian(mean, scale * pt.stack([error, *doubts]), scale * smooth_root(variance))
+    return LowRankGaussian(
+        mean, scale * pt.stack([error, *extra_directions]), scale * smooth_root(variance)
+    )
 
 
 def pooled(error: TensorVariable, axis: int) -> TensorVariable:
@@ -124,7 +128,7 @@ def one_scale(noise: LocalErrorNoise) -> TensorVariable:
 
 def additive(
     solution: TensorVariable, noise: AdditiveNoise, width: float, order: float
-) -> Gaussian:
+) -> LowRankGaussian:
     """Noise of size `width**order`, added to the outputs."""
     shape, n = solution.type.shape, int(np.prod(solution.type.shape))
     size = width ** as_tensor(order if noise.exponent is None else noise.exponent, "exponent")
@@ -134,10 +138,10 @@ def additive(
         )
     if noise.cov is None or as_tensor(noise.cov, "cov").ndim < 2:
         spread = size * noise.coloured(pt.constant(np.ones(n))).reshape(shape)
-        return Gaussian(solution, pt.constant(np.empty((0, *shape))), spread)
+        return LowRankGaussian(solution, pt.constant(np.empty((0, *shape))), spread)
     normals = pt.tensor(dtype="float64", shape=(n,))
     loadings = vectorize_graph(noise.coloured(normals), {normals: pt.constant(np.eye(n))})
-    return Gaussian(solution, size * loadings.reshape((n, *shape)), pt.zeros_like(solution))
+    return LowRankGaussian(solution, size * loadings.reshape((n, *shape)), pt.zeros_like(solution))
 
 
 def with_static_shape(tensor: TensorVariable) -> TensorVariable:
@@ -154,7 +158,7 @@ class GaussianErrorModel(Randomisable):
     """A forward model whose randomised outputs are jointly Gaussian, given its parameters."""
 
     @abstractmethod
-    def _randomise(self, noise: Noise) -> Gaussian:
+    def _randomise(self, noise: Noise) -> LowRankGaussian:
         """The distribution of the outputs under `noise`."""
 
     @abstractmethod
@@ -176,7 +180,7 @@ class GaussianErrorModel(Randomisable):
             self._built["refined"] = self._refined()
         return self._built["refined"]
 
-    def randomised(self, noise: Noise) -> Gaussian:
+    def randomised(self, noise: Noise) -> LowRankGaussian:
         if noise not in self._built:
             self._built[noise] = self._randomise(noise)
         return self._built[noise]
@@ -215,7 +219,7 @@ class GaussianErrorModel(Randomisable):
         return self._given(outputs, lambda x: self.measured(x, observe), data, sigma)
 
     @staticmethod
-    def _given(outputs: Gaussian, measure: Observe, data: Any, sigma: Any) -> TensorVariable:
+    def _given(outputs: LowRankGaussian, measure: Observe, data: Any, sigma: Any) -> TensorVariable:
         """A draw given the data: an unconditional draw, corrected by kriging."""
         require_room(outputs.size**2)
         mean, push = _tangent(measure, outputs.mean)
@@ -230,14 +234,14 @@ class GaussianErrorModel(Randomisable):
         weights = pt.linalg.solve(seen.T @ seen + pt.diag(sigma**2), misfit, assume_a="pos")
         return outputs.at(normals + seen @ weights)
 
-    def _linearised(self, outputs: Gaussian, observe: Observe | None) -> Gaussian:
+    def _linearised(self, outputs: LowRankGaussian, observe: Observe | None) -> LowRankGaussian:
         """The distribution of what is measured, to first order in the error."""
         if observe is None:
             return outputs
         mean, push = _tangent(lambda x: self.measured(x, observe), outputs.mean)
         if not _keeps_entries_apart(lambda x: self.measured(x, observe), outputs.mean.type.shape):
             outputs = outputs.with_spread_as_loadings()
-        return Gaussian(mean, push(outputs.loadings), push(outputs.spread[None])[0])
+        return LowRankGaussian(mean, push(outputs.loadings), push(outputs.spread[None])[0])
 
 
 def _tangent(function: Observe, at: TensorVariable) -> tuple[TensorVariable, Any]:

@@ -165,7 +165,7 @@ def test_the_adjoint_reuses_the_factorisation():
     cost = pmp.Diffusion(unit_basis("TriP1", 4), coefficient=a, source=1).solve().sum()
     graph = pytensor.function([a], [cost, pt.grad(cost, a)], mode="FAST_COMPILE").maker.fgraph
     kinds = [type(node.op) for node in graph.apply_nodes]
-    assert (kinds.count(sparse_solve.Factorise), kinds.count(sparse_solve.Solve)) == (1, 2)
+    assert (kinds.count(sparse_solve.Factorise), kinds.count(sparse_solve.CholeskySolve)) == (1, 2)
 
 
 def test_functionals_in_every_form_give_the_integral():

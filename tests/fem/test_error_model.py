@@ -9,7 +9,7 @@ from skfem.models import laplace, unit_load
 
 import pymc_probnum as pmp
 from pymc_probnum.fem.random_mesh import random_vertices
-from pymc_probnum.noise.low_rank import log_terms
+from pymc_probnum.noise.sequential_logp import log_terms
 from tests.fem.helpers import PYTHON, assert_gradient, function, grid, slope, unit_basis, value
 
 POINTS = grid([0.15, 0.45, 0.8])

@@ -25,7 +25,7 @@ def log_terms(
     rank, size = loadings.type.shape
     if rank <= max(MAX_FILTERED_RANK, size // 8):
         vectors = (pt.specify_shape(x, size) for x in (data, mean, variances))
-        return Filter()(*vectors, loadings)
+        return SequentialLogp()(*vectors, loadings)
     present = ~pt.isnan(data)
     loadings = pt.switch(present, loadings, 0)
     root = pt.linalg.cholesky(loadings.T @ loadings + pt.diag(pt.switch(present, variances, 1)))
@@ -67,7 +67,7 @@ def _forward(
     return steps, root
 
 
-def _filter(
+def _log_terms(
     data: np.ndarray, mean: np.ndarray, variances: np.ndarray, loadings: np.ndarray
 ) -> np.ndarray:
     steps, _ = _forward(data, mean, variances, loadings)
@@ -79,7 +79,7 @@ def _filter(
     return terms
 
 
-def _filter_adjoint(
+def _log_terms_vjp(
     data: np.ndarray,
     mean: np.ndarray,
     variances: np.ndarray,
@@ -88,61 +88,61 @@ def _filter_adjoint(
 ) -> np.ndarray:
     rank, size = loadings.shape
     steps, root = _forward(data, mean, variances, loadings)
-    cov, to_cov = np.zeros((rank, rank)), np.zeros((rank, rank))
+    cov, cov_bar = np.zeros((rank, rank)), np.zeros((rank, rank))
     for a in range(rank):
         for b in range(rank):
             for c in range(rank):
                 cov[a, b] += root[a, c] * root[b, c]
-    result, to_state, to_gain = np.zeros((rank + 2, size)), np.zeros(rank), np.zeros(rank)
+    result, state_bar, gain_bar = np.zeros((rank + 2, size)), np.zeros(rank), np.zeros(rank)
     for i in range(size - 1, -1, -1):
         if data[i] != data[i]:
             continue
         precision = 1 / steps[i, rank + 1]
         weight = steps[i, rank] * precision
-        to_innovation = -cotangent[i] * weight
-        to_variance = cotangent[i] * (weight * weight - precision) / 2
+        innovation_bar = -cotangent[i] * weight
+        variance_bar = cotangent[i] * (weight * weight - precision) / 2
         for a in range(rank):
             pulled = 0.0
             for b in range(rank):
-                pulled += to_cov[a, b] * steps[i, b] * precision
+                pulled += cov_bar[a, b] * steps[i, b] * precision
                 cov[a, b] += steps[i, a] * steps[i, b] * precision
             root[rank, a] -= steps[i, a] * weight
-            to_gain[a] = to_state[a] * weight - 2 * pulled
-            to_innovation += to_state[a] * steps[i, a] * precision
-            to_variance += (pulled - to_state[a] * weight) * steps[i, a] * precision
+            gain_bar[a] = state_bar[a] * weight - 2 * pulled
+            innovation_bar += state_bar[a] * steps[i, a] * precision
+            variance_bar += (pulled - state_bar[a] * weight) * steps[i, a] * precision
         for a in range(rank):
-            to_gain[a] += to_variance * loadings[a, i]
+            gain_bar[a] += variance_bar * loadings[a, i]
         for a in range(rank):
-            total = to_variance * steps[i, a] - to_innovation * root[rank, a]
+            total = variance_bar * steps[i, a] - innovation_bar * root[rank, a]
             for b in range(rank):
-                total += cov[a, b] * to_gain[b]
-                to_cov[a, b] += (to_gain[a] * loadings[b, i] + to_gain[b] * loadings[a, i]) / 2
-            to_state[a] -= to_innovation * loadings[a, i]
+                total += cov[a, b] * gain_bar[b]
+                cov_bar[a, b] += (gain_bar[a] * loadings[b, i] + gain_bar[b] * loadings[a, i]) / 2
+            state_bar[a] -= innovation_bar * loadings[a, i]
             result[2 + a, i] = total
-        result[0, i], result[1, i] = -to_innovation, to_variance
+        result[0, i], result[1, i] = -innovation_bar, variance_bar
     return result
 
 
-class Filter(NumbaOp):
+class SequentialLogp(NumbaOp):
     """`log_terms`, in time linear in the data."""
 
     gufunc_signature = "(n),(n),(n),(r,n)->(n)"
-    kernel = _filter
+    kernel = _log_terms
     n_differentiable = 4
 
     def output_shape(self, *shapes: Any) -> tuple[Any, ...]:
         return tuple(shapes[0])
 
     def gradients(self, inputs: Any, output: Any, cotangent: Any) -> list[TensorVariable]:
-        stacked = FilterAdjoint()(*inputs, cotangent)
+        stacked = SequentialLogpVJP()(*inputs, cotangent)
         return [-stacked[0], stacked[0], stacked[1], stacked[2:]]
 
 
-class FilterAdjoint(NumbaOp):
+class SequentialLogpVJP(NumbaOp):
     """The cotangents of the mean, the variances and the loadings, stacked."""
 
     gufunc_signature = "(n),(n),(n),(r,n),(n)->(s,n)"
-    kernel = _filter_adjoint
+    kernel = _log_terms_vjp
     n_differentiable = 5
 
     def output_shape(self, *shapes: Any) -> tuple[Any, ...]:
