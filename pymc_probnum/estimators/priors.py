@@ -8,7 +8,7 @@ import numpy as np
 from scipy import stats
 from scipy.special import erf, erfinv, ndtr, ndtri
 
-from pymc_probnum.estimators.sparse_grid.leja import Rule, normal_rule, uniform_rule, weighted_rule
+from .leja import Rule, normal_rule, uniform_rule, weighted_rule
 
 MAX_DIMENSION = 4096
 

@@ -9,7 +9,7 @@ from scipy import integrate, special, stats
 
 import pymc_probnum as pmp
 from benchmarks.layered_diffusion import DECAY, PRIORS, midpoint_pressure
-from pymc_probnum.estimators.sparse_grid.leja import uniform_rule
+from pymc_probnum.estimators.leja import uniform_rule
 
 UNIFORM, NORMAL = stats.uniform(-1, 2), stats.norm()
 quietly = pytest.mark.filterwarnings("ignore:Not converged")

@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 from scipy.special import logsumexp
 
+from pymc_probnum.estimators.leja import Rule, normal_rule, weighted_rule
 from pymc_probnum.estimators.priors import Priors
 from pymc_probnum.estimators.sparse_grid.criteria import Map, Model
-from pymc_probnum.estimators.sparse_grid.leja import Rule, normal_rule, weighted_rule
 from pymc_probnum.estimators.sparse_grid.refinement import Run
 
 from .gauss_newton import Mode

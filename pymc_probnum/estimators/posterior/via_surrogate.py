@@ -3,6 +3,7 @@
 import numpy as np
 
 from pymc_probnum.estimators.evaluations import NotFiniteError
+from pymc_probnum.estimators.leja import normal_rule
 from pymc_probnum.estimators.priors import Priors
 from pymc_probnum.estimators.sparse_grid.criteria import (
     Faithful,
@@ -11,7 +12,6 @@ from pymc_probnum.estimators.sparse_grid.criteria import (
     Pointwise,
     Tolerances,
 )
-from pymc_probnum.estimators.sparse_grid.leja import normal_rule
 from pymc_probnum.estimators.sparse_grid.refinement import (
     OUT_OF_BUDGET,
     PROBES,

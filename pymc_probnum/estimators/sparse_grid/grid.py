@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymc_probnum.estimators.leja import MAX_LEVEL, Rule
+
 from . import loops
-from .leja import MAX_LEVEL, Rule
 
 NEVER = 2**62
 Slot = tuple[int, int, int]

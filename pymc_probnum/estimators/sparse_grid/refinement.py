@@ -9,9 +9,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from scipy.stats import qmc
 
+from pymc_probnum.estimators.leja import Rule
+
 from . import loops
 from .grid import NEVER, Grid
-from .leja import Rule
 
 SAFETY = 10.0
 PROBES = 16
