@@ -12,7 +12,7 @@ import numpy as np
 
 from .priors import Priors
 
-Function = Callable[[np.ndarray], Any]
+BatchFunction = Callable[[np.ndarray], Any]
 Outputs = list[np.ndarray]
 SECONDS_PER_BATCH = 1.0
 TASKS_PER_ROUND = 256
@@ -24,14 +24,14 @@ class NotFiniteError(ValueError):
     node: np.ndarray
 
 
-class Solves:
+class SolveCache:
     """Every value of some named functions found so far.
 
     Runs are deterministic and ask this store for their values. Running again therefore costs
     nothing up to where the last run stopped, whatever stopped it.
     """
 
-    def __init__(self, functions: dict[str, Function], priors: Priors) -> None:
+    def __init__(self, functions: dict[str, BatchFunction], priors: Priors) -> None:
         for name, function in functions.items():
             if not callable(function):
                 raise TypeError(f"{name} must be a function, got a {type(function).__name__}.")
@@ -83,7 +83,7 @@ class Solves:
         return values[:, :first], values[:, -last:]
 
     def splitter(
-        self, residuals: Function
+        self, residuals: BatchFunction
     ) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
         """Maps values to the residuals of the first function's columns, and the last one's."""
 
@@ -163,7 +163,7 @@ class Solves:
             self._row_of.update(zip(keys, range(start, stop), strict=True))
 
 
-def _call(functions: dict[str, Function], x: np.ndarray) -> Outputs:
+def _call(functions: dict[str, BatchFunction], x: np.ndarray) -> Outputs:
     outputs = []
     for name, function in functions.items():
         output = np.asarray(function(x.copy()))
@@ -185,7 +185,7 @@ def _call(functions: dict[str, Function], x: np.ndarray) -> Outputs:
 class Budget:
     """One run's access to the solves. Remembered values count too, so history changes no answer."""
 
-    def __init__(self, solves: Solves, limit: int, executor: Executor | None) -> None:
+    def __init__(self, solves: SolveCache, limit: int, executor: Executor | None) -> None:
         if not 1 <= limit < np.inf:
             raise ValueError(f"max_evaluations must be a finite number, at least 1; got {limit}.")
         if executor is not None and not isinstance(executor, Executor):

@@ -24,7 +24,7 @@ def as_floats(values: Any, name: str) -> np.ndarray:
         ) from None
 
 
-class Noise:
+class MeasurementNoise:
     """Standard deviations `sigma`, or a covariance `cov` of the flattened measurement."""
 
     def __init__(self, sigma: ArrayLike | None, cov: ArrayLike | None) -> None:
@@ -74,7 +74,11 @@ class Measurements:
     """Rows of data. Row i is `observe[i]` applied to the outputs, plus noise; NaN is a gap."""
 
     def __init__(
-        self, data: ArrayLike, observe: ArrayLike | None, noise: Noise, shape: tuple[int, ...]
+        self,
+        data: ArrayLike,
+        observe: ArrayLike | None,
+        noise: MeasurementNoise,
+        shape: tuple[int, ...],
     ) -> None:
         rows = as_floats(data, "measurements")
         if not rows.ndim or not rows.size:

@@ -13,8 +13,8 @@ from pymc_probnum.estimators.sparse_grid.refinement import Tolerance, checked_de
 from pymc_probnum.estimators.sparse_grid.smolyak import MAX_EVALUATIONS
 from pymc_probnum.estimators.sparse_grid.surrogate import Surrogate, fit_surrogate
 
-from .evaluations import Budget, Function, Solves
-from .measurements import Measurements, Noise, as_floats, fits
+from .evaluations import BatchFunction, Budget, SolveCache
+from .measurements import MeasurementNoise, Measurements, as_floats, fits
 from .priors import Priors
 from .results import PosteriorMean, shaped, warn_if_missed
 
@@ -40,27 +40,27 @@ class InverseProblem:
 
     def __init__(
         self,
-        forward: Function,
+        forward: BatchFunction,
         priors: Iterable[Any],
         *,
         sigma: ArrayLike | None = None,
         cov: ArrayLike | None = None,
-        qoi: Function | None = None,
+        qoi: BatchFunction | None = None,
         decay: ArrayLike | str | None = None,
         data: ArrayLike | None = None,
     ) -> None:
-        self.noise, self.data = Noise(sigma, cov), data
+        self.noise, self.data = MeasurementNoise(sigma, cov), data
         functions = {"forward": forward} | ({} if qoi in (None, forward) else {"qoi": qoi})
-        self.solves = Solves(functions, Priors(priors))  # type: ignore[arg-type]
+        self.solves = SolveCache(functions, Priors(priors))  # type: ignore[arg-type]
         self.decay = checked_decay(decay, self.solves.priors.dim)
         self.parameter_names = [f"x[{j}]" for j in range(self.solves.priors.dim)]
 
     @property
-    def forward(self) -> Function:
+    def forward(self) -> BatchFunction:
         return self.solves.functions["forward"]
 
     @property
-    def qoi(self) -> Function:
+    def qoi(self) -> BatchFunction:
         return self.solves.functions.get("qoi", self.forward)
 
     @property

@@ -21,7 +21,7 @@ from pymc_probnum.estimators.sparse_grid.refinement import OUT_OF_BUDGET, PROBES
 from pymc_probnum.estimators.sparse_grid.smolyak import MAX_EVALUATIONS
 
 from . import allocation
-from .shared_rules import Ladders
+from .shared_rules import SharedRules
 
 MAX_NODES = 2000
 
@@ -106,22 +106,24 @@ def binned_mlmc(
     order = np.random.default_rng(random_seed).permutation(len(data))
     bins = np.split(order, np.cumsum(sizes)[:-1])
     with budget.progress(progressbar):
-        ladders = Ladders(budget, problem.decay, len(data))
+        rules = SharedRules(budget, problem.decay, len(data))
         guess = np.ones(int(np.prod(shapes[-1])))
         if scale is None or len(data) == 1:
-            guess = _spread_of_means(ladders, data, order)
+            guess = _spread_of_means(rules, data, order)
         unit = 4 * guess if scale is None else np.full(len(guess), scale)
         tolerances = allocation.tolerances(sizes, s)[:, None] * unit
-        leeway = tolerances[-1]
+        error_budget = tolerances[-1]
         # Finest first, so that the coarse bins find the shared points complete.
         terms = [
-            _level(ladders, data, bins[i], tolerances[max(i - 1, 0) : i + 1], leeway)
+            _level(rules, data, bins[i], tolerances[max(i - 1, 0) : i + 1], error_budget)
             for i in range(top, -1, -1)
         ]
-    mean, variance, error, lapse, work = map(np.array, zip(*terms[::-1], strict=True))
+    mean, variance, error, missed_error, work = map(np.array, zip(*terms[::-1], strict=True))
     standard_error = np.sqrt((variance / sizes[:, None]).sum(axis=0)) if len(data) > 1 else guess
     # The default scale only aims to keep the quadrature's error from mattering.
-    met = (lapse <= np.maximum(leeway, 3 * standard_error * (scale is None))).all(axis=1)
+    met = (missed_error <= np.maximum(error_budget, 3 * standard_error * (scale is None))).all(
+        axis=1
+    )
     table = pd.DataFrame(
         {
             "measurements": sizes,
@@ -134,7 +136,7 @@ def binned_mlmc(
         index=pd.RangeIndex(top + 1, name="level"),
     )
     # What a coarse level lacks of its tolerance is not corrected by the next.
-    bias = error[-1] + lapse[:-1].sum(axis=0)
+    bias = error[-1] + missed_error[:-1].sum(axis=0)
     result = Average(
         value=shaped(mean.sum(axis=0), shapes[-1]),
         error=shaped(np.hypot(standard_error, bias / 3), shapes[-1]),
@@ -217,33 +219,33 @@ def _hermite(count: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _level(
-    ladders: Ladders,
+    rules: SharedRules,
     data: Measurements,
     rows: np.ndarray,
     tolerances: np.ndarray,
-    leeway: np.ndarray,
+    error_budget: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, int]:
     """Over a bin: the term's mean and variance, the mean error, its part from misses, the work."""
     sums, work = np.zeros((4, tolerances.shape[1])), 0
     step = max(CHUNK // 16 // tolerances.shape[1], 1)
     for i in range(0, len(rows), step):
-        means = ladders.means(data, rows[i : i + step], tolerances, leeway)
+        means = rules.means(data, rows[i : i + step], tolerances, error_budget)
         terms = means.value[-1] - (means.value[0] if len(tolerances) > 1 else 0)
         if i == 0:
             origin = terms.mean(axis=0)
         missed = np.where(means.met[-1, :, None], 0.0, means.error[-1])
         sums += np.sum([terms - origin, (terms - origin) ** 2, means.error[-1], missed], axis=1)
         work += int(means.work.sum())
-    shift, square, error, lapse = sums / len(rows)
+    shift, square, error, missed_error = sums / len(rows)
     variance = np.maximum(square - shift**2, 0) * len(rows) / max(len(rows) - 1, 1)
-    return origin + shift, variance, error, lapse, work
+    return origin + shift, variance, error, missed_error, work
 
 
-def _spread_of_means(ladders: Ladders, data: Measurements, order: np.ndarray) -> np.ndarray:
+def _spread_of_means(rules: SharedRules, data: Measurements, order: np.ndarray) -> np.ndarray:
     """Roughly how far the posterior mean moves with the noise, from a few rows with more added."""
-    rows, budget = np.resize(order, 24), ladders.budget
+    rows, budget = np.resize(order, 24), rules.budget
     noise = prior_draws(1, 32)[np.random.default_rng(0).integers(32, size=data.data[rows].shape), 0]
-    pilot, run = data.with_noise(rows, noise), ladders.grid.run
+    pilot, run = data.with_noise(rows, noise), rules.grid.run
     if budget.left >= PROBES:
         run.probe()
     quantity = budget.solves.unpack(np.vstack([run.values, run.probe_values]))[1]
@@ -251,7 +253,7 @@ def _spread_of_means(ladders: Ladders, data: Measurements, order: np.ndarray) ->
     spread = prior
     for _ in range(6):
         tolerance = spread / 8
-        means = ladders.means(pilot, np.arange(len(rows)), tolerance[None], tolerance)
+        means = rules.means(pilot, np.arange(len(rows)), tolerance[None], tolerance)
         found = means.value[0].std(axis=0)
         if not np.isfinite(found).all():
             break

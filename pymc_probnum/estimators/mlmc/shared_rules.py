@@ -14,34 +14,40 @@ from pymc_probnum.estimators.evaluations import Budget
 from pymc_probnum.estimators.measurements import CHUNK, Measurements
 from pymc_probnum.estimators.posterior import integrate_surrogate
 from pymc_probnum.estimators.posterior.gauss_newton import Mode
-from pymc_probnum.estimators.posterior.qmc_importance import Mixture, Sums
+from pymc_probnum.estimators.posterior.qmc_importance import MixtureProposal, WeightedSums
 from pymc_probnum.estimators.posterior.strategy import posterior_mean, true_modes
 from pymc_probnum.estimators.sparse_grid.criteria import (
-    Map,
+    ArrayMap,
+    InterpolationCriterion,
     Model,
-    Pointwise,
-    Ratios,
+    RatioCriterion,
     with_evidence,
 )
-from pymc_probnum.estimators.sparse_grid.refinement import SAFETY, TINY, Run, Tolerance, scores_of
+from pymc_probnum.estimators.sparse_grid.refinement import (
+    SAFETY,
+    TINY,
+    AdaptiveGrid,
+    Tolerance,
+    block_scores,
+)
 
-MAX_CONTRAST = 8.0  # of a likelihood that the prior's grid is trusted with
+MAX_CV = 8.0  # of a likelihood that the prior's grid is trusted with
 EVIDENCE_ERROR = 0.5
-DRIVERS = 8  # the measurements that a grid is refined for at once
+REFINEMENT_TARGETS = 8  # the measurements that a grid is refined for at once
 MAX_MIXTURES = 40
 MAX_ALONE = 100
 MAX_DRAWS = 2**19
 
 
-class Means:
+class RowMeans:
     """For each tolerance and measurement, the first estimate that met it, or else the latest.
 
     A few outliers would need more solves than all the rest. They may miss their tolerance, as
-    long as their errors move the average of all by less than `leeway`.
+    long as their errors move the average of all by less than `error_budget`.
     """
 
-    def __init__(self, count: int, tolerances: np.ndarray, leeway: np.ndarray) -> None:
-        self.tolerances, self.leeway = tolerances, leeway
+    def __init__(self, count: int, tolerances: np.ndarray, error_budget: np.ndarray) -> None:
+        self.tolerances, self.error_budget = tolerances, error_budget
         shape = (len(tolerances), count, tolerances.shape[1])
         self.value, self.error = np.full(shape, np.nan), np.full(shape, np.inf)
         self.met = np.zeros(shape[:2], bool)
@@ -60,7 +66,7 @@ class Means:
             self.met[i, rows] = met
         self.work[rows] = sizes[rung]
 
-    def lapse(self, which: np.ndarray) -> np.ndarray:
+    def missed_error(self, which: np.ndarray) -> np.ndarray:
         """The most that the errors at these places move the average."""
         return self.error[-1, which].sum(axis=0) / len(self.work)
 
@@ -68,15 +74,15 @@ class Means:
         return which[~self.met[-1, which]]
 
 
-class GridLadder:
+class SharedGrid:
     """The rounds of one adaptive sparse grid on the prior."""
 
     def __init__(self, budget: Budget, decay: np.ndarray | str | None) -> None:
         self.budget, self.unpack = budget, budget.solves.unpack
-        self.run = Run(budget, budget.solves.priors.rules, decay)
+        self.run = AdaptiveGrid(budget, budget.solves.priors.rules, decay)
         self.checked = False  # whether a run on it has passed the probes
 
-    def climb(self, data: Measurements, rows: np.ndarray, means: Means) -> np.ndarray:
+    def fill(self, data: Measurements, rows: np.ndarray, means: RowMeans) -> np.ndarray:
         """Fill in `means`, growing the grid as needed. Returns the places of those it cannot do."""
         which, start = np.arange(len(rows)), 1
         sharp = np.zeros(len(rows), bool)
@@ -92,14 +98,17 @@ class GridLadder:
                     value, error, sharp[part] = self._rungs(data, rows[part], start, stop)
                     means.offer(part, value, error, sizes[start:stop])
                 which, start = means.pending(which[~sharp[which]]), stop
-            if len(which) <= len(rows) / 5 and (means.lapse(which) <= means.leeway).all():
+            if (
+                len(which) <= len(rows) / 5
+                and (means.missed_error(which) <= means.error_budget).all()
+            ):
                 return np.flatnonzero(sharp & ~means.met[-1])
             worst = np.argsort(-(means.error[-1, which] / means.tolerances[-1]).max(axis=1))
-            drivers, was_checked = which[worst[:DRIVERS]], self.checked
-            sharp[drivers] = self._extend(data, rows[drivers], 4 * means.tolerances[-1])
+            targets, was_checked = which[worst[:REFINEMENT_TARGETS]], self.checked
+            sharp[targets] = self._extend(data, rows[targets], 4 * means.tolerances[-1])
             stalled = len(self.run.grid.sizes) == rounds and self.checked == was_checked
-            if (stalled and not sharp[drivers].any()) or (
-                sharp.sum() >= 8 * DRIVERS and not self.checked
+            if (stalled and not sharp[targets].any()) or (
+                sharp.sum() >= 8 * REFINEMENT_TARGETS and not self.checked
             ):
                 break
             which = which[~sharp[which]]
@@ -108,11 +117,11 @@ class GridLadder:
     def _rungs(
         self, data: Measurements, rows: np.ndarray, start: int, stop: int
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        grid, goal = self.run.grid, self._goal(data, rows, np.zeros(0))
+        grid, criterion = self.run.grid, self._goal(data, rows, np.zeros(0))
         sizes, shape = np.array(grid.sizes[start:stop])[:, None], (stop - start, len(rows), -1)
         size = grid.sizes[stop - 1]
-        surpluses = grid.surpluses(goal.columns(self.run.values[:size]))
-        scores, spread = scores_of(grid, surpluses)
+        surpluses = grid.surpluses(criterion.columns(self.run.values[:size]))
+        scores, spread = block_scores(grid, surpluses)
         weights = grid.weights(grid.tables.means, size) * (np.arange(size) < sizes)
         refined_in = grid.refined_in[: len(scores)].copy()
         refined_in[grid.stuck[grid.stuck < len(scores)]] = stop
@@ -125,56 +134,58 @@ class GridLadder:
         value = sums[..., 1:] / evidence
         changes = SAFETY * (frontier @ scores).reshape(shape) / evidence
         error = changes[..., 1:] + np.abs(value) * changes[..., :1]
-        sharp = spread.reshape(shape[1:])[:, 0] > MAX_CONTRAST * evidence[-1, :, 0]
+        sharp = spread.reshape(shape[1:])[:, 0] > MAX_CV * evidence[-1, :, 0]
         error[(changes[..., 0] > EVIDENCE_ERROR) | sharp] = np.inf
-        return value + goal.origin, error, sharp
+        return value + criterion.origin, error, sharp
 
     def _extend(self, data: Measurements, rows: np.ndarray, tolerance: np.ndarray) -> np.ndarray:
         """Add a round for these rows, or at first refine until the probes agree. Says which rows
         proved too sharp."""
         grid, dim = self.run.grid, len(self.run.grid.rules)
-        goal, rounds = (
+        criterion, rounds = (
             self._goal(data, rows, tolerance, 1e-6 if self.checked else 1),
             len(grid.sizes),
         )
 
         def sharp() -> np.ndarray:
             # On a large grid, even a moderate contrast costs more than an interpolant would.
-            return goal.contrasts > MAX_CONTRAST / (1 if grid.size < 100 + 5 * dim else 3)
+            return criterion.cvs > MAX_CV / (1 if grid.size < 100 + 5 * dim else 3)
 
         def enough() -> bool:
             return bool(sharp().any()) or (self.checked and len(grid.sizes) > rounds)
 
         allowance = min(self.budget.left, max(1000 + 10 * dim**2 - grid.size, 0))
-        self.checked |= not self.run.advance(goal, allowance, enough).problem
+        self.checked |= not self.run.advance(criterion, allowance, enough).problem
         return sharp()
 
     def _goal(
         self, data: Measurements, rows: np.ndarray, tolerance: np.ndarray, factor: float = 1.0
-    ) -> Ratios:
+    ) -> RatioCriterion:
         def split(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             outputs, quantity = self.unpack(values)
             return data.log_likelihoods(outputs, rows), quantity
 
         each = factor * np.r_[EVIDENCE_ERROR, tolerance]
-        return Ratios(split, lambda value, _: np.broadcast_to(each, value.shape))
+        return RatioCriterion(split, lambda value, _: np.broadcast_to(each, value.shape))
 
 
-class SampleLadder:
+class SharedSamples:
     """Ever longer runs of importance samples, drawn around the modes of a few measurements."""
 
-    def __init__(self, budget: Budget, solve: Map, modes: list[Mode]) -> None:
+    def __init__(self, budget: Budget, solve: ArrayMap, modes: list[Mode]) -> None:
         self.budget, self.solve = budget, solve
-        self.mixture = Mixture(budget.solves.priors, modes, (1.7, 5.0))
+        self.mixture = MixtureProposal(budget.solves.priors, modes, (1.7, 5.0))
         self.batches: list[tuple[np.ndarray, np.ndarray]] = []
 
-    def climb(self, data: Measurements, rows: np.ndarray, which: np.ndarray, means: Means) -> list:
+    def fill(
+        self, data: Measurements, rows: np.ndarray, which: np.ndarray, means: RowMeans
+    ) -> list:
         """Fill in `means` at the places `which`. Returns those whose posterior lies elsewhere."""
         elsewhere, quantities = [], means.value.shape[2]
         step = max(CHUNK // max(16 * self.mixture.width, 16 * quantities) // 4, 1)
         for i in range(0, len(which), step):
             part = which[i : i + step]
-            sums = Sums(len(part), quantities)
+            sums = WeightedSums(len(part), quantities)
             for rung, (logs, values) in enumerate(self._rungs()):
                 outputs, quantity = self.budget.solves.unpack(values)
                 if rung == 0:
@@ -212,42 +223,44 @@ class SampleLadder:
             yield self.batches[-1]
 
 
-def _composed(split: Model, solve: Map) -> Model:
+def _composed(split: Model, solve: ArrayMap) -> Model:
     return lambda t: split(solve(t))
 
 
-class Ladders:
+class SharedRules:
     """The prior's grid for mild likelihoods, and importance samples for the others."""
 
     def __init__(self, budget: Budget, decay: np.ndarray | str | None, count: int) -> None:
-        self.budget, self.grid = budget, GridLadder(budget, decay)
-        self.samplers: list[SampleLadder] = []
+        self.budget, self.grid = budget, SharedGrid(budget, decay)
+        self.samplers: list[SharedSamples] = []
         self.count, self._fidelity = count, 0.0  # the interpolant's error in units of the noise
         self._fitted: np.ndarray | float = np.inf
-        self._solve: Map = budget
+        self._solve: ArrayMap = budget
 
     def means(
-        self, data: Measurements, rows: np.ndarray, tolerances: np.ndarray, leeway: np.ndarray
-    ) -> Means:
+        self, data: Measurements, rows: np.ndarray, tolerances: np.ndarray, error_budget: np.ndarray
+    ) -> RowMeans:
         """Posterior means of these rows at each of `tolerances`, the finest last."""
-        means = Means(len(rows), tolerances, leeway)
-        which = self.grid.climb(data, rows, means)
+        means = RowMeans(len(rows), tolerances, error_budget)
+        which = self.grid.fill(data, rows, means)
         if len(which):
-            self._interpolate(data, leeway, len(which) / len(rows))
+            self._interpolate(data, error_budget, len(which) / len(rows))
         means.met[:, which] = False
         for i in range(MAX_MIXTURES):
             if not len(which) or (i == len(self.samplers) and not self._add(data, rows[which], i)):
                 break
-            which = np.array(self.samplers[i].climb(data, rows, which, means), int)
+            which = np.array(self.samplers[i].fill(data, rows, which, means), int)
         missed = means.pending(np.arange(len(rows)))
-        missed = missed[np.argsort(-(means.error[-1, missed] / leeway).max(axis=1))]
+        missed = missed[np.argsort(-(means.error[-1, missed] / error_budget).max(axis=1))]
         for place in missed if len(missed) <= MAX_ALONE else ():
-            if (means.lapse(means.pending(missed)) <= leeway).all() or self.budget.left < 1:
+            if (
+                means.missed_error(means.pending(missed)) <= error_budget
+            ).all() or self.budget.left < 1:
                 break
             self._alone(data, rows, place, means)
         return means
 
-    def _alone(self, data: Measurements, rows: np.ndarray, place: int, means: Means) -> None:
+    def _alone(self, data: Measurements, rows: np.ndarray, place: int, means: RowMeans) -> None:
         """The last resort: a posterior mean of its own."""
         split = self.budget.solves.splitter(data.joint(rows[[place]]).residuals)
         tolerances, before = with_evidence(Tolerance(means.tolerances[-1], 0.0)), self.budget.left
@@ -257,18 +270,18 @@ class Ladders:
             np.array([place]), outcome.value[None, None, 1:], outcome.error[None, None, 1:], used
         )
 
-    def _interpolate(self, data: Measurements, leeway: np.ndarray, share: float) -> None:
+    def _interpolate(self, data: Measurements, error_budget: np.ndarray, share: float) -> None:
         """Let samplers use an interpolant, if an accurate one is cheap; else the forward map.
 
         The smaller the `share` of measurements that rely on it, the less its error matters.
         """
         fidelity = min(0.2 / np.sqrt(self.count) / share, 0.1)
-        unit = np.r_[fidelity / data.sensitivity(), leeway / share + TINY]
+        unit = np.r_[fidelity / data.sensitivity(), error_budget / share + TINY]
         if (unit >= self._fitted).all():
             return
         run, unpack, dim = self.grid.run, self.budget.solves.unpack, len(self.grid.run.grid.rules)
-        goal = Pointwise(lambda values: np.hstack(unpack(values)) / unit)
-        outcome = run.advance(goal, min(self.budget.left // 2, 500 + 100 * dim))
+        criterion = InterpolationCriterion(lambda values: np.hstack(unpack(values)) / unit)
+        outcome = run.advance(criterion, min(self.budget.left // 2, 500 + 100 * dim))
         self._solve = partial(run.grid.interpolate, run.grid.surpluses(run.values))
         self._fitted, self._fidelity, self.samplers = unit, fidelity, []
         if outcome.problem:
@@ -291,5 +304,5 @@ class Ladders:
             solve = self.budget
             modes += true_modes(self.budget, split)
         if modes:
-            self.samplers.append(SampleLadder(self.budget, solve, modes))
+            self.samplers.append(SharedSamples(self.budget, solve, modes))
         return bool(modes)

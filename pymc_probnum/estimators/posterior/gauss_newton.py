@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_probnum.estimators.priors import Priors
-from pymc_probnum.estimators.sparse_grid.criteria import Map
+from pymc_probnum.estimators.sparse_grid.criteria import ArrayMap
 
 STEP = 1e-4  # for differences: large enough to rise above an adaptive solver's jitter
 LENGTHS = np.array([1.0, 0.4, 0.1, 0.01])
@@ -46,7 +46,7 @@ def energies(residuals: np.ndarray, z: np.ndarray) -> np.ndarray:
 
 
 def find_modes(
-    residuals: Map, priors: Priors, starts: np.ndarray, affordable: Callable[[int], bool]
+    residuals: ArrayMap, priors: Priors, starts: np.ndarray, affordable: Callable[[int], bool]
 ) -> list[Mode]:
     """Gauss-Newton from all `starts` at once. The modes that hold any mass come heaviest first."""
 

@@ -7,13 +7,18 @@ import numpy as np
 from scipy.special import gammainccinv
 
 from pymc_probnum.estimators.priors import Priors
-from pymc_probnum.estimators.sparse_grid.criteria import Model, Pilot, Ratios, Tolerances
-from pymc_probnum.estimators.sparse_grid.refinement import OUT_OF_BUDGET, TINY, Outcome, Run
+from pymc_probnum.estimators.sparse_grid.criteria import Model, Pilot, RatioCriterion, Tolerances
+from pymc_probnum.estimators.sparse_grid.refinement import (
+    OUT_OF_BUDGET,
+    TINY,
+    AdaptiveGrid,
+    Outcome,
+)
 
 from . import subdivision, trapezoid
 from .gauss_newton import Mode, energies, find_modes
 from .laplace_coordinates import arrangements
-from .qmc_importance import Mixture, prior_draws, sample
+from .qmc_importance import MixtureProposal, prior_draws, sample
 
 WIDTHS = (1.15, 4.0)
 CAUTION = 3.0  # rules fitted to a posterior converge less evenly than the prior's
@@ -31,7 +36,7 @@ def search(model: Model, priors: Priors) -> list[Mode]:
 
 
 def survey(model: Model, priors: Priors, modes: list[Mode]) -> Pilot:
-    return sample(model, Mixture(priors, modes, WIDTHS), 128)
+    return sample(model, MixtureProposal(priors, modes, WIDTHS), 128)
 
 
 def integrate(
@@ -56,7 +61,7 @@ def integrate(
             reach = 9 + max(np.abs(mode.z).max() for mode in modes)
             yield from subdivision.halvings(model, priors, reach, 20 * effort)
         yield from race
-        mixture, count = Mixture(priors, modes, WIDTHS), 1024
+        mixture, count = MixtureProposal(priors, modes, WIDTHS), 1024
         # Sampling gains at most a factor of the number of points, so it may have no chance.
         hopeful = (pilot.error * 128 * mixture.width / effort < best.error).any()
         while hopeful and count * mixture.width <= 2 * effort:
@@ -90,14 +95,14 @@ def _on_lattices(
 
 
 def _race(
-    builders: list[Callable[[], Run]], pilot: Pilot, tolerances: Tolerances, effort: int
+    builders: list[Callable[[], AdaptiveGrid]], pilot: Pilot, tolerances: Tolerances, effort: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Advance sparse grids in several frames by turns, dropping those that lag."""
-    goal = Ratios(
+    criterion = RatioCriterion(
         lambda values: (values[:, :1], values[:, 1:]),
         lambda value, spread: tolerances(value, spread) / CAUTION,
     )
-    runs: dict[int, Run] = {}
+    runs: dict[int, AdaptiveGrid] = {}
     alive, allowance = list(range(len(builders))), 2000 + 100 * min(pilot.draws.shape[1], 100)
     bar = 100 * pilot.error[0]  # a grid must soon beat sampling
     while alive and effort > 0:
@@ -106,7 +111,7 @@ def _race(
             if i not in runs:
                 runs[i] = builders[i]()
             with np.errstate(over="ignore", invalid="ignore"):
-                outcome = runs[i].advance(goal, allowance)
+                outcome = runs[i].advance(criterion, allowance)
             effort -= allowance
             if outcome.error[0] < 0.1:
                 # A grid that gave up has not passed the checks that make its error trustworthy.

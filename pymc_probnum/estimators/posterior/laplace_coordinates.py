@@ -8,13 +8,13 @@ from scipy.special import logsumexp
 
 from pymc_probnum.estimators.leja import Rule, normal_rule, weighted_rule
 from pymc_probnum.estimators.priors import Priors
-from pymc_probnum.estimators.sparse_grid.criteria import Map, Model
-from pymc_probnum.estimators.sparse_grid.refinement import Run
+from pymc_probnum.estimators.sparse_grid.criteria import ArrayMap, Model
+from pymc_probnum.estimators.sparse_grid.refinement import AdaptiveGrid
 
 from .gauss_newton import Mode
 
 
-class Frame:
+class LaplaceFrame:
     """Coordinates u centred on a mode. Parameters the data leave alone keep their own.
 
     The normal scores of the informed parameters are their conditional mode, given the others,
@@ -28,7 +28,7 @@ class Frame:
         mode: Mode,
         informed: np.ndarray,
         width: float = 1.0,
-        residuals: Map | None = None,
+        residuals: ArrayMap | None = None,
     ) -> None:
         self.priors, self.mode, self.informed, self.residuals = priors, mode, informed, residuals
         self.covariance = np.linalg.inv(mode.precision[np.ix_(informed, informed)])
@@ -74,7 +74,7 @@ class Frame:
         return t
 
 
-def integrand(model: Model, frame: Frame | None = None) -> Map:
+def integrand(model: Model, frame: LaplaceFrame | None = None) -> ArrayMap:
     """Maps points to a log weight, followed by the quantity of interest."""
 
     def function(u: np.ndarray) -> np.ndarray:
@@ -86,8 +86,8 @@ def integrand(model: Model, frame: Frame | None = None) -> Map:
 
 
 def tilt(
-    function: Map, rules: list[Rule], centre: np.ndarray, axes: np.ndarray, power: float
-) -> Run:
+    function: ArrayMap, rules: list[Rule], centre: np.ndarray, axes: np.ndarray, power: float
+) -> AdaptiveGrid:
     """Move a power of the weight's slices through `centre` from the integrand into the rules.
 
     The new rules start at the centre, and put their nodes where the posterior is. What is left
@@ -114,31 +114,33 @@ def tilt(
             )  # exact: nodes and probes are on the mesh
         return values
 
-    run = Run(remainder, rules)
+    run = AdaptiveGrid(remainder, rules)
     run.refine_axes(axes)
     return run
 
 
-def arrangements(model: Model, priors: Priors, modes: list[Mode]) -> list[Callable[[], Run]]:
+def arrangements(
+    model: Model, priors: Priors, modes: list[Mode]
+) -> list[Callable[[], AdaptiveGrid]]:
     """Ways to put the posterior on a sparse grid, the likeliest to work first."""
     mode = modes[0]
     axes = mode.informed()
     # Turning a normal prior costs nothing, however little the data say about it.
     normal = [j for j, rule in enumerate(priors.rules) if rule is normal_rule() and j not in axes]
 
-    def on_axes(power: float) -> Run:
+    def on_axes(power: float) -> AdaptiveGrid:
         centre = priors.from_normal(mode.z[None])[0]
         return tilt(integrand(model), priors.rules, centre, axes, power)
 
-    def centred(turned: list[int], power: float, follow: bool = False) -> Run:
+    def centred(turned: list[int], power: float, follow: bool = False) -> AdaptiveGrid:
         residuals = (lambda t: model(t)[0]) if follow else None
-        frame = Frame(priors, mode, np.array([*turned, *axes], int), residuals=residuals)
+        frame = LaplaceFrame(priors, mode, np.array([*turned, *axes], int), residuals=residuals)
         return tilt(integrand(model, frame), frame.rules, frame.centre, axes, power)
 
     if len(modes) > 1:
         # Only nodes spread over the whole prior see every mode.
         return [partial(on_axes, 0.0)]
-    ways: list[Callable[[], Run]] = [partial(centred, normal, 1.0)] if normal else []
+    ways: list[Callable[[], AdaptiveGrid]] = [partial(centred, normal, 1.0)] if normal else []
     if len(axes):
         ways += [partial(centred, [], 1.0, len(axes) < priors.dim), partial(on_axes, 1.0)]
         ways += [partial(centred, normal, 0.4), partial(on_axes, 0.3)]

@@ -34,7 +34,7 @@ def prior_draws(dim: int, count: int) -> np.ndarray:
     return ndtri((_sobol(dim, count)[:count] + 0.5) / 2**BITS)
 
 
-class Linearised:
+class LinearisedPosterior:
     """The posterior of the model linearised at a mode, with its noise scaled by `width`.
 
     Parameters are drawn one by one, best informed last, each from a normal distribution that is
@@ -103,12 +103,14 @@ def from_uniform(uniform: np.ndarray, flat: np.ndarray) -> np.ndarray:
     return s
 
 
-class Mixture:
-    """The prior and a few widths of `Linearised` on each mode, all drawn from equally."""
+class MixtureProposal:
+    """The prior and a few widths of `LinearisedPosterior` on each mode, all drawn from equally."""
 
     def __init__(self, priors: Priors, modes: list[Mode], widths: tuple[float, ...]) -> None:
         self.priors = priors
-        self.parts = [Linearised(priors, mode, width) for mode in modes for width in widths]
+        self.parts = [
+            LinearisedPosterior(priors, mode, width) for mode in modes for width in widths
+        ]
         self.components = len(self.parts) + 1
         self.width = REPLICATES * self.components  # points for each index of the sequence
         shape = (REPLICATES, self.components, priors.dim)
@@ -127,7 +129,7 @@ class Mixture:
         return self.priors.from_standard(s), np.log(len(ratios)) - np.logaddexp.reduce(ratios)
 
 
-class Sums:
+class WeightedSums:
     """Running weighted sums of 1 and the quantity, for each replicate and each measurement."""
 
     def __init__(self, measurements: int, quantities: int) -> None:
@@ -177,19 +179,19 @@ def _error(changes: np.ndarray, enough: np.ndarray) -> np.ndarray:
     return np.where(enough[:, None], error, np.inf)
 
 
-def _batches(mixture: Mixture, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _batches(mixture: MixtureProposal, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     step = 1 << int(np.log2(max(2**20 // (mixture.width * max(mixture.priors.dim, 64)), 1)))
     return (mixture.draw(start, min(start + step, count)) for start in range(0, count, step))
 
 
-def sample(model: Model, mixture: Mixture, count: int) -> Pilot:
+def sample(model: Model, mixture: MixtureProposal, count: int) -> Pilot:
     """Estimate from the first `count` indices of the sequence, a power of 2."""
     for i, (t, logs) in enumerate(_batches(mixture, count)):
         residuals, quantity = model(t)
         lengths = (residuals**2).sum(axis=1)
         logs = logs - lengths / 2
         if i == 0:
-            sums, origin = Sums(1, quantity.shape[1]), quantity[logs.argmax()]
+            sums, origin = WeightedSums(1, quantity.shape[1]), quantity[logs.argmax()]
             first = t, np.exp(logs - max(logs.max(), -1e300)) + TINY, lengths, quantity
         sums.add(logs[:, None], quantity - origin, mixture.components)
     (value,), (error,) = sums.estimate()
@@ -202,10 +204,10 @@ def sample(model: Model, mixture: Mixture, count: int) -> Pilot:
 
 
 def difference(
-    model: Model, other: Model, mixture: Mixture, count: int, origin: np.ndarray
+    model: Model, other: Model, mixture: MixtureProposal, count: int, origin: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """One model's log evidence and means less another's, from the same points, and its error."""
-    both = Sums(1, len(origin)), Sums(1, len(origin))
+    both = WeightedSums(1, len(origin)), WeightedSums(1, len(origin))
     for t, logs in _batches(mixture, count):
         for sums, (residuals, quantity) in zip(both, (model(t), other(t)), strict=True):
             total = logs - (residuals**2).sum(axis=1) / 2

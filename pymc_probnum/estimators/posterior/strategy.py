@@ -5,13 +5,13 @@ from functools import partial
 import numpy as np
 
 from pymc_probnum.estimators.evaluations import Budget
-from pymc_probnum.estimators.sparse_grid.criteria import Model, Ratios, Tolerances
-from pymc_probnum.estimators.sparse_grid.refinement import OUT_OF_BUDGET, Outcome, Run
+from pymc_probnum.estimators.sparse_grid.criteria import Model, RatioCriterion, Tolerances
+from pymc_probnum.estimators.sparse_grid.refinement import OUT_OF_BUDGET, AdaptiveGrid, Outcome
 
 from .gauss_newton import Mode, energies, find_modes, heaviest
-from .laplace_coordinates import Frame
+from .laplace_coordinates import LaplaceFrame
 from .qmc_importance import prior_draws
-from .via_surrogate import NEAR_ZERO, Interpolated
+from .via_surrogate import NEAR_ZERO, PosteriorSurrogate
 
 MILD = 1.0  # the largest contrast of a likelihood that is integrated directly
 STARTS = 128
@@ -23,20 +23,20 @@ def posterior_mean(
 ) -> tuple[Outcome, str]:
     """The log evidence, less the likelihood's constant, and the means; and the method used."""
     priors = budget.solves.priors
-    run = Run(budget, priors.rules, decay)
+    run = AdaptiveGrid(budget, priors.rules, decay)
 
     def log_likelihood(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         residuals, quantity = split(values)
         return -(residuals**2).sum(axis=1, keepdims=True) / 2, quantity
 
-    goal = Ratios(log_likelihood, tolerances)
+    criterion = RatioCriterion(log_likelihood, tolerances)
     allowance = min(budget.left, 100 + 10 * priors.dim**2)
-    outcome = run.advance(goal, allowance, give_up=lambda: goal.contrast > MILD)
+    outcome = run.advance(criterion, allowance, give_up=lambda: criterion.contrast > MILD)
     exhausted = budget.left < 8 * priors.dim and outcome.problem == OUT_OF_BUDGET
     if not outcome.problem or exhausted:
         return outcome, DIRECT
 
-    best = _race(Interpolated(run, priors, split, None), budget, tolerances)
+    best = _race(PosteriorSurrogate(run, priors, split, None), budget, tolerances)
     outcome = best.finish(tolerances)
     if outcome.problem == NEAR_ZERO:
         # The tolerance came from a rough mean. Now there is a precise one.
@@ -45,27 +45,27 @@ def posterior_mean(
     return outcome, best.method
 
 
-def _race(whole: Interpolated, budget: Budget, tolerances: Tolerances) -> Interpolated:
+def _race(whole: PosteriorSurrogate, budget: Budget, tolerances: Tolerances) -> PosteriorSurrogate:
     """Refine the interpolant over the prior and, if that is slow, one around the mode by turns."""
 
-    def refine(rival: Interpolated) -> None:
+    def refine(candidate: PosteriorSurrogate) -> None:
         kept = budget.left // 3 if budget.left > 3000 else 0
-        rival.refine(tolerances, min(allowance, budget.left - kept))
-        last = rival.problem != OUT_OF_BUDGET or budget.left < allowance
-        if rival.problem and (last or not rival.close):
-            rival.correct(
+        candidate.refine(tolerances, min(allowance, budget.left - kept))
+        last = candidate.problem != OUT_OF_BUDGET or budget.left < allowance
+        if candidate.problem and (last or not candidate.close):
+            candidate.correct(
                 exact, tolerances, budget.left if last else min(2 * allowance, budget.left)
             )
 
-    def turn(rival: Interpolated) -> bool:
-        if not rival.resolved:
-            rival.resolve(min(allowance, budget.left // 2))
-        if rival.resolved:
-            refine(rival)
-        return not rival.problem
+    def turn(candidate: PosteriorSurrogate) -> bool:
+        if not candidate.resolved:
+            candidate.resolve(min(allowance, budget.left // 2))
+        if candidate.resolved:
+            refine(candidate)
+        return not candidate.problem
 
-    def lag(rival: Interpolated) -> float:
-        return rival.error[0]
+    def lag(candidate: PosteriorSurrogate) -> float:
+        return candidate.error[0]
 
     dim = whole.priors.dim
     exact = _forgiving(budget, whole.split)
@@ -74,19 +74,19 @@ def _race(whole: Interpolated, budget: Budget, tolerances: Tolerances) -> Interp
         return whole
     local = _local(whole, budget)
     everyone = [whole] if local is None else [local, whole]
-    rivals, stalled = everyone, False
+    candidates, stalled = everyone, False
     while not stalled:
         before = budget.left
-        for rival in rivals:
-            if rival.problem == OUT_OF_BUDGET and turn(rival):
-                return rival
-            if rival is local and local.resolved and not whole.resolved:
+        for candidate in candidates:
+            if candidate.problem == OUT_OF_BUDGET and turn(candidate):
+                return candidate
+            if candidate is local and local.resolved and not whole.resolved:
                 break
         leader = min(map(lag, everyone))
-        rivals = [rival for rival in rivals if lag(rival) <= 100 * leader]
+        candidates = [candidate for candidate in candidates if lag(candidate) <= 100 * leader]
         stalled, allowance = budget.left == before, 3 * allowance
 
-    best = min(everyone, key=lambda rival: (lag(rival), rival.broken))
+    best = min(everyone, key=lambda candidate: (lag(candidate), candidate.broken))
     if best.failure:
         raise best.failure
     if not best.resolved and not best.broken:
@@ -97,7 +97,7 @@ def _race(whole: Interpolated, budget: Budget, tolerances: Tolerances) -> Interp
     return best
 
 
-def _local(whole: Interpolated, budget: Budget) -> Interpolated | None:
+def _local(whole: PosteriorSurrogate, budget: Budget) -> PosteriorSurrogate | None:
     """An interpolant around the mode, if there is only one and that promises to be cheaper."""
     priors, trusted = whole.priors, whole.resolved and not whole.broken
     modes = whole.modes if trusted else true_modes(budget, whole.split)
@@ -105,9 +105,9 @@ def _local(whole: Interpolated, budget: Budget) -> Interpolated | None:
     enough = priors.dim / 4 if trusted else 1
     if len(modes) != 1 or len(modes[0].informed()) < enough or budget.left < 4 * priors.dim + 50:
         return None
-    frame = Frame(priors, modes[0], modes[0].informed(), width=1.3)
-    run = Run(lambda u: budget(frame.to_prior(u)[0]), frame.rules)
-    return Interpolated(run, priors, whole.split, frame)
+    frame = LaplaceFrame(priors, modes[0], modes[0].informed(), width=1.3)
+    run = AdaptiveGrid(lambda u: budget(frame.to_prior(u)[0]), frame.rules)
+    return PosteriorSurrogate(run, priors, whole.split, frame)
 
 
 def true_modes(budget: Budget, split: Model) -> list[Mode]:

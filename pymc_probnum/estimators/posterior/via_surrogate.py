@@ -6,25 +6,25 @@ from pymc_probnum.estimators.evaluations import NotFiniteError
 from pymc_probnum.estimators.leja import normal_rule
 from pymc_probnum.estimators.priors import Priors
 from pymc_probnum.estimators.sparse_grid.criteria import (
-    Faithful,
+    InterpolationCriterion,
     Model,
     Pilot,
-    Pointwise,
+    PosteriorErrorCriterion,
     Tolerances,
 )
 from pymc_probnum.estimators.sparse_grid.refinement import (
     OUT_OF_BUDGET,
     PROBES,
     TINY,
-    Goal,
+    AdaptiveGrid,
+    Criterion,
     Outcome,
-    Run,
 )
 
 from . import integrate_surrogate
 from .gauss_newton import Mode
-from .laplace_coordinates import Frame
-from .qmc_importance import Mixture, difference
+from .laplace_coordinates import LaplaceFrame
+from .qmc_importance import MixtureProposal, difference
 
 RADIUS = 14.0  # of the region in which a local interpolant is used, in its frame's units
 SHARE = 0.7  # of the tolerance, for the interpolant; the rest is for integrating it
@@ -36,14 +36,16 @@ FAR_REACHING = "the posterior reaches too far from its mode for an interpolant t
 NEAR_ZERO = "a mean is too close to zero for rtol; give atol"
 
 
-class Interpolated:
+class PosteriorSurrogate:
     """The forward map interpolated over the prior, or only around a mode if `frame` is given.
 
     `problem` says why the last refinement stopped short. If the map failed at a node, `failure`
     is the error, and the interpolant stays as it was before.
     """
 
-    def __init__(self, run: Run, priors: Priors, split: Model, frame: Frame | None) -> None:
+    def __init__(
+        self, run: AdaptiveGrid, priors: Priors, split: Model, frame: LaplaceFrame | None
+    ) -> None:
         self.run, self.priors, self.split, self.frame = run, priors, split, frame
         self.method = GLOBAL if frame is None else LOCAL
         self.problem, self.resolved = OUT_OF_BUDGET, False
@@ -61,29 +63,33 @@ class Interpolated:
 
     def resolve(self, allowance: int) -> None:
         """Refine until the interpolant's error is below the noise, so that its modes are real."""
-        outcome = self._advance(Pointwise(lambda values: self.split(values)[0]), allowance)
+        outcome = self._advance(
+            InterpolationCriterion(lambda values: self.split(values)[0]), allowance
+        )
         if outcome is not None:
             self.resolved, self.problem = not outcome.problem, outcome.problem or OUT_OF_BUDGET
 
     def refine(self, tolerances: Tolerances, allowance: int) -> None:
         """Refine where the posterior is. That moves the posterior, so repeat until it stays."""
         run = self.run
-        for lap in range(8):
+        for iteration in range(8):
             pilot = self._survey()
             draws = self._own(pilot.draws)
-            if lap and not self._probed and allowance >= PROBES:
+            if iteration and not self._probed and allowance >= PROBES:
                 run.probe(np.random.default_rng(0).choice(draws, PROBES, p=pilot.weights))
                 allowance, self._probed = allowance - PROBES, True
             value = pilot.value if self._value is None else self._value
             tolerance = SHARE * tolerances(value, pilot.spread)
             before = run.evaluations
-            outcome = self._advance(Faithful(run, self.split, pilot, draws, tolerance), allowance)
+            outcome = self._advance(
+                PosteriorErrorCriterion(run, self.split, pilot, draws, tolerance), allowance
+            )
             if outcome is None:
                 return
             self.error, self.problem, self._shift = outcome.error, outcome.problem, 0.0
             self.close = bool((outcome.error <= 4 * tolerance).all())
             allowance -= run.evaluations - before
-            if lap and run.evaluations <= 1.1 * before:
+            if iteration and run.evaluations <= 1.1 * before:
                 break
         if self.frame is not None:
             # The mass near the region's rim stands for the mass beyond it.
@@ -98,7 +104,7 @@ class Interpolated:
         With many parameters, or a map that is not smooth, this is far tighter than the bound.
         """
         pilot = self._pilot
-        mixture = Mixture(self.priors, self.modes, integrate_surrogate.WIDTHS)
+        mixture = MixtureProposal(self.priors, self.modes, integrate_surrogate.WIDTHS)
         tolerance = SHARE * tolerances(
             pilot.value if self._value is None else self._value, pilot.spread
         )
@@ -138,10 +144,10 @@ class Interpolated:
         self._value = inner.value + self._shift
         return Outcome(self._value, error, tolerance, self.problem or missed)
 
-    def _advance(self, goal: Goal, allowance: int) -> Outcome | None:
+    def _advance(self, criterion: Criterion, allowance: int) -> Outcome | None:
         grid = self.run.grid
         try:
-            outcome = self.run.advance(goal, allowance, self._blew_up)
+            outcome = self.run.advance(criterion, allowance, self._blew_up)
         except NotFiniteError as error:
             self.failure, self.problem, self._size = error, BLOWN_UP, len(self.run.values)
             return None

@@ -1,6 +1,6 @@
 """What a grid can be refined for, in an inverse problem.
 
-Where a goal has several outputs, the first is the log evidence and the rest are posterior means.
+Of several outputs, the first is the log evidence and the rest are posterior means.
 """
 
 from collections.abc import Callable
@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from . import loops
-from .grid import Grid
-from .refinement import ROUNDING, TINY, Assessment, Kind, Run, Tolerance, scores_of
+from .grid import SparseGrid
+from .refinement import ROUNDING, TINY, AdaptiveGrid, Assessment, ScoreKind, Tolerance, block_scores
 
-Map = Callable[[np.ndarray], np.ndarray]
+ArrayMap = Callable[[np.ndarray], np.ndarray]
 # Maps points to whitened residuals and the quantity of interest.
 Model = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 # Maps the outputs' values and spreads to their tolerances.
@@ -35,20 +35,20 @@ def with_evidence(tolerance: Tolerance) -> Tolerances:
     return tolerances
 
 
-class Ratios:
-    """The goal of integrating likelihoods, and likelihoods times the quantity of interest.
+class RatioCriterion:
+    """Integrate likelihoods, and likelihoods times the quantity of interest.
 
     `split` maps the function's values to log-likelihoods, one column a measurement, and the
-    quantity. `contrasts` holds each likelihood's spread over its mean, at the last assessment.
+    quantity. `cvs` holds each likelihood's spread over its mean, at the last assessment.
     """
 
     def __init__(self, split: Model, tolerances: Tolerances) -> None:
         self.split, self.tolerances = split, tolerances
-        self.contrasts = np.zeros(1)
+        self.cvs = np.zeros(1)
 
     @property
     def contrast(self) -> float:
-        return self.contrasts.max()
+        return self.cvs.max()
 
     def columns(self, values: np.ndarray) -> np.ndarray:
         logs, quantity = self.split(values)
@@ -58,7 +58,7 @@ class Ratios:
         np.multiply(columns[..., :1], (quantity - self.origin)[:, None], out=columns[..., 1:])
         return columns.reshape(len(values), -1)
 
-    def assess(self, grid: Grid, surpluses: np.ndarray) -> Assessment:
+    def assess(self, grid: SparseGrid, surpluses: np.ndarray) -> Assessment:
         shape = (len(self.offset), -1)
         value = (grid.weights(grid.tables.means) @ surpluses).reshape(shape)
         positive, evidence = value[:, :1] > 0, np.maximum(np.abs(value[:, :1]), 1e-100)
@@ -66,9 +66,9 @@ class Ratios:
         # The change in a ratio R = Z' / Z is (dZ' - R dZ) / Z.
         changes = surpluses.reshape(len(surpluses), *shape) / evidence
         changes[..., 1:] -= value[:, 1:] * changes[..., :1]
-        scores, spread = scores_of(grid, changes.reshape(surpluses.shape))
+        scores, spread = block_scores(grid, changes.reshape(surpluses.shape))
         spread = spread.reshape(shape)
-        self.contrasts = spread[:, 0]
+        self.cvs = spread[:, 0]
         # Do not rely on the two parts cancelling in later blocks as well.
         parts = scores.reshape(len(scores), *shape)
         parts[..., 1:] += parts[..., :1] * np.minimum(spread[:, 1:], np.abs(value[:, 1:]) * 2)
@@ -82,17 +82,17 @@ class Ratios:
         return Assessment(value.ravel(), scores, tolerance.ravel(), noise.ravel(), surpluses, slack)
 
 
-class Pointwise:
-    """The goal of interpolating `columns`, each to a mean square error of 1 under the prior."""
+class InterpolationCriterion:
+    """Interpolate `columns`, each to a mean square error of 1 under the prior."""
 
-    def __init__(self, columns: Map) -> None:
+    def __init__(self, columns: ArrayMap) -> None:
         self.columns = columns
 
-    def assess(self, grid: Grid, surpluses: np.ndarray) -> Assessment:
+    def assess(self, grid: SparseGrid, surpluses: np.ndarray) -> Assessment:
         squares = loops.block_sums(grid.blocks, surpluses, np.zeros(grid.size))[1]
         noise = ROUNDING**2 * (surpluses[0] ** 2 + squares.sum(axis=0))
         ones = np.ones(len(noise))
-        return Assessment(0 * ones, squares, ones, noise, surpluses, ones, Kind.POINTWISE)
+        return Assessment(0 * ones, squares, ones, noise, surpluses, ones, ScoreKind.POINTWISE)
 
 
 class Pilot(NamedTuple):
@@ -106,15 +106,20 @@ class Pilot(NamedTuple):
     weights: np.ndarray
 
 
-class Faithful:
-    """The goal of an interpolant whose posterior means and evidence are those of the true map.
+class PosteriorErrorCriterion:
+    """Build an interpolant whose posterior means and evidence are those of the true map.
 
     An error e in the residuals r moves the log evidence by E[r . e] and a mean by Cov[phi, r . e].
     `draws` are the pilot's, in the grid's coordinates.
     """
 
     def __init__(
-        self, run: Run, split: Model, pilot: Pilot, draws: np.ndarray, tolerance: np.ndarray
+        self,
+        run: AdaptiveGrid,
+        split: Model,
+        pilot: Pilot,
+        draws: np.ndarray,
+        tolerance: np.ndarray,
     ) -> None:
         self.split, self.pilot, self.tolerance = split, pilot, tolerance
         self.count = split(run.values[:1])[0].shape[1]
@@ -136,7 +141,7 @@ class Faithful:
     def columns(self, values: np.ndarray) -> np.ndarray:
         return np.hstack(self.split(values))
 
-    def assess(self, grid: Grid, surpluses: np.ndarray) -> Assessment:
+    def assess(self, grid: SparseGrid, surpluses: np.ndarray) -> Assessment:
         weights = loops.products(grid.layout, self.table, np.arange(len(self.table)))
         sizes, spread = self._sizes(surpluses), self.pilot.spread[1:]
         # These are bounds already, so they need less of the usual safety factor.
@@ -147,7 +152,7 @@ class Faithful:
         harmless = min(self.tolerance[0], (self.tolerance[1:] / (spread + TINY)).min())
         slack = np.r_[np.full(self.count, harmless / (1 + self.pilot.residual)), self.tolerance[1:]]
         return Assessment(
-            self.pilot.value, scores, self.tolerance, noise, surpluses, slack, Kind.BOUND
+            self.pilot.value, scores, self.tolerance, noise, surpluses, slack, ScoreKind.BOUND
         )
 
     def _sizes(self, surpluses: np.ndarray) -> np.ndarray:

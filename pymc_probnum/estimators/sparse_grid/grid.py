@@ -15,7 +15,7 @@ NEVER = 2**62
 Slot = tuple[int, int, int]
 
 
-class Tables(NamedTuple):
+class RuleTables(NamedTuple):
     """The arrays of several rules, padded to one size and stacked."""
 
     nodes: np.ndarray
@@ -27,7 +27,7 @@ class Tables(NamedTuple):
 
 
 @lru_cache(maxsize=4)
-def _stack(rules: tuple[Rule, ...]) -> Tables:
+def _stack(rules: tuple[Rule, ...]) -> RuleTables:
     def stacked(name: str) -> np.ndarray:
         arrays = [getattr(rule, name) for rule in rules]
         result = np.zeros((len(arrays), *max(a.shape for a in arrays)))
@@ -35,10 +35,10 @@ def _stack(rules: tuple[Rule, ...]) -> Tables:
             padded[tuple(map(slice, a.shape))] = a
         return result
 
-    return Tables(*map(stacked, Tables._fields))
+    return RuleTables(*map(stacked, RuleTables._fields))
 
 
-class Grid:
+class SparseGrid:
     """Gerstner and Griebel's index set: a block joins once all blocks below it are refined.
 
     It starts as the centre alone. `refine` and `open` plan new blocks, and `commit` makes them

@@ -12,7 +12,7 @@ from scipy.stats import qmc
 from pymc_probnum.estimators.leja import Rule
 
 from . import loops
-from .grid import NEVER, Grid
+from .grid import NEVER, SparseGrid
 
 SAFETY = 10.0
 PROBES = 16
@@ -47,7 +47,7 @@ class Tolerance:
         return np.maximum(atol, self.rtol * np.abs(value))
 
 
-class Kind(Enum):
+class ScoreKind(Enum):
     """What the scores measure."""
 
     INTEGRAL = auto()  # the error in each column's integral
@@ -56,7 +56,7 @@ class Kind(Enum):
 
 
 class Assessment(NamedTuple):
-    """What a goal makes of a grid. The last axis runs over its outputs, or over its columns."""
+    """A criterion's view of a grid. The last axis runs over its outputs, or over its columns."""
 
     value: np.ndarray
     scores: np.ndarray  # each block's contribution to the error, were it on the frontier
@@ -64,14 +64,14 @@ class Assessment(NamedTuple):
     noise: np.ndarray  # the size of rounding errors
     surpluses: np.ndarray  # of the columns
     slack: np.ndarray  # how far off each column can be without harm
-    kind: Kind = Kind.INTEGRAL
+    kind: ScoreKind = ScoreKind.INTEGRAL
 
 
-class Goal(Protocol):
+class Criterion(Protocol):
     def columns(self, values: np.ndarray) -> np.ndarray:
         """What to interpolate, from the function's values at the grid's points and the probes."""
 
-    def assess(self, grid: Grid, surpluses: np.ndarray) -> Assessment: ...
+    def assess(self, grid: SparseGrid, surpluses: np.ndarray) -> Assessment: ...
 
 
 class Outcome(NamedTuple):
@@ -85,7 +85,7 @@ class Outcome(NamedTuple):
         return bool((self.error <= self.tolerance).all())
 
 
-def scores_of(grid: Grid, surpluses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def block_scores(grid: SparseGrid, surpluses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each block's likely contribution to the integral, and the function's spread.
 
     An odd term adds nothing itself, but one of size s hints at even terms of size s^2 / spread.
@@ -99,8 +99,8 @@ def scores_of(grid: Grid, surpluses: np.ndarray) -> tuple[np.ndarray, np.ndarray
     return (sizes + squares / (spread + TINY)) * unit, spread * unit
 
 
-class Run:
-    """A function on a grid. `advance` refines it towards a goal, and can be called again.
+class AdaptiveGrid:
+    """A function on a grid. `advance` refines it towards a criterion, and can be called again.
 
     `decay` holds each dimension's relative influence, and makes dimensions open only when needed.
     If it is "ordered", each opens when the one before it is refined.
@@ -112,7 +112,7 @@ class Run:
         rules: Sequence[Rule],
         decay: np.ndarray | str | None = None,
     ) -> None:
-        self.function, self.grid, self.decay = function, Grid(rules), decay
+        self.function, self.grid, self.decay = function, SparseGrid(rules), decay
         self.values = function(self.grid.centre[None])
         self.probes, self.probe_values = np.empty((0, len(rules))), self.values[:0]
         self.trusted_from = 0  # the first round after the last that the probes contradicted
@@ -135,17 +135,17 @@ class Run:
         self.probe_values = self.function(self.probes)
 
     def advance(
-        self, goal: Goal, allowance: int, give_up: Callable[[], bool] | None = None
+        self, criterion: Criterion, allowance: int, give_up: Callable[[], bool] | None = None
     ) -> Outcome:
-        """Refine until the goal is met, with at most `allowance` more evaluations."""
+        """Refine until the criterion is met, with at most `allowance` more evaluations."""
         grid, history, surprises = self.grid, [], 0
         limit = grid.size + allowance
         self._open(len(self._closed) if self.decay is None else int(not grid.axes), limit)
         if len(grid.sizes) == 1 or grid.size > grid.sizes[-1]:
             self._evaluate()
         while True:
-            columns = goal.columns(self._all_values())
-            found = goal.assess(grid, grid.surpluses(columns[: grid.size]))
+            columns = criterion.columns(self._all_values())
+            found = criterion.assess(grid, grid.surpluses(columns[: grid.size]))
             history.append((grid.size, found.value))
             floor = found.noise + grid.accuracy * found.scores.max(axis=0)
             frontier = loops.frontier_scores(
@@ -212,10 +212,10 @@ class Run:
         hidden = (excess > 0.3) & (misses > 3 * expected)
         if hidden.any():
             return np.maximum(error, excess[hidden].max() * found.tolerance), True
-        if found.kind is Kind.POINTWISE:
+        if found.kind is ScoreKind.POINTWISE:
             return np.maximum(error, excess.max() ** 2 * found.tolerance), False
         # Slow convergence shows as a drifting value, long after each increment looks small.
-        if found.kind is Kind.INTEGRAL and excess.max() > 0.01:
+        if found.kind is ScoreKind.INTEGRAL and excess.max() > 0.01:
             # An interpolant that is still far off cannot have a much better integral.
             spread = np.abs(at_probes - at_probes.mean(axis=0)).mean(axis=0) + misses + TINY
             rough = excess * misses / spread * found.tolerance

@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pymc_probnum.estimators.evaluations import Budget, Function, Solves
+from pymc_probnum.estimators.evaluations import BatchFunction, Budget, SolveCache
 from pymc_probnum.estimators.priors import Priors
 from pymc_probnum.estimators.results import Integral, shaped, warn_if_missed
 
-from .grid import Grid
-from .refinement import ROUNDING, Assessment, Run, Tolerance, checked_decay, scores_of
+from .grid import SparseGrid
+from .refinement import ROUNDING, AdaptiveGrid, Assessment, Tolerance, block_scores, checked_decay
 
 MAX_EVALUATIONS = 100_000
 
 
-class Mean:
-    """The goal of integrating each output to a tolerance."""
+class IntegralCriterion:
+    """Integrate each output to a tolerance."""
 
     def __init__(self, tolerance: Tolerance) -> None:
         self.tolerance = tolerance
@@ -27,9 +27,9 @@ class Mean:
     def columns(self, values: np.ndarray) -> np.ndarray:
         return values
 
-    def assess(self, grid: Grid, surpluses: np.ndarray) -> Assessment:
+    def assess(self, grid: SparseGrid, surpluses: np.ndarray) -> Assessment:
         value = grid.weights(grid.tables.means) @ surpluses
-        scores, spread = scores_of(grid, surpluses)
+        scores, spread = block_scores(grid, surpluses)
         noise = ROUNDING * (np.abs(value) + spread)
         tolerance = self.tolerance(value, spread)
         # The foot of a peak can lie below atol. Go on until its shape is resolved.
@@ -40,7 +40,7 @@ class Mean:
 
 
 def smolyak(
-    f: Function,
+    f: BatchFunction,
     priors: Iterable[Any],
     *,
     atol: float | None = None,
@@ -72,7 +72,7 @@ def smolyak(
     Returns:
         The result. Its `refine(rtol=...)` continues the run.
     """
-    solves = Solves({"f": f}, Priors(priors))
+    solves = SolveCache({"f": f}, Priors(priors))
     return _integrate(
         solves,
         checked_decay(decay, solves.priors.dim),
@@ -85,7 +85,7 @@ def smolyak(
 
 
 def _integrate(
-    solves: Solves,
+    solves: SolveCache,
     decay: np.ndarray | str | None,
     *,
     atol: float | None = None,
@@ -94,12 +94,15 @@ def _integrate(
     executor: Executor | None,
     progressbar: bool,
 ) -> Integral:
-    goal, budget = Mean(Tolerance.of(atol, rtol)), Budget(solves, max_evaluations, executor)
+    criterion, budget = (
+        IntegralCriterion(Tolerance.of(atol, rtol)),
+        Budget(solves, max_evaluations, executor),
+    )
     again = partial(_integrate, solves, decay, executor=executor, progressbar=progressbar)
     try:
         with budget.progress(progressbar):
-            run = Run(budget, solves.priors.rules, decay)
-            outcome = run.advance(goal, budget.left)
+            run = AdaptiveGrid(budget, solves.priors.rules, decay)
+            outcome = run.advance(criterion, budget.left)
     except BaseException as error:
         vars(error)["resume"] = partial(
             again, atol=atol, rtol=rtol, max_evaluations=max_evaluations

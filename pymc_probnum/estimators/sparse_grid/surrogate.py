@@ -9,9 +9,9 @@ from pymc_probnum.estimators.evaluations import Budget
 from pymc_probnum.estimators.priors import Priors
 from pymc_probnum.estimators.results import Estimate, shaped
 
-from .criteria import Pointwise
-from .grid import Grid
-from .refinement import Run
+from .criteria import InterpolationCriterion
+from .grid import SparseGrid
+from .refinement import AdaptiveGrid
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -24,7 +24,7 @@ class Surrogate(Estimate):
     """
 
     _priors: Priors
-    _grid: Grid
+    _grid: SparseGrid
     _surpluses: np.ndarray
 
     def __call__(self, parameters: Any) -> Any:
@@ -45,9 +45,9 @@ def fit_surrogate(
     budget: Budget, decay: np.ndarray | str | None, tolerance: float | np.ndarray
 ) -> Surrogate:
     solves = budget.solves
-    run = Run(budget, solves.priors.rules, decay)
-    goal = Pointwise(lambda values: solves.unpack(values)[0] / tolerance)
-    outcome, grid = run.advance(goal, budget.left), run.grid
+    run = AdaptiveGrid(budget, solves.priors.rules, decay)
+    criterion = InterpolationCriterion(lambda values: solves.unpack(values)[0] / tolerance)
+    outcome, grid = run.advance(criterion, budget.left), run.grid
     surpluses = grid.surpluses(solves.unpack(run.values)[0])
     return Surrogate(
         shaped(grid.weights(grid.tables.means) @ surpluses, solves.shapes[0]),

@@ -6,11 +6,15 @@ from scipy.interpolate import CubicSpline
 
 from pymc_probnum.estimators.priors import Marginal, Priors
 
-from .grid import Grid
+from .grid import SparseGrid
 
 
 def interpolant(
-    priors: Priors, grid: Grid, surpluses: np.ndarray, shape: tuple[int, ...], parameters: object
+    priors: Priors,
+    grid: SparseGrid,
+    surpluses: np.ndarray,
+    shape: tuple[int, ...],
+    parameters: object,
 ) -> pt.TensorVariable:
     if isinstance(parameters, list | tuple):
         parameters = pt.concatenate([pt.as_tensor(part).ravel() for part in parameters])
@@ -28,7 +32,7 @@ def interpolant(
     return (basis @ surpluses).reshape((*x.shape[:-1], *shape), ndim=x.ndim - 1 + len(shape))
 
 
-def _table(grid: Grid, t: pt.TensorVariable) -> tuple[pt.TensorVariable, int]:
+def _table(grid: SparseGrid, t: pt.TensorVariable) -> tuple[pt.TensorVariable, int]:
     """The one-dimensional functions side by side: ones, each level's first, each level's second."""
     used = np.zeros(len(grid.rules), int)
     np.maximum.at(used, grid.layout[1:, 2], grid.layout[1:, 3])
@@ -46,7 +50,7 @@ def _table(grid: Grid, t: pt.TensorVariable) -> tuple[pt.TensorVariable, int]:
     return pt.concatenate(rows, axis=-2).flatten(t.ndim - 1), levels
 
 
-def _factors(grid: Grid, levels: int) -> np.ndarray:
+def _factors(grid: SparseGrid, levels: int) -> np.ndarray:
     """For each basis function (a column), its factors' places in the table; 0 holds a one."""
     left, right, dim, node = grid.layout.T
     places = ((node + 1) // 2 + levels * (1 - node % 2)) * len(grid.rules) + dim
