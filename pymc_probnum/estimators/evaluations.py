@@ -10,11 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from pymc_probnum.workers import checked_executor
+
 from .priors import Priors
 
-BatchFunction = Callable[[np.ndarray], Any]
-Outputs = list[np.ndarray]
+type BatchFunction = Callable[[np.ndarray], Any]
+type Outputs = list[np.ndarray]
 SECONDS_PER_BATCH = 1.0
+MAX_BATCH = 4096
 TASKS_PER_ROUND = 256
 
 
@@ -82,18 +85,6 @@ class SolveCache:
         first, last = (math.prod(self.shapes[i]) for i in (0, -1))
         return values[:, :first], values[:, -last:]
 
-    def splitter(
-        self, residuals: BatchFunction
-    ) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
-        """Maps values to the residuals of the first function's columns, and the last one's."""
-
-        def split(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            outputs, quantity = self.unpack(values)
-            # Any such residual means no likelihood at all, and a larger one could overflow.
-            return np.clip(residuals(outputs), -1e30, 1e30), quantity
-
-        return split
-
     def _in_turn(self, x: np.ndarray, keep: Callable[[slice, Outputs], None]) -> None:
         done = 0
         while done < len(x):
@@ -101,14 +92,14 @@ class SolveCache:
             outputs = _call(self.functions, x[part])
             # An interrupt loses the batch in progress, so slow functions get small ones.
             rate = (part.stop - done) / (time.perf_counter() - start + 1e-9)
-            self._batch = int(min(max(rate * SECONDS_PER_BATCH, 1), 4096))
+            self._batch = int(min(max(rate * SECONDS_PER_BATCH, 1), MAX_BATCH))
             keep(part, outputs)
             done = part.stop
 
     def _in_parallel(
         self, x: np.ndarray, keep: Callable[[slice, Outputs], None], executor: Executor
     ) -> None:
-        step = -(-len(x) // TASKS_PER_ROUND)
+        step = math.ceil(len(x) / TASKS_PER_ROUND)
         parts = [slice(i, i + step) for i in range(0, len(x), step)]
         pending = {executor.submit(_call, self.functions, x[part]): part for part in parts}
         try:
@@ -188,12 +179,7 @@ class Budget:
     def __init__(self, solves: SolveCache, limit: int, executor: Executor | None) -> None:
         if not 1 <= limit < np.inf:
             raise ValueError(f"max_evaluations must be a finite number, at least 1; got {limit}.")
-        if executor is not None and not isinstance(executor, Executor):
-            raise TypeError(
-                f"executor must be a concurrent.futures.Executor, got a "
-                f"{type(executor).__name__}. For Dask, pass client.get_executor()."
-            )
-        self.solves, self.left, self.executor = solves, int(limit), executor
+        self.solves, self.left, self.executor = solves, int(limit), checked_executor(executor)
         self._before = solves.count
         self._tick: Callable[[], None] = lambda: None
 

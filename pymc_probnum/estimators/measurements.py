@@ -2,26 +2,14 @@
 
 from collections.abc import Callable
 from copy import copy
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from pymc_probnum.coercion import as_array
+
 CHUNK = 2**20  # the most numbers in one temporary array
-
-
-def as_floats(values: Any, name: str) -> np.ndarray:
-    """A float array, with NaN for whatever is masked or missing."""
-    try:
-        if hasattr(values, "isna"):
-            values = values.to_numpy(float, na_value=np.nan)
-        if np.ma.isMaskedArray(values):
-            return np.ma.filled(values.astype(float), np.nan)
-        return np.asarray(values, float)
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"{name} must be a rectangular array of numbers, with NaN for gaps: {error}"
-        ) from None
 
 
 class MeasurementNoise:
@@ -30,9 +18,9 @@ class MeasurementNoise:
     def __init__(self, sigma: ArrayLike | None, cov: ArrayLike | None) -> None:
         if (sigma is None) == (cov is None):
             raise ValueError("Give either sigma (standard deviations) or cov (a covariance).")
-        self.cov = None if cov is None else np.atleast_2d(as_floats(cov, "cov"))
+        self.cov = None if cov is None else np.atleast_2d(as_array(cov, "cov"))
         if self.cov is None:
-            self.sigma = as_floats(sigma, "sigma")
+            self.sigma = as_array(sigma, "sigma")
             if not (np.isfinite(self.sigma) & (self.sigma > 0)).all():
                 raise ValueError(f"sigma must be positive and finite, got {self.sigma}.")
             return
@@ -80,7 +68,7 @@ class Measurements:
         noise: MeasurementNoise,
         shape: tuple[int, ...],
     ) -> None:
-        rows = as_floats(data, "measurements")
+        rows = as_array(data, "measurements")
         if not rows.ndim or not rows.size:
             raise ValueError(f"measurements must have one row each, got shape {rows.shape}.")
         if np.isinf(rows).any():
@@ -221,7 +209,7 @@ class Measurements:
                 )
             return maps.reshape(count, width)
         if maps.shape[:1] == (count,) and fits(maps.shape[1:], (width, self.outputs)):
-            maps = as_floats(maps, "observe")
+            maps = as_array(maps, "observe")
             if np.isfinite(maps).all():
                 return maps.reshape(count, width, self.outputs)
         raise ValueError(

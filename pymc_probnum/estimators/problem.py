@@ -7,16 +7,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from pymc_probnum.coercion import as_array
+from pymc_probnum.estimators.posterior.criteria import with_evidence
 from pymc_probnum.estimators.posterior.strategy import posterior_mean
-from pymc_probnum.estimators.sparse_grid.criteria import with_evidence
-from pymc_probnum.estimators.sparse_grid.refinement import Tolerance, checked_decay
+from pymc_probnum.estimators.sparse_grid.refinement import checked_decay
 from pymc_probnum.estimators.sparse_grid.smolyak import MAX_EVALUATIONS
 from pymc_probnum.estimators.sparse_grid.surrogate import Surrogate, fit_surrogate
 
 from .evaluations import BatchFunction, Budget, SolveCache
-from .measurements import MeasurementNoise, Measurements, as_floats, fits
+from .measurements import MeasurementNoise, Measurements, fits
 from .priors import Priors
 from .results import PosteriorMean, shaped, warn_if_missed
+from .stopping import Tolerance
 
 if TYPE_CHECKING:
     import pymc as pm
@@ -115,7 +117,7 @@ class InverseProblem:
         """
         if data is None and self.data is None:
             raise TypeError("posterior_mean needs data, as this problem was given none.")
-        values = as_floats(self.data if data is None else data, "data")
+        values = as_array(self.data if data is None else data, "data")
         tolerance, budget = Tolerance.of(atol, rtol), Budget(self.solves, max_evaluations, executor)
         shape = budget.shapes()[0]
         if not fits(values.shape, shape):
@@ -182,15 +184,16 @@ class InverseProblem:
         self, measurements: Measurements, tolerance: Tolerance, budget: Budget, progressbar: bool
     ) -> PosteriorMean:
         likelihood = measurements.joint(np.arange(len(measurements)))
-        split = self.solves.splitter(likelihood.residuals)
         with budget.progress(progressbar):
-            outcome, method = posterior_mean(budget, split, with_evidence(tolerance), self.decay)
+            outcome, method = posterior_mean(
+                budget, likelihood, with_evidence(tolerance), self.decay
+            )
         result = PosteriorMean(
             value=shaped(outcome.value[1:], self.solves.shapes[-1]),
             error=shaped(outcome.error[1:], self.solves.shapes[-1]),
             evaluations=budget.evaluations,
-            converged=not outcome.problem,
-            message=outcome.problem,
+            converged=outcome.converged,
+            message=outcome.status.value,
             log_evidence=float(outcome.value[0] + likelihood.constant),
             log_evidence_error=float(outcome.error[0]),
             method=method,

@@ -251,5 +251,5 @@ def test_surrogate_meets_its_tolerance():
     ],
 )
 def test_misuse_is_named(noise, data, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((TypeError, ValueError), match=message):
         linear(np.eye(2), **noise).posterior_mean(data)

@@ -10,15 +10,17 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.special import roots_hermitenorm
 
+from pymc_probnum.coercion import as_array
 from pymc_probnum.estimators.evaluations import Budget
-from pymc_probnum.estimators.measurements import CHUNK, Measurements, as_floats
+from pymc_probnum.estimators.measurements import CHUNK, Measurements
+from pymc_probnum.estimators.posterior.criteria import with_evidence
 from pymc_probnum.estimators.posterior.qmc_importance import prior_draws
 from pymc_probnum.estimators.posterior.strategy import posterior_mean
 from pymc_probnum.estimators.problem import InverseProblem
 from pymc_probnum.estimators.results import Estimate, shaped, show, warn_if_missed
-from pymc_probnum.estimators.sparse_grid.criteria import with_evidence
-from pymc_probnum.estimators.sparse_grid.refinement import OUT_OF_BUDGET, PROBES, TINY, Tolerance
+from pymc_probnum.estimators.sparse_grid.refinement import PROBES
 from pymc_probnum.estimators.sparse_grid.smolyak import MAX_EVALUATIONS
+from pymc_probnum.estimators.stopping import TINY, StopReason, Tolerance
 
 from . import allocation
 from .shared_rules import SharedRules
@@ -121,9 +123,8 @@ def binned_mlmc(
     mean, variance, error, missed_error, work = map(np.array, zip(*terms[::-1], strict=True))
     standard_error = np.sqrt((variance / sizes[:, None]).sum(axis=0)) if len(data) > 1 else guess
     # The default scale only aims to keep the quadrature's error from mattering.
-    met = (missed_error <= np.maximum(error_budget, 3 * standard_error * (scale is None))).all(
-        axis=1
-    )
+    allowed = np.maximum(error_budget, 3 * standard_error) if scale is None else error_budget
+    met = (missed_error <= allowed).all(axis=1)
     table = pd.DataFrame(
         {
             "measurements": sizes,
@@ -178,7 +179,7 @@ def gauss_hermite_average(
     """
     tolerance, total = Tolerance.of(atol, rtol), Budget(problem.solves, max_evaluations, executor)
     shapes = total.shapes()
-    centre = Measurements(as_floats(noise_free, "noise_free")[None], None, problem.noise, shapes[0])
+    centre = Measurements(as_array(noise_free, "noise_free")[None], None, problem.noise, shapes[0])
     size = centre.outputs
     points = {1: 96, 2: 24}.get(size, 10) if points is None else points
     if points < 2 or points**size > MAX_NODES:
@@ -195,12 +196,10 @@ def gauss_hermite_average(
             shares = np.sqrt(weights) * np.sqrt(weights).sum() * 3
             data, parts = centre.with_noise(np.zeros(len(nodes), int), nodes), []
             for i in np.flatnonzero(weights > 1e-17):
-                own = Tolerance(atol and atol / shares[i], min(tolerance.rtol / shares[i], 0.01))
-                total.left, split = (
-                    max_evaluations,
-                    problem.solves.splitter(data.joint(i[None]).residuals),
-                )
-                outcome = posterior_mean(total, split, with_evidence(own), problem.decay)[0]
+                own_atol = None if atol is None else atol / shares[i]
+                own = with_evidence(Tolerance(own_atol, min(tolerance.rtol / shares[i], 0.01)))
+                total.left = max_evaluations
+                outcome = posterior_mean(total, data.joint(i[None]), own, problem.decay)[0]
                 parts.append(weights[i] * np.array([*outcome[:2], np.abs(outcome.value)])[:, 1:])
             sums.append(np.sum(parts, axis=0))
     value, error, typical = sums[0]
@@ -270,6 +269,7 @@ def _largest(rows: np.ndarray) -> np.ndarray:
 
 def _why(missed: np.ndarray) -> str:
     return (
-        f"level {', '.join(map(str, missed))} missed its tolerance: either {OUT_OF_BUDGET}, or "
-        "scale asks for more precision than these posteriors allow"
+        f"level {', '.join(map(str, missed))} missed its tolerance: either "
+        f"{StopReason.OUT_OF_BUDGET.value}, or scale asks for more precision than these "
+        "posteriors allow"
     )

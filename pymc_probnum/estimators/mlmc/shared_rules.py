@@ -1,8 +1,8 @@
 """Posterior means of many measurements from one set of points.
 
-A ladder is a growing sequence of rules, its rungs. Each measurement stops at the first rung that
-meets its tolerance. That rung depends on the measurement and the tolerance alone, as the
-telescoping sum of MLMC needs, and the way to a fine tolerance passes the coarse one for free.
+The points form a sequence of ever finer rules. Each measurement stops at the first rule that meets
+its tolerance. That rule depends on the measurement and the tolerance alone, as the telescoping sum
+of MLMC needs, and the way to a fine tolerance passes the coarse one for free.
 """
 
 from collections.abc import Iterator
@@ -12,28 +12,25 @@ import numpy as np
 
 from pymc_probnum.estimators.evaluations import Budget
 from pymc_probnum.estimators.measurements import CHUNK, Measurements
-from pymc_probnum.estimators.posterior import integrate_surrogate
-from pymc_probnum.estimators.posterior.gauss_newton import Mode
+from pymc_probnum.estimators.posterior.criteria import LEAST_EVIDENCE, RatioCriterion, with_evidence
+from pymc_probnum.estimators.posterior.density import Posterior
+from pymc_probnum.estimators.posterior.gauss_newton import LinearisedMode
+from pymc_probnum.estimators.posterior.mode_search import search_exact, search_surrogate
 from pymc_probnum.estimators.posterior.qmc_importance import MixtureProposal, WeightedSums
-from pymc_probnum.estimators.posterior.strategy import posterior_mean, true_modes
+from pymc_probnum.estimators.posterior.strategy import posterior_mean
 from pymc_probnum.estimators.sparse_grid.criteria import (
     ArrayMap,
     InterpolationCriterion,
-    Model,
-    RatioCriterion,
-    with_evidence,
-)
-from pymc_probnum.estimators.sparse_grid.refinement import (
-    SAFETY,
-    TINY,
-    AdaptiveGrid,
-    Tolerance,
     block_scores,
 )
+from pymc_probnum.estimators.sparse_grid.refinement import SAFETY, AdaptiveGrid, Decay
+from pymc_probnum.estimators.stopping import TINY, Tolerance
 
-MAX_CV = 8.0  # of a likelihood that the prior's grid is trusted with
-EVIDENCE_ERROR = 0.5
+MAX_CV = 8.0  # the largest coefficient of variation of a likelihood on the prior's grid
+EVIDENCE_ERROR = 0.5  # relative
 REFINEMENT_TARGETS = 8  # the measurements that a grid is refined for at once
+WIDTHS = (1.7, 5.0)  # of the proposals, which must cover other measurements' posteriors too
+MIN_SHARED_EFFECTIVE = 60  # with fewer effective draws at the fourth rule, a row lies elsewhere
 MAX_MIXTURES = 40
 MAX_ALONE = 100
 MAX_DRAWS = 2**19
@@ -56,15 +53,15 @@ class RowMeans:
     def offer(
         self, which: np.ndarray, value: np.ndarray, error: np.ndarray, sizes: np.ndarray
     ) -> None:
-        """Record rungs of these sizes. `value` and `error` are (rung, measurement, quantity)."""
+        """Record rules of these sizes. `value` and `error` are (rule, measurement, quantity)."""
         for i, tolerance in enumerate(self.tolerances):
             good = (error <= tolerance).all(axis=2)
             unmet = np.flatnonzero(~self.met[i, which])
             met = good.any(axis=0)[unmet]
-            rung, rows = np.where(met, good.argmax(axis=0)[unmet], len(sizes) - 1), which[unmet]
-            self.value[i, rows], self.error[i, rows] = value[rung, unmet], error[rung, unmet]
+            rule, rows = np.where(met, good.argmax(axis=0)[unmet], len(sizes) - 1), which[unmet]
+            self.value[i, rows], self.error[i, rows] = value[rule, unmet], error[rule, unmet]
             self.met[i, rows] = met
-        self.work[rows] = sizes[rung]
+        self.work[rows] = sizes[rule]
 
     def missed_error(self, which: np.ndarray) -> np.ndarray:
         """The most that the errors at these places move the average."""
@@ -77,7 +74,7 @@ class RowMeans:
 class SharedGrid:
     """The rounds of one adaptive sparse grid on the prior."""
 
-    def __init__(self, budget: Budget, decay: np.ndarray | str | None) -> None:
+    def __init__(self, budget: Budget, decay: Decay) -> None:
         self.budget, self.unpack = budget, budget.solves.unpack
         self.run = AdaptiveGrid(budget, budget.solves.priors.rules, decay)
         self.checked = False  # whether a run on it has passed the probes
@@ -95,7 +92,7 @@ class SharedGrid:
                 step = max(CHUNK // (sizes[stop - 1] * (1 + means.value.shape[2])) // 8, 1)
                 for i in range(0, len(which), step):
                     part = which[i : i + step]
-                    value, error, sharp[part] = self._rungs(data, rows[part], start, stop)
+                    value, error, sharp[part] = self._rules(data, rows[part], start, stop)
                     means.offer(part, value, error, sizes[start:stop])
                 which, start = means.pending(which[~sharp[which]]), stop
             if (
@@ -114,10 +111,10 @@ class SharedGrid:
             which = which[~sharp[which]]
         return means.pending(np.arange(len(rows)))
 
-    def _rungs(
+    def _rules(
         self, data: Measurements, rows: np.ndarray, start: int, stop: int
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        grid, criterion = self.run.grid, self._goal(data, rows, np.zeros(0))
+        grid, criterion = self.run.grid, self._criterion(data, rows, np.zeros(0))
         sizes, shape = np.array(grid.sizes[start:stop])[:, None], (stop - start, len(rows), -1)
         size = grid.sizes[stop - 1]
         surpluses = grid.surpluses(criterion.columns(self.run.values[:size]))
@@ -130,7 +127,7 @@ class SharedGrid:
         )
         frontier[:, 0] = False
         sums = (weights @ surpluses).reshape(shape)
-        evidence = np.maximum(sums[..., :1], 1e-100)
+        evidence = np.maximum(sums[..., :1], LEAST_EVIDENCE)
         value = sums[..., 1:] / evidence
         changes = SAFETY * (frontier @ scores).reshape(shape) / evidence
         error = changes[..., 1:] + np.abs(value) * changes[..., :1]
@@ -142,23 +139,22 @@ class SharedGrid:
         """Add a round for these rows, or at first refine until the probes agree. Says which rows
         proved too sharp."""
         grid, dim = self.run.grid, len(self.run.grid.rules)
-        criterion, rounds = (
-            self._goal(data, rows, tolerance, 1e-6 if self.checked else 1),
-            len(grid.sizes),
-        )
+        # Once checked, the grid grows by a round at a call, so the tolerance only sets priorities.
+        criterion = self._criterion(data, rows, tolerance, 1e-6 if self.checked else 1)
+        rounds = len(grid.sizes)
 
         def sharp() -> np.ndarray:
-            # On a large grid, even a moderate contrast costs more than an interpolant would.
+            # On a large grid, even a moderately sharp likelihood costs more than an interpolant.
             return criterion.cvs > MAX_CV / (1 if grid.size < 100 + 5 * dim else 3)
 
         def enough() -> bool:
             return bool(sharp().any()) or (self.checked and len(grid.sizes) > rounds)
 
         allowance = min(self.budget.left, max(1000 + 10 * dim**2 - grid.size, 0))
-        self.checked |= not self.run.advance(criterion, allowance, enough).problem
+        self.checked |= self.run.advance(criterion, allowance, enough).converged
         return sharp()
 
-    def _goal(
+    def _criterion(
         self, data: Measurements, rows: np.ndarray, tolerance: np.ndarray, factor: float = 1.0
     ) -> RatioCriterion:
         def split(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -172,9 +168,9 @@ class SharedGrid:
 class SharedSamples:
     """Ever longer runs of importance samples, drawn around the modes of a few measurements."""
 
-    def __init__(self, budget: Budget, solve: ArrayMap, modes: list[Mode]) -> None:
+    def __init__(self, budget: Budget, solve: ArrayMap, modes: list[LinearisedMode]) -> None:
         self.budget, self.solve = budget, solve
-        self.mixture = MixtureProposal(budget.solves.priors, modes, (1.7, 5.0))
+        self.proposal = MixtureProposal(budget.solves.priors, modes, WIDTHS)
         self.batches: list[tuple[np.ndarray, np.ndarray]] = []
 
     def fill(
@@ -182,24 +178,24 @@ class SharedSamples:
     ) -> list:
         """Fill in `means` at the places `which`. Returns those whose posterior lies elsewhere."""
         elsewhere, quantities = [], means.value.shape[2]
-        step = max(CHUNK // max(16 * self.mixture.width, 16 * quantities) // 4, 1)
+        step = max(CHUNK // max(16 * self.proposal.width, 16 * quantities) // 4, 1)
         for i in range(0, len(which), step):
             part = which[i : i + step]
             sums = WeightedSums(len(part), quantities)
-            for rung, (logs, values) in enumerate(self._rungs()):
+            for rule, (logs, values) in enumerate(self._rules()):
                 outputs, quantity = self.budget.solves.unpack(values)
-                if rung == 0:
+                if rule == 0:
                     origin = np.median(quantity, axis=0)
-                for j in range(0, len(logs), 16 * self.mixture.width):
-                    piece = slice(j, j + 16 * self.mixture.width)
+                for j in range(0, len(logs), 16 * self.proposal.width):
+                    piece = slice(j, j + 16 * self.proposal.width)
                     total = logs[piece, None] + data.log_likelihoods(outputs[piece], rows[part])
-                    sums.add(total, quantity[piece] - origin, self.mixture.components)
+                    sums.add(total, quantity[piece] - origin, self.proposal.components)
                 value, error = sums.estimate()
                 value, error = value[None, :, 1:] + origin, error[None, :, 1:]
                 means.offer(part, value, error, np.array([sums.count]))
                 going = ~means.met[-1, part]
-                if rung == 3:
-                    lost = going & (sums.effective_size() < 60)
+                if rule == 3:
+                    lost = going & (sums.effective_size() < MIN_SHARED_EFFECTIVE)
                     elsewhere += part[lost].tolist()
                     going &= ~lost
                 part = part[going]
@@ -208,29 +204,25 @@ class SharedSamples:
                     break
         return elsewhere
 
-    def _rungs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _rules(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         yield from self.batches[:]
         while True:
             stop = 16 << len(self.batches)
             start = stop // 2 if self.batches else 0
-            count = (stop - start) * self.mixture.width
+            count = (stop - start) * self.proposal.width
             affordable = self.solve is not self.budget or count <= self.budget.left
-            wide = max(self.mixture.priors.dim, self.budget.solves.width, 32) / 32
+            wide = max(self.proposal.priors.dim, self.budget.solves.width, 32) / 32
             if not affordable or (self.batches and 2 * count * wide > MAX_DRAWS):
                 return
-            t, logs = self.mixture.draw(start, stop)
+            t, logs = self.proposal.draw(start, stop)
             self.batches.append((logs, self.solve(t)))
             yield self.batches[-1]
-
-
-def _composed(split: Model, solve: ArrayMap) -> Model:
-    return lambda t: split(solve(t))
 
 
 class SharedRules:
     """The prior's grid for mild likelihoods, and importance samples for the others."""
 
-    def __init__(self, budget: Budget, decay: np.ndarray | str | None, count: int) -> None:
+    def __init__(self, budget: Budget, decay: Decay, count: int) -> None:
         self.budget, self.grid = budget, SharedGrid(budget, decay)
         self.samplers: list[SharedSamples] = []
         self.count, self._fidelity = count, 0.0  # the interpolant's error in units of the noise
@@ -262,9 +254,9 @@ class SharedRules:
 
     def _alone(self, data: Measurements, rows: np.ndarray, place: int, means: RowMeans) -> None:
         """The last resort: a posterior mean of its own."""
-        split = self.budget.solves.splitter(data.joint(rows[[place]]).residuals)
+        likelihood = data.joint(rows[[place]])
         tolerances, before = with_evidence(Tolerance(means.tolerances[-1], 0.0)), self.budget.left
-        outcome = posterior_mean(self.budget, split, tolerances, self.grid.run.decay)[0]
+        outcome = posterior_mean(self.budget, likelihood, tolerances, self.grid.run.decay)[0]
         used = np.array([before - self.budget.left])
         means.offer(
             np.array([place]), outcome.value[None, None, 1:], outcome.error[None, None, 1:], used
@@ -284,25 +276,27 @@ class SharedRules:
         outcome = run.advance(criterion, min(self.budget.left // 2, 500 + 100 * dim))
         self._solve = partial(run.grid.interpolate, run.grid.surpluses(run.values))
         self._fitted, self._fidelity, self.samplers = unit, fidelity, []
-        if outcome.problem:
+        if not outcome.converged:
             self._solve, self._fitted = self.budget, -np.inf
 
     def _add(self, data: Measurements, rows: np.ndarray, attempt: int) -> bool:
-        priors, solve, modes = self.budget.solves.priors, self._solve, []
+        """Add a sampler around the modes of some of these rows, if any can be found."""
+        solve, modes = self._solve, []
         for row in rows[attempt % len(rows) :][: 1 + min(attempt, 3)]:
-            split = self.budget.solves.splitter(data.joint(np.array([row])).residuals)
-            if solve is not self.budget and self.budget.left:
-                found = integrate_surrogate.search(_composed(split, solve), priors)
-                # Out in a prior's tail the interpolant may be wrong.
-                t = priors.from_normal(found[0].z[None])
-                if (
-                    np.abs(split(solve(t))[0] - split(self.budget(t))[0]).max()
-                    < 30 * self._fidelity
-                ):
-                    modes += found
-                    continue
-            solve = self.budget
-            modes += true_modes(self.budget, split)
+            exact = Posterior.exact(self.budget, data.joint(np.array([row])))
+            found = [] if solve is self.budget else self._on_interpolant(exact)
+            if not found:
+                solve, found = self.budget, search_exact(exact, self.budget)
+            modes += found
         if modes:
             self.samplers.append(SharedSamples(self.budget, solve, modes))
         return bool(modes)
+
+    def _on_interpolant(self, exact: Posterior) -> list[LinearisedMode]:
+        """The interpolant's modes; none if it is wrong there, as it may be in a prior's tail."""
+        if not self.budget.left:
+            return []
+        interpolated = exact.through(lambda t: exact.split(self._solve(t)))
+        modes = search_surrogate(interpolated)
+        miss = interpolated.residuals(modes[0].x) - exact.residuals(modes[0].x)
+        return modes if np.abs(miss).max() < 30 * self._fidelity else []

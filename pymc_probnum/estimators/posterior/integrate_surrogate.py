@@ -1,4 +1,4 @@
-"""Posterior integrals of a model that costs little to evaluate: an interpolant."""
+"""Integrals of a posterior that costs little to evaluate: that of an interpolant."""
 
 from collections.abc import Callable, Iterator
 from itertools import islice, pairwise
@@ -6,66 +6,55 @@ from itertools import islice, pairwise
 import numpy as np
 from scipy.special import gammainccinv
 
-from pymc_probnum.estimators.priors import Priors
-from pymc_probnum.estimators.sparse_grid.criteria import Model, Pilot, RatioCriterion, Tolerances
-from pymc_probnum.estimators.sparse_grid.refinement import (
-    OUT_OF_BUDGET,
-    TINY,
-    AdaptiveGrid,
-    Outcome,
-)
+from pymc_probnum.estimators.sparse_grid.refinement import AdaptiveGrid
+from pymc_probnum.estimators.stopping import TINY, Outcome, StopReason
 
 from . import subdivision, trapezoid
-from .gauss_newton import Mode, energies, find_modes
-from .laplace_coordinates import arrangements
-from .qmc_importance import MixtureProposal, prior_draws, sample
+from .criteria import LOOSEST_LOG_EVIDENCE, RatioCriterion, Tolerances
+from .density import Posterior
+from .gauss_newton import LinearisedMode
+from .laplace_coordinates import fitted_grids
+from .qmc_importance import PILOT_SIZE, MixtureProposal, Pilot, sample
 
-WIDTHS = (1.15, 4.0)
+type Estimates = Iterator[tuple[np.ndarray, np.ndarray]]  # values and their errors
+
 CAUTION = 3.0  # rules fitted to a posterior converge less evenly than the prior's
-TOO_IRREGULAR = (
-    "the posterior is too thin, curved or cut off by the priors' bounds to integrate this precisely"
-)
-
-
-def search(model: Model, priors: Priors) -> list[Mode]:
-    """The modes reached from the prior's centre and from the best of many prior draws."""
-    z = prior_draws(priors.dim, 1024)
-    order = np.argsort(energies(model(priors.from_normal(z))[0], z))
-    starts = np.vstack([np.zeros(priors.dim), z[order[: np.clip(256 // priors.dim, 1, 64)]]])
-    return find_modes(lambda t: model(t)[0], priors, starts, lambda _: True)
-
-
-def survey(model: Model, priors: Priors, modes: list[Mode]) -> Pilot:
-    return sample(model, MixtureProposal(priors, modes, WIDTHS), 128)
+GROWTH = 3  # of each grid's allowance, from one turn to the next
+GAIN = 30  # the fall in error that a turn must bring, and the lead at which a grid is dropped
+FINALISTS = 2
 
 
 def integrate(
-    model: Model,
-    priors: Priors,
-    modes: list[Mode],
+    posterior: Posterior,
+    modes: list[LinearisedMode],
     pilot: Pilot,
     tolerances: Tolerances,
     effort: int,
 ) -> Outcome:
     """Try one method after another, each on about `effort` points, until one is precise enough."""
+    dim = posterior.priors.dim
 
     def judged(value: np.ndarray, error: np.ndarray) -> Outcome:
-        return Outcome(value, error, tolerances(value, pilot.spread), "")
+        tolerance = tolerances(value, pilot.spread)
+        met = (error <= tolerance).all()
+        status = StopReason.CONVERGED if met else StopReason.TOO_IRREGULAR
+        return Outcome(value, error, tolerance, status)
 
-    def estimates() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        race = _race(arrangements(model, priors, modes), pilot, tolerances, effort)
-        yield from islice(race, int(len(modes) == 1))
-        if 2 < priors.dim <= trapezoid.MAX_DIMENSION and len(modes) == 1:
-            yield from _on_lattices(model, priors, modes[0], pilot.spread, unit, effort)
-        if priors.dim <= subdivision.MAX_DIMENSION:
-            reach = 9 + max(np.abs(mode.z).max() for mode in modes)
-            yield from subdivision.halvings(model, priors, reach, 20 * effort)
-        yield from race
-        mixture, count = MixtureProposal(priors, modes, WIDTHS), 1024
+    def estimates() -> Estimates:
+        grids = _race(fitted_grids(posterior, modes), pilot, tolerances, effort)
+        if len(modes) == 1:
+            yield from islice(grids, 1)
+            if 2 < dim <= trapezoid.MAX_DIMENSION:
+                yield from _on_lattices(posterior, modes[0], pilot.spread, unit, effort)
+        if dim <= subdivision.MAX_DIMENSION:
+            radius = 9 + max(np.abs(mode.x).max() for mode in modes)
+            yield from subdivision.halvings(posterior, radius, 20 * effort)
+        yield from grids
+        proposal, count = MixtureProposal(posterior.priors, modes), 8 * PILOT_SIZE
         # Sampling gains at most a factor of the number of points, so it may have no chance.
-        hopeful = (pilot.error * 128 * mixture.width / effort < best.error).any()
-        while hopeful and count * mixture.width <= 2 * effort:
-            yield sample(model, mixture, count)[:2]
+        hopeful = (pilot.error * PILOT_SIZE * proposal.width / effort < best.error).any()
+        while hopeful and count * proposal.width <= 2 * effort:
+            yield sample(posterior, proposal, count)[:2]
             count *= 8
 
     best = judged(pilot.value, pilot.error)
@@ -73,31 +62,32 @@ def integrate(
     for value, error in estimates():
         # A grid can settle on part of the posterior. Sampling would have seen the rest.
         agrees = (np.abs(value - pilot.value) <= 3 * pilot.error + error + unit).all()
-        if agrees and (
-            judged(value, error).met or (error / unit).max() < (best.error / unit).max()
-        ):
-            best = judged(value, error)
-        if best.met:
-            return best
-    return best._replace(problem=TOO_IRREGULAR)
+        outcome = judged(value, error)
+        if agrees and (outcome.converged or (error / unit).max() < (best.error / unit).max()):
+            best = outcome
+        if best.converged:
+            break
+    return best
 
 
 def _on_lattices(
-    model: Model, priors: Priors, mode: Mode, spread: np.ndarray, unit: np.ndarray, effort: int
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    # What a Gaussian would lose to the cut, with room for tails that are heavier and farther out.
+    posterior: Posterior, mode: LinearisedMode, spread: np.ndarray, unit: np.ndarray, effort: int
+) -> Estimates:
+    # A Gaussian has the mass Q(dim / 2, depth) below that depth in log density. One more degree
+    # of freedom and a factor of 10 leave room for tails that are heavier and farther out.
     lost = np.clip((unit / (spread + TINY)).min() / 3, 1e-14, 1e-3)
-    depth = gammainccinv(priors.dim / 2 + 1, lost / 10)
-    for coarse, fine in pairwise(trapezoid.refinements(model, priors, mode, depth, 3 * effort)):
-        # One output's change can be small by luck, so each answers for the largest.
+    depth = gammainccinv(posterior.priors.dim / 2 + 1, lost / 10)
+    for coarse, fine in pairwise(trapezoid.refinements(posterior, mode, depth, 3 * effort)):
+        # error[i] = spread[i] max_j |fine[j] - coarse[j]| / spread[j], since the change in any
+        # one output can be small by luck.
         change = (np.abs(fine - coarse) / (spread + unit)).max()
         yield fine, (change + lost) * spread + 1e-15 * np.abs(fine)
 
 
 def _race(
     builders: list[Callable[[], AdaptiveGrid]], pilot: Pilot, tolerances: Tolerances, effort: int
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Advance sparse grids in several frames by turns, dropping those that lag."""
+) -> Estimates:
+    """Advance sparse grids in several frames by turns, dropping those that fall behind."""
     criterion = RatioCriterion(
         lambda values: (values[:, :1], values[:, 1:]),
         lambda value, spread: tolerances(value, spread) / CAUTION,
@@ -106,18 +96,18 @@ def _race(
     alive, allowance = list(range(len(builders))), 2000 + 100 * min(pilot.draws.shape[1], 100)
     bar = 100 * pilot.error[0]  # a grid must soon beat sampling
     while alive and effort > 0:
-        lag = {}
+        errors = {}
         for i in alive:
             if i not in runs:
                 runs[i] = builders[i]()
             with np.errstate(over="ignore", invalid="ignore"):
                 outcome = runs[i].advance(criterion, allowance)
             effort -= allowance
-            if outcome.error[0] < 0.1:
+            if outcome.error[0] < LOOSEST_LOG_EVIDENCE:
                 # A grid that gave up has not passed the checks that make its error trustworthy.
-                yield outcome.value, outcome.error * CAUTION * (3 if outcome.problem else 1)
-            if outcome.problem == OUT_OF_BUDGET and outcome.error[0] < bar:
-                lag[i] = outcome.error[0]
-        alive = sorted(lag, key=lag.__getitem__)[:2]
-        alive = [i for i in alive if lag[i] <= 30 * lag[alive[0]]]
-        allowance, bar = 3 * allowance, bar / 30
+                yield outcome.value, outcome.error * CAUTION * (1 if outcome.converged else 3)
+            if outcome.status is StopReason.OUT_OF_BUDGET and outcome.error[0] < bar:
+                errors[i] = outcome.error[0]
+        alive = sorted(errors, key=errors.__getitem__)[:FINALISTS]
+        alive = [i for i in alive if errors[i] <= GAIN * errors[alive[0]]]
+        allowance, bar = GROWTH * allowance, bar / GAIN

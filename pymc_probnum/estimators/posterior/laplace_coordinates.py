@@ -8,24 +8,26 @@ from scipy.special import logsumexp
 
 from pymc_probnum.estimators.leja import Rule, normal_rule, weighted_rule
 from pymc_probnum.estimators.priors import Priors
-from pymc_probnum.estimators.sparse_grid.criteria import ArrayMap, Model
+from pymc_probnum.estimators.sparse_grid.criteria import ArrayMap
 from pymc_probnum.estimators.sparse_grid.refinement import AdaptiveGrid
 
-from .gauss_newton import Mode
+from .density import Posterior
+from .gauss_newton import LinearisedMode
 
 
 class LaplaceFrame:
     """Coordinates u centred on a mode. Parameters the data leave alone keep their own.
 
-    The normal scores of the informed parameters are their conditional mode, given the others,
-    plus `width` times the Laplace approximation's Cholesky factor times u. The conditional mode is
-    linearised, unless `residuals` is given to follow it.
+        z[informed] = m(u[others]) + width L u[informed]
+
+    Here m is their conditional mode and L L' their conditional covariance, by Laplace's method.
+    m is linearised, unless `residuals` is given to follow it.
     """
 
     def __init__(
         self,
         priors: Priors,
-        mode: Mode,
+        mode: LinearisedMode,
         informed: np.ndarray,
         width: float = 1.0,
         residuals: ArrayMap | None = None,
@@ -33,7 +35,7 @@ class LaplaceFrame:
         self.priors, self.mode, self.informed, self.residuals = priors, mode, informed, residuals
         self.covariance = np.linalg.inv(mode.precision[np.ix_(informed, informed)])
         self.factor = width * np.linalg.cholesky(self.covariance)
-        low, self.origin, high = priors.from_normal(mode.z + np.array([[-0.01], [0], [0.01]]))
+        low, self.origin, high = priors.from_normal(mode.x + np.array([[-0.01], [0], [0.01]]))
         self.slope = -self.covariance @ mode.precision[informed] * 0.02 / (high - low + 1e-300)
         self.slope[:, informed] = 0
         self.centre = self.origin.copy()
@@ -58,7 +60,7 @@ class LaplaceFrame:
         return u
 
     def _conditional_mode(self, t: np.ndarray) -> np.ndarray:
-        z = self.mode.z[self.informed] + (t - self.origin) @ self.slope.T
+        z = self.mode.x[self.informed] + (t - self.origin) @ self.slope.T
         if self.residuals is not None:
             # A fixed number of steps keeps the map smooth. Any shift leaves the integral exact.
             for _ in range(6):
@@ -74,13 +76,13 @@ class LaplaceFrame:
         return t
 
 
-def integrand(model: Model, frame: LaplaceFrame | None = None) -> ArrayMap:
+def integrand(posterior: Posterior, frame: LaplaceFrame | None = None) -> ArrayMap:
     """Maps points to a log weight, followed by the quantity of interest."""
 
     def function(u: np.ndarray) -> np.ndarray:
         t, logs = (u, 0.0) if frame is None else frame.to_prior(u)
-        residuals, quantity = model(t)
-        return np.column_stack([logs - (residuals**2).sum(axis=1) / 2, quantity])
+        log_likelihood, quantity = posterior(t)
+        return np.column_stack([logs + log_likelihood, quantity])
 
     return function
 
@@ -109,9 +111,8 @@ def tilt(
     def remainder(u: np.ndarray) -> np.ndarray:
         values = function(u)
         for j, mesh, logs in slices:
-            values[:, 0] -= np.interp(
-                u[:, j], mesh, logs
-            )  # exact: nodes and probes are on the mesh
+            # This is exact, since nodes and probes lie on the mesh.
+            values[:, 0] -= np.interp(u[:, j], mesh, logs)
         return values
 
     run = AdaptiveGrid(remainder, rules)
@@ -119,23 +120,24 @@ def tilt(
     return run
 
 
-def arrangements(
-    model: Model, priors: Priors, modes: list[Mode]
+def fitted_grids(
+    posterior: Posterior, modes: list[LinearisedMode]
 ) -> list[Callable[[], AdaptiveGrid]]:
     """Ways to put the posterior on a sparse grid, the likeliest to work first."""
-    mode = modes[0]
+    mode, priors = modes[0], posterior.priors
     axes = mode.informed()
-    # Turning a normal prior costs nothing, however little the data say about it.
+    # A linear map of normal scores is normal, so these parameters can join the Laplace frame at no
+    # loss. Under another prior, x(z) would make a weakly informed parameter's integrand harder.
     normal = [j for j, rule in enumerate(priors.rules) if rule is normal_rule() and j not in axes]
 
     def on_axes(power: float) -> AdaptiveGrid:
-        centre = priors.from_normal(mode.z[None])[0]
-        return tilt(integrand(model), priors.rules, centre, axes, power)
+        centre = priors.from_normal(mode.x[None])[0]
+        return tilt(integrand(posterior), priors.rules, centre, axes, power)
 
-    def centred(turned: list[int], power: float, follow: bool = False) -> AdaptiveGrid:
-        residuals = (lambda t: model(t)[0]) if follow else None
-        frame = LaplaceFrame(priors, mode, np.array([*turned, *axes], int), residuals=residuals)
-        return tilt(integrand(model, frame), frame.rules, frame.centre, axes, power)
+    def centred(extra: list[int], power: float, follow: bool = False) -> AdaptiveGrid:
+        residuals = (lambda t: posterior.evaluate(t)[0]) if follow else None
+        frame = LaplaceFrame(priors, mode, np.array([*extra, *axes], int), residuals=residuals)
+        return tilt(integrand(posterior, frame), frame.rules, frame.centre, axes, power)
 
     if len(modes) > 1:
         # Only nodes spread over the whole prior see every mode.

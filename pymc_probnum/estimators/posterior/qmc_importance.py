@@ -6,21 +6,36 @@ honest error, so it guides the grids and checks them.
 
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import log_ndtr, ndtri, ndtri_exp
 from scipy.stats import qmc
 
 from pymc_probnum.estimators.priors import Priors
-from pymc_probnum.estimators.sparse_grid.criteria import Model, Pilot
-from pymc_probnum.estimators.sparse_grid.refinement import TINY
+from pymc_probnum.estimators.stopping import TINY
 
-from .gauss_newton import STEP, Mode
+from .density import Posterior
+from .gauss_newton import STEP, LinearisedMode
 
 REPLICATES = 16
 STANDARD_ERRORS = 4.0
 MIN_EFFECTIVE = 30
+PILOT_SIZE = 128  # points for each replicate and component
+WIDTHS = (1.15, 4.0)  # of the proposals on each mode, in the Laplace approximation's
+UNIFORM_PRECISION = 3.0  # one over the variance of the uniform distribution on [-1, 1]
 BITS = 30
+
+
+class Pilot(NamedTuple):
+    """A rough picture of the posterior: the log evidence and means, and weighted draws."""
+
+    value: np.ndarray
+    error: np.ndarray
+    spread: np.ndarray
+    residual: float  # root mean square length of the whitened residual
+    draws: np.ndarray  # in the priors' reference coordinates
+    weights: np.ndarray
 
 
 @lru_cache(maxsize=2)
@@ -41,17 +56,20 @@ class LinearisedPosterior:
     cut off at a uniform prior's bounds (Genz's separation of variables).
     """
 
-    def __init__(self, priors: Priors, mode: Mode, width: float) -> None:
+    def __init__(self, priors: Priors, mode: LinearisedMode, width: float) -> None:
         flat = self.flat = priors.flat
-        here, near = priors.from_normal(mode.z + np.array([[0], [STEP]]))
+        here, near = priors.from_normal(mode.x + np.array([[0], [STEP]]))
         stretch = np.where(flat, STEP / np.maximum(near - here, 1e-15), 1.0)
         jacobian = mode.jacobian * stretch[:, None]
         information = jacobian @ jacobian.T / width**2
         pull = jacobian @ mode.residuals / np.where(flat, width, 1.0)
-        natural = information @ np.where(flat, here, mode.z) - pull
+        # The Gaussian's precision times its mean.
+        natural = information @ np.where(flat, here, mode.x) - pull
         strength = np.diag(information) + np.abs(natural) / 10
         order = self.order = np.argsort(strength)[(strength < 0.01).sum() :]
-        precision = (information + np.diag(np.where(flat, 3.0, 1.0)))[np.ix_(order, order)]
+        precision = (information + np.diag(np.where(flat, UNIFORM_PRECISION, 1.0)))[
+            np.ix_(order, order)
+        ]
         precision *= 1 + 1e-13 * np.eye(len(order))
         self.mean = np.linalg.solve(precision, natural[order])
         self.factor = np.linalg.cholesky(precision[::-1, ::-1])[::-1, ::-1]
@@ -88,7 +106,7 @@ class LinearisedPosterior:
         column, diagonal = self.factor[:i, i], self.factor[i, i]
         mean = self.mean[i] - (column @ chosen[:i] - column @ self.mean[:i]) / diagonal
         # A Gaussian stood in for each uniform prior. For this parameter the bounds take over.
-        precision = max(diagonal**2 - 3 * self.flat[self.order[i]], 0.01)
+        precision = max(diagonal**2 - UNIFORM_PRECISION * self.flat[self.order[i]], 0.01)
         return mean * diagonal**2 / precision, precision**-0.5
 
 
@@ -106,7 +124,9 @@ def from_uniform(uniform: np.ndarray, flat: np.ndarray) -> np.ndarray:
 class MixtureProposal:
     """The prior and a few widths of `LinearisedPosterior` on each mode, all drawn from equally."""
 
-    def __init__(self, priors: Priors, modes: list[Mode], widths: tuple[float, ...]) -> None:
+    def __init__(
+        self, priors: Priors, modes: list[LinearisedMode], widths: tuple[float, ...] = WIDTHS
+    ) -> None:
         self.priors = priors
         self.parts = [
             LinearisedPosterior(priors, mode, width) for mode in modes for width in widths
@@ -179,21 +199,21 @@ def _error(changes: np.ndarray, enough: np.ndarray) -> np.ndarray:
     return np.where(enough[:, None], error, np.inf)
 
 
-def _batches(mixture: MixtureProposal, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    step = 1 << int(np.log2(max(2**20 // (mixture.width * max(mixture.priors.dim, 64)), 1)))
-    return (mixture.draw(start, min(start + step, count)) for start in range(0, count, step))
+def _batches(proposal: MixtureProposal, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    step = 1 << int(np.log2(max(2**20 // (proposal.width * max(proposal.priors.dim, 64)), 1)))
+    return (proposal.draw(start, min(start + step, count)) for start in range(0, count, step))
 
 
-def sample(model: Model, mixture: MixtureProposal, count: int) -> Pilot:
+def sample(posterior: Posterior, proposal: MixtureProposal, count: int) -> Pilot:
     """Estimate from the first `count` indices of the sequence, a power of 2."""
-    for i, (t, logs) in enumerate(_batches(mixture, count)):
-        residuals, quantity = model(t)
+    for i, (t, logs) in enumerate(_batches(proposal, count)):
+        residuals, quantity = posterior.evaluate(t)
         lengths = (residuals**2).sum(axis=1)
-        logs = logs - lengths / 2
+        logs = logs + posterior.log_likelihood(residuals)
         if i == 0:
             sums, origin = WeightedSums(1, quantity.shape[1]), quantity[logs.argmax()]
             first = t, np.exp(logs - max(logs.max(), -1e300)) + TINY, lengths, quantity
-        sums.add(logs[:, None], quantity - origin, mixture.components)
+        sums.add(logs[:, None], quantity - origin, proposal.components)
     (value,), (error,) = sums.estimate()
     value[1:] += origin
     t, weights, lengths, quantity = first
@@ -204,14 +224,18 @@ def sample(model: Model, mixture: MixtureProposal, count: int) -> Pilot:
 
 
 def difference(
-    model: Model, other: Model, mixture: MixtureProposal, count: int, origin: np.ndarray
+    posterior: Posterior,
+    other: Posterior,
+    proposal: MixtureProposal,
+    count: int,
+    origin: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """One model's log evidence and means less another's, from the same points, and its error."""
+    """One posterior's log evidence and means less another's, at the same points, and its error."""
     both = WeightedSums(1, len(origin)), WeightedSums(1, len(origin))
-    for t, logs in _batches(mixture, count):
-        for sums, (residuals, quantity) in zip(both, (model(t), other(t)), strict=True):
-            total = logs - (residuals**2).sum(axis=1) / 2
-            sums.add(total[:, None], quantity - origin, mixture.components)
+    for t, logs in _batches(proposal, count):
+        for sums, (log_likelihood, quantity) in zip(both, (posterior(t), other(t)), strict=True):
+            total = logs + log_likelihood
+            sums.add(total[:, None], quantity - origin, proposal.components)
     (value, changes), (less, its_changes) = (sums.replicates() for sums in both)
     enough = np.minimum(*(sums.effective_size() for sums in both)) >= MIN_EFFECTIVE
     # An interpolant errs most in the tails, so differences are far from normal: allow double.

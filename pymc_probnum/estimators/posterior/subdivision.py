@@ -1,30 +1,33 @@
 """Gauss rules on ever smaller cells, dropping the empty ones: any shape, in a few dimensions."""
 
+import math
 from collections.abc import Iterator
 from itertools import product
 
 import numpy as np
 from scipy.special import roots_legendre
 
-from pymc_probnum.estimators.priors import Priors
-from pymc_probnum.estimators.sparse_grid.criteria import Model
+from .density import Posterior
 
 MAX_DIMENSION = 3
+ORDER = 8  # Gauss points along each edge of a cell
+BATCH = 2**15
 NEGLIGIBLE = 32.0  # in log density, below the best
 
 
 def halvings(
-    model: Model, priors: Priors, reach: float, effort: int
+    posterior: Posterior, radius: float, effort: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The log evidence and means, and their change, each time the cells are halved.
 
-    Uniform parameters span their range, and the others normal scores up to `reach`.
+    Uniform parameters span their range, and the others normal scores up to `radius`.
     """
+    priors = posterior.priors
     dim, flat = priors.dim, priors.flat
-    nodes, weights = (np.array(list(product(part, repeat=dim))) for part in roots_legendre(8))
+    nodes, weights = (np.array(list(product(part, repeat=dim))) for part in roots_legendre(ORDER))
     weights = weights.prod(axis=1) * np.where(flat, 0.5, (2 * np.pi) ** -0.5).prod()
     corners = np.array(list(product([-1.0, 1.0], repeat=dim)))
-    centres, half, before = np.zeros((1, dim)), np.where(flat, 1.0, reach), None
+    centres, half, before = np.zeros((1, dim)), np.where(flat, 1.0, radius), None
     for level in range(40):
         half = half / 2
         centres = (centres[:, None] + corners * half).reshape(-1, dim)
@@ -34,10 +37,10 @@ def halvings(
         if effort < 0:
             return
         lows, highs, sums = [], [], []
-        for part in np.array_split(centres, -(-len(centres) * len(nodes) // 2**15)):
+        for part in np.array_split(centres, math.ceil(len(centres) * len(nodes) / BATCH)):
             s = (part[:, None] + nodes * half).reshape(-1, dim)
-            residuals, quantity = model(priors.from_standard(s))
-            squares = (residuals**2).sum(axis=1) + (s[:, ~flat] ** 2).sum(axis=1)
+            log_likelihood, quantity = posterior(priors.from_standard(s))
+            squares = -2 * log_likelihood + (s[:, ~flat] ** 2).sum(axis=1)
             squares = np.minimum(squares, 1e300).reshape(len(part), -1)
             lows.append(squares.min(axis=1))
             highs.append(squares.max(axis=1))

@@ -8,21 +8,22 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pymc_probnum.estimators.priors import Priors
-from pymc_probnum.estimators.sparse_grid.criteria import Model
+from pymc_probnum.modes import Mode
 
-from .gauss_newton import Mode, energies
+from .density import Posterior
 
 MAX_DIMENSION = 7
+SPACING = 1.7  # of the first lattice, in the Laplace approximation's standard deviations
 SHRINK = 0.8
+LAYER_COST = 500  # the overhead of one layer, in points
 
 
 def refinements(
-    model: Model, priors: Priors, mode: Mode, depth: float, effort: int
+    posterior: Posterior, mode: Mode, depth: float, effort: int
 ) -> Iterator[np.ndarray]:
     """The log evidence and means, on ever finer lattices, down to `depth` below the log mode."""
-    dim = priors.dim
-    factor = 1.7 * np.linalg.cholesky(np.linalg.inv(mode.precision))
+    priors, dim = posterior.priors, posterior.priors.dim
+    factor = SPACING * np.linalg.cholesky(np.linalg.inv(mode.precision))
     bits = min(62 // dim, 30)
     strides = 1 << bits * np.arange(dim)  # a point's integer coordinates, packed into one
     middle, moves = 1 << (bits - 1), np.r_[strides, -strides]
@@ -32,12 +33,12 @@ def refinements(
         layer = np.array([middle * strides.sum()])
         seen, lowest, sums = set(layer.tolist()), np.inf, np.zeros(1)
         while len(layer):
-            effort -= len(layer) + 500  # a layer has a cost of its own
+            effort -= len(layer) + LAYER_COST
             if effort < 0:
                 return
-            z = mode.z + (layer[:, None] // strides % (2 * middle) + offset) @ factor.T
-            residuals, quantity = model(priors.from_normal(z))
-            energy = energies(residuals, z)
+            z = mode.x + (layer[:, None] // strides % (2 * middle) + offset) @ factor.T
+            log_likelihood, quantity = posterior(priors.from_normal(z))
+            energy = (z**2).sum(axis=1) / 2 - log_likelihood
             floor = min(lowest, energy.min(), 1e300)
             mass = np.exp(floor - energy)
             sums = sums * np.exp(floor - lowest) + np.r_[mass.sum(), mass @ quantity]

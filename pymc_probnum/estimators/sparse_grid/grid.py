@@ -1,7 +1,7 @@
 """A sparse grid: a downward closed set of blocks of points, which grows at its frontier."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from pymc_probnum.estimators.leja import MAX_LEVEL, Rule
 from . import loops
 
 NEVER = 2**62
-Slot = tuple[int, int, int]
+type Slot = tuple[int, int, int]  # a dimension, its level, and the block one level lower
 
 
 class RuleTables(NamedTuple):
@@ -56,6 +56,7 @@ class SparseGrid:
         self.axes: dict[int, int] = {}
         self.sizes = [1]
         self._slots_of: list[list[Slot]] = [[]]
+        # For each block, its refined successors by dimension.
         self._refined_above: list[dict[int, int]] = [{}]
         self._blocks, self._slots = array("q", [0, 0, 1, 0]), array("q")
         self._refined_in = array("q", [0])
@@ -76,7 +77,9 @@ class SparseGrid:
         """Plan all that `block` was the last to hold back, if that stays within `limit` points."""
         slots, above = self._slots_of[block], self._refined_above
         level_of = {dim: level for dim, level, _ in slots}
-        dims: Iterable[int] = sorted({*level_of, *min((above[s[2]] for s in slots), key=len)})
+        # block + e_j joins if block - e_i + e_j is refined for every other i, so any one i
+        # narrows down the candidates for j.
+        dims = sorted({*level_of, *min((above[below] for _, _, below in slots), key=len)})
         children, cost, stuck = [], 0, False
         for j in dims:
             child = [(j, level_of.get(j, 0) + 1, block)]
@@ -148,6 +151,19 @@ class SparseGrid:
     def weights(self, table: np.ndarray, size: int | None = None) -> np.ndarray:
         """For each point, the product of its entries in one of `tables`."""
         return loops.products(self.layout[:size], table, self.rule_of)
+
+    def integrate(self, surpluses: np.ndarray) -> np.ndarray:
+        return self.weights(self.tables.means) @ surpluses
+
+    def block_squares(self, surpluses: np.ndarray) -> np.ndarray:
+        """Each block's sum of squared surpluses: about its share of the function's variance."""
+        return loops.block_sums(self.blocks, surpluses, np.zeros(self.size))[1]
+
+    def on_edge(self) -> np.ndarray:
+        """Whether each point lies in a block that has no successors."""
+        edge = np.zeros(len(self.blocks) - 1, bool)
+        edge[self.frontier] = edge[self.stuck] = True
+        return np.repeat(edge, np.diff(self.blocks[:, 0]))
 
     def basis(self, t: np.ndarray, size: int | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Those of the first `size` basis functions that matter at `t`: numbers, and values."""

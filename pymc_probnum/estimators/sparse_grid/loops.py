@@ -130,7 +130,7 @@ def basis(
             dim, rule, node = layout[p, 2], rule_of[layout[p, 2]], layout[p, 3]
             first, second, zero = roots[rule, node, 0], roots[rule, node, 1], True
             for i in range(n):
-                factor = (t[dim, i] - first) * (1.0 if second != second else t[dim, i] - second)
+                factor = (t[dim, i] - first) * (1.0 if np.isnan(second) else t[dim, i] - second)
                 rows[count, i] = rows[left, i] * scale[rule, node] * factor
                 zero &= factor == 0
             if zero:
@@ -161,13 +161,15 @@ def frontier_scores(
     slots: np.ndarray,
     frontier: np.ndarray,
     scores: np.ndarray,
-    noise: np.ndarray,
+    rounding: np.ndarray,
     dims: int,
 ) -> np.ndarray:
     """The frontier's scores, raised to cover the blocks they hold back; 0 if only rounding error.
 
     Where the function is small at the centre of a dimension, blocks grow on gaining it. A block
-    that lacks that dimension then stands for more than itself.
+    that lacks that dimension then stands for more than itself:
+
+        score(b) * prod over j not in b of max(1, geometric mean of score(a + e_j) / score(a))
     """
     result = np.zeros((len(frontier), scores.shape[1]))
     growth, count = np.zeros((dims, scores.shape[1])), np.zeros((dims, scores.shape[1]))
@@ -176,7 +178,7 @@ def frontier_scores(
             dim, below = slots[s, 0], slots[s, 2]
             if slots[s, 1] == 1 and below > 0:
                 for c in range(scores.shape[1]):
-                    if min(scores[b, c], scores[below, c]) > 100 * noise[c]:
+                    if min(scores[b, c], scores[below, c]) > 100 * rounding[c]:
                         growth[dim, c] += np.log(scores[b, c] / scores[below, c])
                         count[dim, c] += 1
     for c in range(scores.shape[1]):
@@ -188,6 +190,6 @@ def frontier_scores(
             b, lacking = frontier[i], total
             for s in range(blocks[b, 1], blocks[b + 1, 1]):
                 lacking -= growth[slots[s, 0], c]
-            if not scores[b, c] <= noise[c]:
+            if not scores[b, c] <= rounding[c]:
                 result[i, c] = scores[b, c] * np.exp(min(lacking, 20.0))
     return result

@@ -5,38 +5,17 @@ from concurrent.futures import Executor
 from functools import partial
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from pymc_probnum.estimators.evaluations import BatchFunction, Budget, SolveCache
 from pymc_probnum.estimators.priors import Priors
 from pymc_probnum.estimators.results import Integral, shaped, warn_if_missed
+from pymc_probnum.estimators.stopping import Tolerance
 
-from .grid import SparseGrid
-from .refinement import ROUNDING, AdaptiveGrid, Assessment, Tolerance, block_scores, checked_decay
+from .criteria import IntegralCriterion
+from .refinement import AdaptiveGrid, Decay, checked_decay
 
 MAX_EVALUATIONS = 100_000
-
-
-class IntegralCriterion:
-    """Integrate each output to a tolerance."""
-
-    def __init__(self, tolerance: Tolerance) -> None:
-        self.tolerance = tolerance
-
-    def columns(self, values: np.ndarray) -> np.ndarray:
-        return values
-
-    def assess(self, grid: SparseGrid, surpluses: np.ndarray) -> Assessment:
-        value = grid.weights(grid.tables.means) @ surpluses
-        scores, spread = block_scores(grid, surpluses)
-        noise = ROUNDING * (np.abs(value) + spread)
-        tolerance = self.tolerance(value, spread)
-        # The foot of a peak can lie below atol. Go on until its shape is resolved.
-        main = spread.argmax()
-        if spread[main] > 1e-3 * abs(value[main]):
-            tolerance[main] = min(tolerance[main], spread[main])
-        return Assessment(value, scores, tolerance, noise, surpluses, tolerance)
 
 
 def smolyak(
@@ -86,7 +65,7 @@ def smolyak(
 
 def _integrate(
     solves: SolveCache,
-    decay: np.ndarray | str | None,
+    decay: Decay,
     *,
     atol: float | None = None,
     rtol: float | None = None,
@@ -112,13 +91,18 @@ def _integrate(
         raise
 
     def refine(**changes: Any) -> Integral:
-        same: dict[str, Any] = (
-            {} if {"atol", "rtol"} & set(changes) else {"atol": atol, "rtol": rtol}
-        )
-        same["max_evaluations"] = max(max_evaluations, MAX_EVALUATIONS)
+        same: dict[str, Any] = {"max_evaluations": max(max_evaluations, MAX_EVALUATIONS)}
+        if "atol" not in changes and "rtol" not in changes:
+            same |= {"atol": atol, "rtol": rtol}
         return again(**same | changes)
 
-    value, error_ = (shaped(flat, solves.shapes[0]) for flat in (outcome.value, outcome.error))
-    result = Integral(value, error_, solves.count, not outcome.problem, outcome.problem, refine)
+    result = Integral(
+        value=shaped(outcome.value, solves.shapes[0]),
+        error=shaped(outcome.error, solves.shapes[0]),
+        evaluations=solves.count,
+        converged=outcome.converged,
+        message=outcome.status.value,
+        refine=refine,
+    )
     warn_if_missed(result, stacklevel=4)
     return result

@@ -11,7 +11,7 @@ from pymc_probnum.estimators.results import Estimate, shaped
 
 from .criteria import InterpolationCriterion
 from .grid import SparseGrid
-from .refinement import AdaptiveGrid
+from .refinement import AdaptiveGrid, Decay
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -41,20 +41,18 @@ class Surrogate(Estimate):
         return self._grid.interpolate(self._surpluses, t).reshape(x.shape[:-1] + shape)
 
 
-def fit_surrogate(
-    budget: Budget, decay: np.ndarray | str | None, tolerance: float | np.ndarray
-) -> Surrogate:
+def fit_surrogate(budget: Budget, decay: Decay, tolerance: float | np.ndarray) -> Surrogate:
     solves = budget.solves
     run = AdaptiveGrid(budget, solves.priors.rules, decay)
     criterion = InterpolationCriterion(lambda values: solves.unpack(values)[0] / tolerance)
     outcome, grid = run.advance(criterion, budget.left), run.grid
     surpluses = grid.surpluses(solves.unpack(run.values)[0])
     return Surrogate(
-        shaped(grid.weights(grid.tables.means) @ surpluses, solves.shapes[0]),
+        shaped(grid.integrate(surpluses), solves.shapes[0]),
         shaped(np.sqrt(outcome.error) * tolerance, solves.shapes[0]),
         budget.evaluations,
-        not outcome.problem,
-        outcome.problem,
+        outcome.converged,
+        outcome.status.value,
         solves.priors,
         grid,
         surpluses,
