@@ -9,14 +9,8 @@ from pytensor.tensor import TensorVariable
 
 from pymc_probnum.inputs import as_tensor, current_shape
 from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
-from pymc_probnum.noise.outputs import (
-    GaussianErrorModel,
-    LowRankGaussian,
-    additive,
-    local_error,
-    richardson,
-    with_static_shape,
-)
+from pymc_probnum.noise.low_rank import LowRankGaussian, with_static_shape
+from pymc_probnum.noise.outputs import GaussianErrorModel, additive, local_error, richardson
 
 
 class Simulator(GaussianErrorModel):

@@ -10,8 +10,9 @@ from pytensor.tensor import TensorVariable
 
 from pymc_probnum.linalg.sparse_ops import product
 from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
+from pymc_probnum.noise.low_rank import LowRankGaussian
 from pymc_probnum.noise.mesh import RandomMesh
-from pymc_probnum.noise.outputs import GaussianErrorModel, LowRankGaussian, additive, smooth_root
+from pymc_probnum.noise.outputs import GaussianErrorModel, additive, smooth_root
 
 from .equation import Equation
 from .mesh_error import mesh_error

@@ -13,13 +13,12 @@ from pytensor.tensor import TensorVariable
 from pymc_probnum.forward import Observe
 from pymc_probnum.inputs import as_array, as_tensor, is_symbolic
 from pymc_probnum.noise import LocalErrorNoise, Noise, Step
+from pymc_probnum.noise.low_rank import LowRankGaussian, require_room
 from pymc_probnum.noise.mesh import RandomMesh
 from pymc_probnum.noise.outputs import (
     GaussianErrorModel,
-    LowRankGaussian,
     one_scale,
     pooled,
-    require_room,
     richardson,
     smooth_root,
 )
@@ -151,7 +150,7 @@ class Heat(GaussianErrorModel):
         rows = np.argmax(times[:, None] == longer.times, axis=1)
         longer._discretise()
         outputs = longer.randomised(noise)
-        return self._given(outputs, lambda x: self.measured(x[:n], observe), data, sigma)[rows]
+        return outputs.draw_given(data, sigma, lambda x: self.measured(x[:n], observe))[rows]
 
     def noise_shape(self, noise: Noise) -> tuple[int, ...]:
         rest = self._rest(noise)
@@ -263,8 +262,7 @@ class Heat(GaussianErrorModel):
             between_nodes = error - self._outputs(at_nodes)
             variance = STEP_REMAINDER**2 * pooled(error, axis=1) * self.equation.computed
             variance += between_nodes**2
-            no_loadings = pt.constant(np.empty((0, *self._solution.type.shape)))
-            rest = LowRankGaussian(self._solution, no_loadings, pt.zeros_like(self._solution))
+            rest = LowRankGaussian.independent(self._solution, pt.zeros_like(self._solution))
             if self.randomise_mesh:
                 rest = mesh_error(self.equation, self._fields, noise)
             spread = smooth_root(rest.spread**2 + one_scale(noise) ** 2 * variance)

@@ -9,13 +9,8 @@ from pytensor.tensor import TensorVariable
 
 from pymc_probnum.linalg.sparse_ops import product
 from pymc_probnum.noise import LocalErrorNoise
-from pymc_probnum.noise.outputs import (
-    REMAINDER,
-    LowRankGaussian,
-    local_error,
-    richardson,
-    smooth_root,
-)
+from pymc_probnum.noise.low_rank import LowRankGaussian
+from pymc_probnum.noise.outputs import REMAINDER, local_error, richardson, smooth_root
 
 from .coefficient import Coefficient
 from .equation import Equation

@@ -3,81 +3,27 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-import pymc as pm
-import pytensor
 import pytensor.tensor as pt
 from pytensor.graph import vectorize_graph
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.forward import Observe, Randomisable
-from pymc_probnum.inputs import as_tensor, current_shape, current_value
+from pymc_probnum.inputs import as_tensor, current_shape
 
 from . import AdditiveNoise, LocalErrorNoise, Noise
-from .sequential_logp import log_terms
+from .low_rank import LowRankGaussian
 
 # The standard deviation of what an error estimate misses, as a share of the estimate's size.
 REMAINDER = 0.2
-MAX_COVARIANCE_ENTRIES = 50_000_000
-
-
-@dataclass(frozen=True)
-class LowRankGaussian:
-    """`mean + sum(z[k] * loadings[k]) + spread * w`, with standard normal `z` and `w`.
-
-    `spread` and each of `loadings` are shaped like `mean`. Their shapes are static.
-    """
-
-    mean: TensorVariable
-    loadings: TensorVariable
-    spread: TensorVariable
-
-    @property
-    def rank(self) -> int:
-        return self.loadings.type.shape[0]
-
-    @property
-    def size(self) -> int:
-        return int(np.prod(self.mean.type.shape))
-
-    def at(self, normals: TensorVariable) -> TensorVariable:
-        """The value for `rank + size` standard normal variables."""
-        z = pt.shape_padright(normals[: self.rank], self.mean.ndim)
-        w = normals[self.rank :].reshape(self.mean.type.shape)
-        return self.mean + (z * self.loadings).sum(axis=0) + self.spread * w
-
-    def row(self, index: int) -> "LowRankGaussian":
-        return LowRankGaussian(self.mean[index], self.loadings[:, index], self.spread[index])
-
-    def flattened(self) -> "LowRankGaussian":
-        if self.mean.ndim == 1:
-            return self
-        loadings = self.loadings.reshape((self.rank, self.size))
-        mean, spread = (x.reshape((self.size,)) for x in (self.mean, self.spread))
-        return LowRankGaussian(mean, loadings, spread)
-
-    def with_spread_as_loadings(self) -> "LowRankGaussian":
-        require_room(self.size * (self.size + self.rank))
-        units = np.eye(self.size).reshape(self.size, *self.mean.type.shape)
-        loadings = pt.concatenate([self.loadings, units * self.spread])
-        return LowRankGaussian(self.mean, loadings, pt.zeros_like(self.mean))
 
 
 def smooth_root(variance: TensorVariable) -> TensorVariable:
     """A square root whose gradient is finite where an error is exactly zero."""
     return pt.sqrt(variance + 1e-100)
-
-
-def require_room(entries: int) -> None:
-    if entries > MAX_COVARIANCE_ENTRIES:
-        raise ValueError(
-            f"This error model needs a matrix of {entries:,} entries, but the limit is "
-            f"{MAX_COVARIANCE_ENTRIES:,}. Observe fewer outputs, or use RandomSolution."
-        )
 
 
 def richardson(coarse: TensorVariable, fine: TensorVariable, order: float) -> TensorVariable:
@@ -138,20 +84,10 @@ def additive(
         )
     if noise.cov is None or as_tensor(noise.cov, "cov").ndim < 2:
         spread = size * noise.coloured(pt.constant(np.ones(n))).reshape(shape)
-        return LowRankGaussian(solution, pt.constant(np.empty((0, *shape))), spread)
+        return LowRankGaussian.independent(solution, spread)
     normals = pt.tensor(dtype="float64", shape=(n,))
     loadings = vectorize_graph(noise.coloured(normals), {normals: pt.constant(np.eye(n))})
     return LowRankGaussian(solution, size * loadings.reshape((n, *shape)), pt.zeros_like(solution))
-
-
-def with_static_shape(tensor: TensorVariable) -> TensorVariable:
-    shape = current_shape(tensor)
-    if shape is None:
-        raise ValueError(
-            "The outputs' shape depends on an input with no value, but the error model needs it. "
-            "Declare it with pt.specify_shape."
-        )
-    return pt.specify_shape(tensor, shape)
 
 
 class GaussianErrorModel(Randomisable):
@@ -199,11 +135,10 @@ class GaussianErrorModel(Randomisable):
     def marginal_logp(
         self, noise: Noise, data: TensorVariable, sigma: TensorVariable, observe: Observe | None
     ) -> TensorVariable:
-        measured = self._linearised(self.randomised(noise), observe).flattened()
-        require_room(min(measured.rank, measured.size) ** 2)
-        variances = pt.switch(pt.isnan(data), 1, sigma).ravel() ** 2 + measured.spread**2
-        terms = log_terms(data.ravel(), measured.mean, variances, measured.loadings)
-        return terms if data.ndim == 1 else terms.reshape(data.shape)
+        outputs = self.randomised(noise)
+        if observe is not None:
+            outputs = outputs.mapped(lambda x: self.measured(x, observe))
+        return outputs.log_terms(data, sigma)
 
     def conditioned(
         self,
@@ -215,63 +150,4 @@ class GaussianErrorModel(Randomisable):
     ) -> TensorVariable:
         if times is not None:
             raise ValueError(f"A {type(self).__name__} has no `times`; leave that argument out.")
-        outputs = self.randomised(noise)
-        return self._given(outputs, lambda x: self.measured(x, observe), data, sigma)
-
-    @staticmethod
-    def _given(outputs: LowRankGaussian, measure: Observe, data: Any, sigma: Any) -> TensorVariable:
-        """A draw given the data: an unconditional draw, corrected by kriging."""
-        require_room(outputs.size**2)
-        mean, push = _tangent(measure, outputs.mean)
-        loadings = outputs.with_spread_as_loadings().loadings
-        rank = outputs.rank + outputs.size
-        present = ~pt.isnan(data.ravel())
-        seen = pt.switch(present, push(loadings).reshape((rank, -1)), 0)
-        sigma = pt.switch(present, pt.broadcast_to(sigma, data.shape).ravel(), 1)
-        normals = pm.Normal.dist(size=rank).astype("float64")
-        simulated = mean.ravel() + normals @ seen + sigma * pm.Normal.dist(size=sigma.shape)
-        misfit = pt.switch(present, data.ravel() - simulated, 0)
-        weights = pt.linalg.solve(seen.T @ seen + pt.diag(sigma**2), misfit, assume_a="pos")
-        return outputs.at(normals + seen @ weights)
-
-    def _linearised(self, outputs: LowRankGaussian, observe: Observe | None) -> LowRankGaussian:
-        """The distribution of what is measured, to first order in the error."""
-        if observe is None:
-            return outputs
-        mean, push = _tangent(lambda x: self.measured(x, observe), outputs.mean)
-        if not _keeps_entries_apart(lambda x: self.measured(x, observe), outputs.mean.type.shape):
-            outputs = outputs.with_spread_as_loadings()
-        return LowRankGaussian(mean, push(outputs.loadings), push(outputs.spread[None])[0])
-
-
-def _tangent(function: Observe, at: TensorVariable) -> tuple[TensorVariable, Any]:
-    """The value of `function`, and the map of a stack of directions by its derivative."""
-    at = at.copy()  # `function` may also use what `at` is made of, and that must not vary
-    value = with_static_shape(function(at))
-    # The pullback is linear in its seed, and its own pullback is the derivative.
-    seed, direction = value.type(), at.type()
-    pulled = pytensor.grad(None, at, known_grads={value: seed})
-    slope = pytensor.grad(None, seed, known_grads={pulled: direction})
-
-    def push(directions: TensorVariable) -> TensorVariable:
-        slopes = vectorize_graph(slope, {seed: pt.zeros_like(value), direction: directions})
-        return pt.specify_shape(slopes, (directions.type.shape[0], *value.type.shape))
-
-    return value, push
-
-
-def _keeps_entries_apart(function: Observe, shape: tuple[int, ...]) -> bool:
-    """Whether `function` only picks and transforms single entries, each at most once.
-
-    Independent errors then stay independent, and no dense covariance is needed.
-    """
-    at, weights = np.random.default_rng(0).uniform(0.25, 0.75, (2, *shape))
-    _, push = _tangent(function, pt.constant(at))
-    slopes = current_value(push(pt.constant(np.stack([weights**0, weights, weights**2]))))
-    if slopes is None:
-        return False
-    # A row of the Jacobian averages `weights`. Their variance is zero if it has a single entry.
-    total, first, second = slopes.reshape(3, -1)
-    picked = np.sort(first[total != 0] / total[total != 0])
-    single = np.allclose(first**2, total * second, rtol=1e-12, atol=0)
-    return bool(single and np.all(np.diff(picked) > 1e-14))
+        return self.randomised(noise).draw_given(data, sigma, lambda x: self.measured(x, observe))

@@ -9,7 +9,7 @@ from skfem.models import laplace, unit_load
 
 import pymc_probnum as pmp
 from pymc_probnum.fem.random_mesh import random_vertices
-from pymc_probnum.noise.sequential_logp import log_terms
+from pymc_probnum.noise.low_rank import LowRankGaussian
 from tests.fem.helpers import PYTHON, assert_gradient, function, grid, slope, unit_basis, value
 
 POINTS = grid([0.15, 0.45, 0.8])
@@ -56,7 +56,7 @@ def test_log_terms_are_the_conditional_densities(rank):
     at = np.random.default_rng(rank).normal(size=(rank + 3, 5))
     x = pt.dvector()
     rows = x.reshape(at.shape)
-    terms = log_terms(rows[0], rows[1], pt.exp(rows[2]), rows[3:])
+    terms = LowRankGaussian(rows[1], rows[3:], pt.exp(rows[2] / 2)).log_terms(rows[0], 0)
     cov = at[3:].T @ at[3:] + np.diag(np.exp(at[2]))
     joint = [
         stats.multivariate_normal(at[1, :n], cov[:n, :n]).logpdf(at[0, :n]) for n in range(1, 6)
