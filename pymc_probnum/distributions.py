@@ -14,14 +14,12 @@ from pymc.distributions.distribution import SymbolicRandomVariable, _support_poi
 from pymc.distributions.shape_utils import _change_dist_size, convert_dims
 from pymc.logprob.abstract import _logprob
 from pymc.printing import str_for_dist
-from pytensor.graph import Apply, Constant, Variable, vectorize_graph
+from pytensor.graph import Apply, Constant, Variable, ancestors, vectorize_graph
 from pytensor.graph.fg import FrozenFunctionGraph
-from pytensor.graph.traversal import walk
 from pytensor.tensor import TensorVariable
-from pytensor.tensor.random.op import RNGConsumerOp
 
-from pymc_probnum.forward import Observe, Randomisable, Solution
-from pymc_probnum.inputs import as_tensor, current_shape, current_value
+from pymc_probnum.forward import Observe, Randomisable, marked, parameters_of
+from pymc_probnum.inputs import as_tensor, current_shape, current_value, model_in_context
 from pymc_probnum.noise import LocalErrorNoise, Noise
 
 DEFAULT_NOISE = LocalErrorNoise()
@@ -87,7 +85,9 @@ class RandomSolution:
         else:
             normals = np.random.default_rng(seed).standard_normal(shape)
         solution = forward.perturbed(noise, as_tensor(normals, "noise"))
-        return pm.Deterministic(name, Solution(forward, noise)(solution), dims=dims)
+        return pm.Deterministic(
+            name, marked(forward, solution, normals if seed is None else None), dims=dims
+        )
 
     @classmethod
     def dist(
@@ -136,6 +136,7 @@ class InflatedNormalRV(SymbolicRandomVariable):
     _print_name = ("InflatedNormal", r"\operatorname{InflatedNormal}")
 
     observation: Observation
+    parameters: tuple[Variable, ...]  # as `observation` knows them; the node's last inputs
     log_terms: FrozenFunctionGraph  # of the value and the parameters
     mean: FrozenFunctionGraph  # of the parameters
 
@@ -153,25 +154,27 @@ class InflatedNormalRV(SymbolicRandomVariable):
         return {node.inputs[0]: node.outputs[0]}
 
 
-def _model_variables(outputs: list[TensorVariable]) -> list[Variable]:
-    """The nearest random variables, data and named tensors on which `outputs` depend."""
-
-    def is_boundary(var: Variable) -> bool:
-        return var.owner is None or var.name is not None or isinstance(var.owner.op, RNGConsumerOp)
-
-    reached = walk(outputs, lambda var: None if is_boundary(var) else var.owner.inputs)
-    return [var for var in reached if is_boundary(var) and not isinstance(var, Constant)]
+def _model_variables(forward: Randomisable, outputs: list[TensorVariable]) -> list[Variable]:
+    """The variables through which the rest of the model enters `outputs`."""
+    # `sigma` or the noise may read a Deterministic that is younger than the forward model.
+    model = model_in_context()
+    named = () if model is None else model.named_vars.values()
+    boundary = {*parameters_of(forward, outputs), *named}
+    reached = ancestors(outputs, blockers=boundary)
+    return [var for var in reached if var in boundary and not isinstance(var, Constant)]
 
 
 def _random_variable(observation: Observation, size: tuple[int, ...]) -> TensorVariable:
     mean = observation.mean()
     value = pt.tensor(dtype="float64", shape=mean.type.shape)
     log_terms = observation.logp(value)
-    parameters = [var for var in _model_variables([mean, log_terms]) if var is not value]
+    parameters = [
+        var for var in _model_variables(observation.forward, [mean, log_terms]) if var is not value
+    ]
     rng = pytensor.shared(np.random.default_rng())
     next_rng, draw = observation.draw(rng, size)
     op = InflatedNormalRV([rng, *parameters], [next_rng, draw.astype(pytensor.config.floatX)])
-    op.observation = observation
+    op.observation, op.parameters = observation, tuple(parameters)
     op.log_terms = FrozenFunctionGraph.from_io([value, *parameters], [log_terms])
     op.mean = FrozenFunctionGraph.from_io(parameters, [mean])
     return op(rng, *parameters)
