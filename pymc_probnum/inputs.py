@@ -1,22 +1,31 @@
-"""What users pass, turned into tensors, or into an error that names the argument."""
+"""What users pass, as tensors, and the values and shapes that those have today."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pymc as pm
 import pytensor
 import pytensor.tensor as pt
-from pymc.distributions.distribution import support_point
-from pymc.pytensorf import rvs_in_graph, toposort_replace
+from pymc.data import MinibatchOp
+from pymc.initial_point import make_initial_point_expression
+from pymc.model.core import BlockModelAccess
 from pytensor.compile.mode import Mode
-from pytensor.graph import Constant, FunctionGraph, Variable, ancestors
-from pytensor.graph.replace import graph_replace
+from pytensor.graph import Constant, Variable, ancestors, graph_replace, vectorize_graph
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import explicit_graph_inputs
 from pytensor.tensor import TensorVariable
-from pytensor.xtensor.type import XTensorVariable
+from pytensor.tensor.random.op import RNGConsumerOp
+from pytensor.xtensor.shape import Transpose
+from pytensor.xtensor.type import XTensorVariable, as_xtensor
 
 from pymc_probnum.coercion import as_array
+
+
+def model_in_context() -> pm.Model | None:
+    """The model being built. There is none inside a `CustomDist`'s function."""
+    model = pm.Model.get_context(error_if_none=False, allow_block_model_access=True)
+    return None if model is None or isinstance(model, BlockModelAccess) else model.root
 
 
 def is_symbolic(value: Any) -> bool:
@@ -41,36 +50,47 @@ def is_fixed(tensor: Variable) -> bool:
     return all(var.owner is not None or isinstance(var, Constant) for var in ancestors([tensor]))
 
 
-def _at_point(tensor: TensorVariable, point: Mapping[str, Any]) -> TensorVariable:
-    named = [var for var in ancestors([tensor]) if var.name is not None and var.name in point]
-    values = {var: pt.constant(np.asarray(point[var.name], var.dtype)) for var in named}
-    tensor = graph_replace(tensor, values, strict=False) if values else tensor
-    if missing := sorted(str(rv.name) for rv in rvs_in_graph(tensor) if rv.name):
-        raise ValueError(
-            f"`point` has no value for {', '.join(missing)}. Give each variable under its own "
-            "name, on its own scale (not a transformed one such as `sigma_log__`)."
-        )
-    return tensor
+def minibatches(tensor: Variable) -> dict[TensorVariable, TensorVariable]:
+    """Each `pm.Minibatch` on which `tensor` depends, and the data that it is drawn from."""
+    return {
+        var: var.owner.inputs[var.index]
+        for var in ancestors([tensor])
+        if var.owner is not None and isinstance(var.owner.op, MinibatchOp)
+    }
+
+
+def with_whole_data(tensor: TensorVariable) -> TensorVariable:
+    """`tensor`, computed from all rows in place of each minibatch of them."""
+    whole = minibatches(tensor)
+    # Unlike graph_replace, this lets the lengths change.
+    return vectorize_graph(tensor, whole) if whole else tensor
+
+
+def frozen(tensor: TensorVariable) -> TensorVariable:
+    """`tensor` as a constant, from the whole of today's data; itself if it has no value."""
+    known = current_value(with_whole_data(tensor))
+    return tensor if known is None else pt.constant(known)
 
 
 def current_value(
     tensor: TensorVariable, point: Mapping[str, Any] | None = None
 ) -> np.ndarray | None:
-    """Evaluate `tensor` with today's data, at `point` or else at the prior's support point.
+    """Evaluate `tensor` with today's data, at `point` or else where sampling starts.
 
-    Returns None for a tensor that depends on an input with no value.
+    A minibatch holds the first rows of its data. Returns None for a tensor that depends on an
+    input with no value.
     """
-    if point is not None:
-        tensor = _at_point(tensor, point)
     if isinstance(tensor, Constant):
         return np.asarray(tensor.data)
-    graph = FunctionGraph(outputs=[tensor], clone=True)
-    while variables := rvs_in_graph(graph.outputs):
-        centres = [(rv, rv.type.filter_variable(support_point(rv))) for rv in variables]
-        toposort_replace(graph, centres, reverse=True)
-    if list(explicit_graph_inputs(graph.outputs)):
+    tensor = _at_start(tensor) if point is None else _at_point(tensor, point)
+    first_rows = {
+        batch: whole[pt.arange(batch.type.shape[0]) % whole.shape[0]]
+        for batch, whole in minibatches(tensor).items()
+    }
+    tensor = _replaced(tensor, first_rows)
+    if list(explicit_graph_inputs([tensor])):
         return None
-    return np.asarray(pytensor.function([], graph.outputs[0], mode=Mode("py", None))())
+    return np.asarray(pytensor.function([], tensor, mode=Mode("py", None))())
 
 
 def current_shape(tensor: TensorVariable) -> tuple[int, ...] | None:
@@ -78,9 +98,88 @@ def current_shape(tensor: TensorVariable) -> tuple[int, ...] | None:
     if None not in tensor.type.shape:
         return tuple(tensor.type.shape)
     # Inferring the shape first spares running the graph, which may hold a solve.
-    shape = current_value(
-        rewrite_graph(
-            tensor.shape, include=("lower_xtensor", "ShapeOpt", "canonicalize"), clone=True
-        )
-    )
+    shape = current_value(_with_inferred_shapes(tensor.shape))
     return None if shape is None else tuple(int(length) for length in shape)
+
+
+def _with_inferred_shapes(tensor: TensorVariable) -> TensorVariable:
+    with pytensor.config.change_flags(cxx=""):  # or folding a constant would compile C
+        return rewrite_graph(tensor, ("lower_xtensor", "ShapeOpt", "canonicalize"), clone=True)
+
+
+def _is_random(var: Variable) -> bool:
+    if var.owner is None:
+        return False
+    if isinstance(var.owner.op, Transpose):  # pymc.dims names the draw with its dims in order
+        return var.owner.inputs[0].name is None and _is_random(var.owner.inputs[0])
+    return isinstance(var.owner.op, RNGConsumerOp) and hasattr(var.type, "shape")
+
+
+def _random_variables(tensor: Variable) -> list[Variable]:
+    """Those above `tensor`, but for distributions within others, such as a mixture's parts."""
+    random = [var for var in ancestors([tensor]) if _is_random(var)]
+    parts = {x for var in random for x in var.owner.inputs if x.name is None}
+    return [var for var in random if var not in parts]
+
+
+def _replaced(tensor: TensorVariable, replacements: Mapping[Variable, Variable]) -> TensorVariable:
+    used = {var: replacements[var] for var in ancestors([tensor]) if var in replacements}
+    return graph_replace(tensor, used, strict=False) if used else tensor
+
+
+def _with_observations(tensor: TensorVariable) -> TensorVariable:
+    observed = [var for var in ancestors([tensor]) if hasattr(var.tag, "observations")]
+    data = {var: var.tag.observations for var in observed}
+    if (model := model_in_context()) is not None:  # only it knows a partly observed one's data
+        data |= {rv: model.rvs_to_values[rv] for rv in model.observed_RVs}
+    return _replaced(tensor, data)
+
+
+def _at_start(tensor: TensorVariable) -> TensorVariable:
+    tensor = _with_observations(tensor)
+    if not (variables := _random_variables(tensor)):
+        return tensor
+    model = model_in_context()
+    starts = make_initial_point_expression(
+        free_rvs=variables,
+        rvs_to_transforms={},
+        initval_strategies={} if model is None else model.rvs_to_initial_values,
+    )
+    tensor = _replaced(tensor, dict(zip(variables, starts, strict=True)))
+    if _random_variables(tensor):
+        # Some support points read the shape of a draw, and not every distribution can be drawn.
+        tensor = _with_inferred_shapes(tensor)
+    return tensor
+
+
+def _at_point(tensor: TensorVariable, point: Mapping[str, Any]) -> TensorVariable:
+    named = [var for var in ancestors([tensor]) if var.name is not None and var.name in point]
+    given = [var for var in named if var.owner is None or _is_random(var)]
+    # PyTensor names some results itself, such as "mean". So a computed tensor counts as a
+    # Deterministic only if no variable has its name, and it stands in for some that have no value.
+    names = {var.name for var in given}
+    given += [
+        var
+        for var in named
+        if var.name not in names and any(rv not in given for rv in _random_variables(var))
+    ]
+    tensor = _replaced(tensor, {var: _as_value_of(var, point[var.name]) for var in given})
+    tensor = _with_observations(tensor)
+    if missing := sorted(rv.name for rv in _random_variables(tensor) if rv.name):
+        raise ValueError(
+            f"`point` has no value for {', '.join(missing)}. Give each variable under its own "
+            "name, on its own scale (not a transformed one such as `sigma_log__`)."
+        )
+    return tensor
+
+
+def _as_value_of(var: Variable, value: Any) -> Variable:
+    array = np.asarray(value, var.dtype)
+    lengths = zip(var.type.shape, array.shape, strict=False)
+    if array.ndim != var.ndim or any(needed not in (None, given) for needed, given in lengths):
+        raise ValueError(
+            f"`point` gives {var.name} the shape {array.shape}, but it has {var.type.shape}. Pass "
+            "one value of each variable, such as idata.posterior.isel(chain=0, draw=0)."
+        )
+    constant = pt.constant(array)
+    return as_xtensor(constant, var.dims) if isinstance(var, XTensorVariable) else constant
