@@ -1,10 +1,9 @@
 """The steady diffusion equation as a forward model."""
 
-from typing import Any
+from typing import Self
 
 import numpy as np
 import pytensor.tensor as pt
-import skfem
 from pytensor.graph import vectorize_graph
 from pytensor.tensor import TensorVariable
 
@@ -12,16 +11,17 @@ from pymc_probnum.linalg.sparse_ops import product
 from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
 from pymc_probnum.noise.low_rank import LowRankGaussian
 from pymc_probnum.noise.mesh import RandomMesh
-from pymc_probnum.noise.outputs import GaussianErrorModel, additive, smooth_root
+from pymc_probnum.noise.outputs import additive, smooth_root
 
 from .equation import Equation
 from .mesh_error import mesh_error
-from .random_mesh import MovedSpace, movable, random_vertices
+from .model import FiniteElementModel
+from .random_mesh import MovedAssembler, movable, random_vertices
 
 MESHES = 32  # over which InflatedNormal takes the moments of RandomMesh
 
 
-class Diffusion(GaussianErrorModel):
+class Diffusion(FiniteElementModel):
     """`-div(a grad u) + c u = f` on a scikit-fem basis, observed at points or by functionals.
 
     Each term of the equation is a scalar, one value for each element, or a function of the
@@ -49,39 +49,10 @@ class Diffusion(GaussianErrorModel):
         point_sources: A pair `(points, strengths)`, such as wells and their rates.
     """
 
-    def __init__(
-        self,
-        basis: skfem.CellBasis,
-        *,
-        coefficient: Any = 1.0,
-        source: Any = 0.0,
-        points: Any = None,
-        functionals: Any = None,
-        reaction: Any = 0.0,
-        dirichlet: Any = None,
-        neumann: Any = None,
-        robin: Any = None,
-        point_sources: Any = None,
-    ) -> None:
-        equation = Equation.of(
-            basis,
-            coefficient=coefficient,
-            source=source,
-            reaction=reaction,
-            point_sources=point_sources,
-            points=points,
-            functionals=functionals,
-            dirichlet=dirichlet,
-            neumann=neumann,
-            robin=robin,
-        )
-        equation.require_unique_steady_state()
-        self._discretise(equation)
-
-    def _discretise(self, equation: Equation) -> None:
-        self.equation = equation
-        self._field = equation.steady_state()
-        self._solution = equation.observed(self._field)[0]
+    def _discretise(self) -> None:
+        self.equation.require_unique_steady_state()
+        self._field = self.equation.steady_state()
+        self._solution = self.equation.observed(self._field)[0]
 
     def __repr__(self) -> str:
         basis = self.basis
@@ -90,21 +61,12 @@ class Diffusion(GaussianErrorModel):
             f"{self._solution.type.shape[0]} outputs)"
         )
 
-    @property
-    def basis(self) -> skfem.CellBasis:
-        return self.equation.space.basis
-
     def field(self) -> TensorVariable:
         """`u` at `basis.doflocs`. It shares its solve with `solve`."""
         return self._field[0]
 
-    def solution(self) -> TensorVariable:
-        return self._solution
-
-    def _refined(self) -> "Diffusion":
-        finer = self._copy()
-        finer._discretise(self.equation.enriched)
-        return finer
+    def _refined(self) -> Self:
+        return self._with(equation=self.equation.enriched)
 
     def noise_shape(self, noise: Noise) -> tuple[int, ...]:
         if isinstance(noise, RandomMesh):
@@ -115,7 +77,7 @@ class Diffusion(GaussianErrorModel):
         if not isinstance(noise, RandomMesh):
             return super().perturbed(noise, normals)
         equation, points = self.equation, self.equation.sensors.points
-        moved = MovedSpace(equation.space, random_vertices(self.basis.mesh, noise, normals))
+        moved = MovedAssembler(equation.space, random_vertices(self.basis.mesh, noise, normals))
         field = equation.steady_state(moved)[0]
         parts = [] if points is None else [moved.evaluated(field, points)]
         functionals = equation.readout[0 if points is None else points.shape[1] :]

@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-import skfem
 from pytensor.tensor import TensorVariable
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
@@ -14,9 +12,10 @@ from scipy.sparse.csgraph import connected_components
 from pymc_probnum.linalg.sparse_ops import product
 from pymc_probnum.linalg.sparse_solve import System
 
-from .boundary import Condition, conditions
+from .assembly import Assembler
+from .boundary import Condition
 from .coefficient import Coefficient
-from .sensors import Sensors, as_points
+from .sensors import Sensors
 from .space import Space
 
 
@@ -34,50 +33,17 @@ class Equation:
     conditions: list[Condition]
     point_sources: tuple[np.ndarray, Coefficient] | None
     sensors: Sensors
-    source_region: skfem.CellBasis | None = None  # the basis with a denser rule, for the source
-
-    @classmethod
-    def of(
-        cls,
-        basis: Any,
-        *,
-        coefficient: Any = 1.0,
-        source: Any = 0.0,
-        points: Any = None,
-        functionals: Any = None,
-        reaction: Any = 0.0,
-        dirichlet: Any = None,
-        neumann: Any = None,
-        robin: Any = None,
-        point_sources: Any = None,
-    ) -> "Equation":
-        space = Space.of(basis)
-        if point_sources is not None:
-            if not (isinstance(point_sources, tuple | list) and len(point_sources) == 2):
-                raise TypeError("`point_sources` must be a pair: (points, strengths).")
-            sites = as_points(point_sources[0], "point_sources", basis.mesh.dim())
-            point_sources = (
-                sites,
-                Coefficient("point_sources", point_sources[1], sites.shape[1], "point"),
-            )
-        return cls(
-            space,
-            Coefficient("coefficient", coefficient, basis.nelems, positive=True),
-            Coefficient("source", source, basis.nelems),
-            Coefficient("reaction", reaction, basis.nelems),
-            conditions(basis.mesh, dirichlet=dirichlet, neumann=neumann, robin=robin),
-            point_sources,
-            Sensors(basis, points, functionals),
-        )
+    dense_source: bool = False  # whether the source is integrated by a denser rule than the rest
 
     @cached_property
     def enriched(self) -> "Equation":
-        space = self.space.enriched
-        dense = space.with_dense_rule() if self.source.function else None
-        return replace(self, space=space, source_region=dense)
+        return replace(self, space=self.space.enriched, dense_source=bool(self.source.function))
 
     def _dofs(self, condition: Condition) -> np.ndarray:
         return self.space.basis.get_dofs(self.space.boundary(condition.facets)).all()
+
+    def _on_boundary(self, condition: Condition) -> Assembler:
+        return Assembler(self.space, self.space.on_facets(condition.facets))
 
     @cached_property
     def free(self) -> np.ndarray:
@@ -125,30 +91,32 @@ class Equation:
                 "a Dirichlet or Robin condition, or add a reaction term."
             )
 
-    def operator(self, interior: Any = None) -> TensorVariable:
-        """The left-hand side's entries. `interior` stands in for the space, off the boundary."""
-        interior = interior or self.space
+    def operator(self, interior: Assembler | None = None) -> TensorVariable:
+        """The left-hand side's entries. `interior` integrates the terms off the boundary."""
+        interior = interior or Assembler(self.space)
         entries = interior.stiffness(self.coefficient)
         if not self.reaction.is_zero:
             entries += interior.mass(self.reaction)
         for condition in self.conditions:
             if not condition.transfer.is_zero:
-                entries += self.space.mass(
-                    condition.transfer, self.space.on_facets(condition.facets)
-                )
+                entries += self._on_boundary(condition).mass(condition.transfer)
         return entries
 
-    def load(self, times: np.ndarray | None = None, interior: Any = None) -> TensorVariable:
+    def load(
+        self, times: np.ndarray | None = None, interior: Assembler | None = None
+    ) -> TensorVariable:
         """The right-hand side."""
-        interior = interior or self.space
-        load = interior.load(self.source, self.source_region, times)
+        if interior is None:
+            interior = Assembler(
+                self.space, self.space.with_dense_rule() if self.dense_source else None
+            )
+        load = interior.load(self.source, times)
         for condition in self.conditions:
             if not (condition.prescribed or condition.value.is_zero):
-                region = self.space.on_facets(condition.facets)
-                load += self.space.load(condition.value, region, times)
+                load += self._on_boundary(condition).load(condition.value, times)
         if self.point_sources is not None:
-            sites, field = self.point_sources
-            strengths = field.at(sites, times) if field.function else field.values
+            sites, rates = self.point_sources
+            strengths = rates.at(sites, times) if rates.function else rates.values
             load += interior.point_load(sites, strengths * np.ones(sites.shape[1]))
         return load
 
@@ -165,7 +133,7 @@ class Equation:
                     parts.append(product(values, identity[dofs]))
         return pt.add(*parts) if parts else None
 
-    def steady_state(self, interior: Any = None) -> TensorVariable:
+    def steady_state(self, interior: Assembler | None = None) -> TensorVariable:
         entries, load = self.operator(interior), self.load(interior=interior)
         if (prescribed := self.prescribed()) is None:
             return self.system.solve(entries, load)

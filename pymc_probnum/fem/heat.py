@@ -16,7 +16,6 @@ from pymc_probnum.noise import LocalErrorNoise, Noise, Step
 from pymc_probnum.noise.low_rank import LowRankGaussian, require_room
 from pymc_probnum.noise.mesh import RandomMesh
 from pymc_probnum.noise.outputs import (
-    GaussianErrorModel,
     one_scale,
     pooled,
     richardson,
@@ -28,14 +27,17 @@ from pymc_probnum.ode.methods import FixedStep, ImplicitEuler, ImplicitMidpoint
 from .coefficient import Coefficient
 from .equation import Equation
 from .mesh_error import mesh_error
+from .model import FiniteElementModel
+from .space import require_basis
 from .theta_method import Stepper, TimeGrid
 
 # Each knot of the noise costs a solve, so there are fewer than for an ODE.
 KNOTS_PER_MEMORY = 2
 STEP_REMAINDER = 0.1  # what the estimate of the steps' error misses, as a share of it
+REFINED_GAIN = 16  # how many times smaller that error is in `refined()`
 
 
-class Heat(GaussianErrorModel):
+class Heat(FiniteElementModel):
     """`m du/dt - div(a grad u) + c u = f`: finite elements in space, implicit steps in time.
 
     The solution has a row for each time and a column for each output. All steps share one
@@ -71,14 +73,14 @@ class Heat(GaussianErrorModel):
                 f"`method` is {method!r}, but the heat equation is stiff and is factorised once. "
                 "Use ImplicitEuler(step=h) or ImplicitMidpoint(step=h)."
             )
-        self.equation = Equation.of(basis, **terms)
+        require_basis(basis)
         self.initial = Coefficient("initial", initial, basis.N, "node")
         self.capacity = Coefficient("capacity", capacity, basis.nelems, positive=True)
         self.method, self.randomise_mesh = method, randomise_mesh
         self.t0 = _as_times(t0, "t0", -np.inf).item()
         self.times = _as_times(times, "times", self.t0)
         self.data_times = self.times
-        self._discretise()
+        super().__init__(basis, **terms)
 
     def _discretise(self) -> None:
         h = self.method.step
@@ -87,27 +89,17 @@ class Heat(GaussianErrorModel):
         self._stepper = Stepper(self.equation, self.capacity, self.initial, self.grid)
         self._solution = self._outputs(self._stepper.states)
 
-    def _refined(self) -> "Heat":
-        finer = self._copy()
-        finer.equation = self.equation.enriched
-        finer.method = replace(self.method, step=self.method.step / 16 ** (1 / self.method.order))
-        finer._discretise()
-        return finer
+    def _refined(self) -> Self:
+        step = self.method.step / REFINED_GAIN ** (1 / self.method.order)
+        return self._with(equation=self.equation.enriched, method=replace(self.method, step=step))
 
     def __repr__(self) -> str:
         basis = self.basis
         return f"Heat({basis.nelems} x {type(basis.elem).__name__}, {self.method})"
 
-    @property
-    def basis(self) -> skfem.CellBasis:
-        return self.equation.space.basis
-
     def field(self) -> TensorVariable:
         """`u` at `basis.doflocs`, with a row for each time. It shares its solve with `solve`."""
         return self._fields(self.equation)
-
-    def solution(self) -> TensorVariable:
-        return self._solution
 
     def _fields(self, equation: Equation) -> TensorVariable:
         stepper = self._stepper
@@ -144,11 +136,9 @@ class Heat(GaussianErrorModel):
     ) -> TensorVariable:
         if times is None:
             return super().conditioned(noise, data, sigma, observe)
-        n, longer = len(self.times), self._copy()
-        times = _as_times(times, "times", self.t0)
-        longer.times = np.r_[self.times, np.setdiff1d(times, self.times)]
+        n, times = len(self.times), _as_times(times, "times", self.t0)
+        longer = self._with(times=np.r_[self.times, np.setdiff1d(times, self.times)])
         rows = np.argmax(times[:, None] == longer.times, axis=1)
-        longer._discretise()
         outputs = longer.randomised(noise)
         return outputs.draw_given(data, sigma, lambda x: self.measured(x[:n], observe))[rows]
 

@@ -44,8 +44,8 @@ def mesh_error(
         extra_directions.append(
             richer.observed(solve(_with_perturbed_coefficient(equation, richer))) - reference
         )
-    if richer.source_region is not None:
-        sparser = richer.observed(solve(replace(richer, source_region=None)))
+    if richer.dense_source:
+        sparser = richer.observed(solve(replace(richer, dense_source=False)))
         extra_directions.append(DENSE_RULE_ERROR * (sparser - reference))
     outputs = local_error(solution, error, noise, share, extra_directions, axis=1)
     return replace(

@@ -1,6 +1,7 @@
 """Assembly and observation on a mesh whose vertices are tensors."""
 
-from functools import reduce
+from collections.abc import Iterable
+from functools import partial, reduce
 from itertools import combinations_with_replacement, product
 from operator import mul
 from typing import Any
@@ -11,11 +12,13 @@ import skfem
 from pytensor.gradient import disconnected_grad
 from pytensor.tensor import TensorVariable
 from scipy import sparse
+from skfem.element import DiscreteField
 
 from pymc_probnum.inputs import as_tensor
 from pymc_probnum.linalg import sparse_ops as ops
 from pymc_probnum.noise.mesh import RandomMesh
 
+from .assembly import Assembler
 from .coefficient import Coefficient
 from .geometry import LINEAR_ELEMENTS, locate, shape_functions
 from .space import Space
@@ -48,39 +51,56 @@ def random_vertices(mesh: skfem.Mesh, noise: RandomMesh, normals: TensorVariable
     return mesh.p + ops.product(moves, sparse.eye_array(mesh.p.shape[1], format="csr")[moving])
 
 
-class MovedSpace:
-    """Stands in for a `Space` whose interior vertices have moved. Values per element move too."""
+class MovedAssembler(Assembler):
+    """Integrates over a mesh whose vertices have moved. Values per element move with them.
+
+    Each integral is pulled back to the unmoved mesh. With the deformation gradient `F` and its
+    determinant `J`, `dx` becomes `J dx`, and `grad u . grad v` becomes
+    `grad u . inv(F) inv(F).T grad v`. The arrays here have the shape `(point or 1, element)`.
+    """
 
     def __init__(self, space: Space, vertices: TensorVariable) -> None:
-        self.space, self.vertices = space, vertices
+        super().__init__(space)
         basis, mesh = space.basis, space.basis.mesh
-        self.linear = LINEAR_ELEMENTS[mesh.refdom]
-        self.values, self.gradients = shape_functions(basis.elem, basis.X)
-        weights, slopes = shape_functions(self.linear, basis.X)
-        corners = [vertices[axis][mesh.t.T] for axis in range(mesh.dim())]
-        self.x = pt.stack([(c @ weights).reshape((basis.dx.size,)) for c in corners])
-        self.adjugate, determinant = _adjugate(
-            [[c @ slopes[:, axis] for axis in range(mesh.dim())] for c in corners]
+        self.vertices, self.linear = vertices, LINEAR_ELEMENTS[mesh.refdom]
+        self.is_affine = len(mesh.t) == mesh.dim() + 1
+        corners = [
+            [pt.specify_shape(vertices[axis][numbers], mesh.nelements) for numbers in mesh.t]
+            for axis in range(mesh.dim())
+        ]
+        weights, _ = shape_functions(self.linear, basis.X)
+        self.x = pt.stack(
+            [_combine(c, weights[..., None]).reshape((basis.dx.size,)) for c in corners]
         )
-        volume = determinant * np.sign(basis.mapping.detDF(basis.X))
-        self.volume = pt.switch(volume > 0, volume, np.nan)
+        X = basis.X[:, :1] if self.is_affine else basis.X
+        slopes = np.einsum(
+            "vcq,cbeq->bvqe", shape_functions(self.linear, X)[1], basis.mapping.invDF(X)
+        )
+        self.adjugate, J = _adjugate([[_combine(c, slope) for slope in slopes] for c in corners])
+        self.J = pt.switch(J > 0, J, np.nan)
 
-    def stiffness(self, field: Coefficient) -> TensorVariable:
-        weight = self._at_quadrature(field) / self.volume
-        i, j = np.tril_indices(len(self.values))
-        axes = list(product(range(len(self.adjugate)), repeat=2))
-        metric = [pt.add(*map(mul, self.adjugate[a], self.adjugate[b])) * weight for a, b in axes]
-        pairs = np.hstack([self.gradients[i, a] * self.gradients[j, b] for a, b in axes])
-        return self._matrix(pt.concatenate(metric, axis=1), pairs)
+    def stiffness(self, coefficient: Coefficient) -> TensorVariable:
+        scale = self._moved_values(coefficient) / self.J  # inv(F) is the adjugate over J
+        terms = []
+        for a, b in combinations_with_replacement(range(len(self.adjugate)), 2):
+            metric = _combine(self.adjugate[a], self.adjugate[b])
+            terms.append(self.matrix(_as_row(scale * metric), partial(_mixed_gradients, a, b)))
+        return pt.add(*terms)
 
-    def mass(self, field: Coefficient) -> TensorVariable:
-        i, j = np.tril_indices(len(self.values))
-        weights = self._at_quadrature(field) * self.volume
-        return self._matrix(weights, self.values[i] * self.values[j])
+    def values(self, coefficient: Coefficient, times: np.ndarray | None = None) -> TensorVariable:
+        return _as_row(self._moved_values(coefficient) * self.J)
 
-    def load(self, field: Coefficient, region: Any = None, times: Any = None) -> TensorVariable:
-        local = (self._at_quadrature(field) * self.volume) @ self.values.T
-        return _summed(local, self.space.basis.element_dofs.T, self.space.basis.N)
+    def _moved_values(self, coefficient: Coefficient) -> TensorVariable:
+        if not coefficient.function:
+            return super().values(coefficient)
+        try:
+            values = coefficient.at(self.x)
+        except (TypeError, ValueError, IndexError, NotImplementedError) as error:
+            raise TypeError(
+                f"RandomMesh moves the coordinates, so the function `{coefficient.name}` receives "
+                "a tensor, and it failed on one. Write it with pt.* operations."
+            ) from error
+        return values if values.type.shape == (1, 1) else values.reshape(self.region.dx.T.shape)
 
     def point_load(self, points: np.ndarray, strengths: TensorVariable) -> TensorVariable:
         dofs, weights = self._probes(points)
@@ -91,40 +111,21 @@ class MovedSpace:
         dofs, weights = self._probes(points)
         return (field[dofs] * weights).sum(axis=1)
 
-    def _matrix(self, weights: TensorVariable, pairs: np.ndarray) -> TensorVariable:
-        i, j = np.tril_indices(len(self.values))
-        local = weights @ (pairs.T / np.where(i == j, 2, 1))
-        return _summed(local, self.space.slots, len(self.space.pattern.rows))[0]
-
-    def _at_quadrature(self, field: Coefficient) -> TensorVariable:
-        """The field times the quadrature weights, broadcastable to `(element, point)`."""
-        basis = self.space.basis
-        try:
-            values = (field.at(self.x) if field.function else field.values)[0]
-        except (TypeError, ValueError, IndexError, NotImplementedError) as error:
-            raise TypeError(
-                f"RandomMesh moves the coordinates, so the function `{field.name}` receives a "
-                "tensor, and it failed on one. Write it with pt.* operations."
-            ) from error
-        if values.type.shape == (1,):
-            return values * basis.W
-        if field.function:
-            return values.reshape(basis.dx.shape) * basis.W
-        return values[self.space.cells][:, None] * basis.W
-
     def _probes(self, points: np.ndarray) -> tuple[TensorVariable, TensorVariable]:
-        """The degrees of freedom around each point, and their basis functions' values there."""
+        """The degrees of freedom around each point, and their basis functions' values there.
+
+        The point now lies in its old element or in a neighbour: the one in which it lies deepest.
+        """
         basis, mesh = self.space.basis, self.space.basis.mesh
         near = _neighbours(mesh, locate(mesh, points)[0])
         centre = self.linear.doflocs.mean(axis=0)
-        is_affine = len(mesh.t) == mesh.dim() + 1
         X = [pt.constant(np.full(near.shape, c)) for c in centre]
         fixed = disconnected_grad(self.vertices)
-        for _ in range(1 if is_affine else 3):
+        for _ in range(1 if self.is_affine else 3):
             previous, X = X, self._newton(fixed, mesh.t.T[near], X, points[..., None])
             X = [pt.clip(x, -0.5, 1.5) for x in X]
         depth = _evaluate(self.linear, X, 1).min(axis=-1)
-        if not is_affine:
+        if not self.is_affine:
             depth -= pt.add(*(abs(x - y) for x, y in zip(X, previous, strict=True)))
         best = np.arange(len(near)), depth.argmax(axis=1)
         cells = pt.constant(near)[best]
@@ -139,11 +140,21 @@ class MovedSpace:
         weights = _evaluate(self.linear, X, 1)
         adjugate, determinant = _adjugate([[(n * s).sum(axis=-1) for s in slopes] for n in nodes])
         residual = [x - (n * weights).sum(axis=-1) for x, n in zip(points, nodes, strict=True)]
-        return [X[a] + pt.add(*map(mul, adjugate[a], residual)) / determinant for a in axes]
+        return [X[a] + _combine(adjugate[a], residual) / determinant for a in axes]
 
 
-def _summed(local: TensorVariable, slots: np.ndarray, size: int) -> TensorVariable:
-    return ops.summed(local.reshape((1, slots.size)), slots, size)
+def _combine(left: Iterable[Any], right: Iterable[Any]) -> TensorVariable:
+    """The sum of products, written out so that PyTensor fuses it into one loop."""
+    return pt.add(*map(mul, left, right))
+
+
+def _as_row(values: TensorVariable) -> TensorVariable:
+    return values.reshape((1, int(np.prod(values.type.shape))))
+
+
+def _mixed_gradients(a: int, b: int, u: DiscreteField, v: DiscreteField) -> np.ndarray:
+    """What the entries `(a, b)` and `(b, a)` of a symmetric `G` weigh in `grad u . G grad v`."""
+    return u.grad[a] * v.grad[a] if a == b else u.grad[a] * v.grad[b] + u.grad[b] * v.grad[a]
 
 
 def _neighbours(mesh: skfem.Mesh, cells: np.ndarray) -> np.ndarray:
@@ -155,7 +166,10 @@ def _neighbours(mesh: skfem.Mesh, cells: np.ndarray) -> np.ndarray:
 
 
 def _evaluate(element: Any, X: list[Any], degree: int, derivative: int | None = None) -> Any:
-    """An element's shape functions, or one of their derivatives, along a new last axis."""
+    """An element's shape functions, or one of their derivatives, along a new last axis.
+
+    scikit-fem's take only arrays, so they are fitted by monomials, which tensors can evaluate.
+    """
     powers = np.array(list(product(range(degree + 1), repeat=len(X))))
     nodes = powers.T / degree
     values, gradients = shape_functions(element, nodes)
@@ -176,7 +190,7 @@ def _adjugate(m: Matrix) -> tuple[Matrix, TensorVariable]:
     if len(m) == 2:
         adjugate = [[m[1][1], -m[0][1]], [-m[1][0], m[0][0]]]
     else:
-        adjugate = [
+        adjugate = [  # cofactors, whose signs cyclic indices take care of
             [
                 m[j - 2][i - 2] * m[j - 1][i - 1] - m[j - 2][i - 1] * m[j - 1][i - 2]
                 for j in range(3)

@@ -9,6 +9,7 @@ from scipy import sparse
 
 from pymc_probnum.inputs import as_array, is_symbolic
 
+from .assembly import Assembler
 from .coefficient import Coefficient
 from .space import Space
 
@@ -62,7 +63,7 @@ class Sensors:
 def _integrals(form: Any, space: Space) -> np.ndarray:
     if isinstance(form, skfem.LinearForm):
         return form.assemble(space.basis)
-    integrals = space.load(Coefficient("functionals", form))
+    integrals = Assembler(space).load(Coefficient("functionals", form))
     if not (callable(form) and isinstance(integrals, Constant)):
         raise TypeError(
             "Each of `functionals` must be a LinearForm, or a function of `x` written with NumPy. "

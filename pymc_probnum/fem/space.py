@@ -1,4 +1,4 @@
-"""A scikit-fem basis, with assembly turned into fixed linear maps of the equation's data."""
+"""A scikit-fem basis, the finer ones derived from it, and the maps between them."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,18 +7,16 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 import skfem
-from pytensor.graph import Constant
 from pytensor.tensor import TensorVariable
 from scipy import sparse
 from skfem.quadrature import get_quadrature
 
-from pymc_probnum.linalg.sparse_ops import Pattern, by_element, product, spreading, summed
+from pymc_probnum.linalg.sparse_ops import Pattern, product, spreading
 
 from .coefficient import Coefficient
 from .geometry import locate, refine, shape_functions
 
 MAX_UNKNOWNS = 5_000_000
-MAX_WEIGHTS = 500_000_000  # of an assembly map, at 8 bytes each
 DENSE_ORDERS = {1: 39, 2: 13, 3: 7}  # of quadrature rules, by dimension
 QUADRATIC_ELEMENTS = {
     element.refdom: element()
@@ -50,17 +48,7 @@ class Space:
 
     @classmethod
     def of(cls, basis: Any) -> "Space":
-        if not isinstance(basis, skfem.CellBasis) or basis.tind is not None:
-            raise TypeError(
-                f"`basis` is a {type(basis).__name__}, but a scikit-fem basis on a whole mesh is "
-                "needed, such as skfem.Basis(mesh, skfem.ElementTriP1())."
-            )
-        if not _is_lagrange(basis.elem):
-            raise TypeError(
-                f"`basis` has the element {type(basis.elem).__name__}, but a continuous scalar "
-                "Lagrange element is needed, such as ElementLineP1, ElementTriP2 or ElementQuad1."
-            )
-        _require_size(basis.N)
+        require_basis(basis)
         return cls(basis, basis, np.arange(basis.nelems), np.arange(basis.mesh.facets.shape[1]))
 
     @cached_property
@@ -145,66 +133,25 @@ class Space:
             values[:, dofs] if self.basis is self.root else product(values, _probes(self.root, x).T)
         )
 
-    def stiffness(self, field: Coefficient) -> TensorVariable:
-        """The entries of the matrix of integrals of `field * grad(u) . grad(v)`."""
-        gradients = [function.grad for (function,) in self.basis.basis]
-        return self._matrix(field, self.basis, gradients)
+    def by_element(self, values: TensorVariable) -> TensorVariable:
+        """Values for the user's elements, or one for all, as values for this space's."""
+        if values.type.shape[1] == 1 or self.basis.mesh is self.root.mesh:
+            return values
+        return pt.specify_shape(values[:, self.cells], (1, len(self.cells)))
 
-    def mass(self, field: Coefficient, region: Any = None) -> TensorVariable:
-        """The same for `field * u * v`, over the domain or over a basis on facets."""
-        region = region or self.basis
-        return self._matrix(field, region, [np.asarray(f)[None] for (f,) in region.basis])
 
-    def load(self, field: Coefficient, region: Any = None, times: Any = None) -> TensorVariable:
-        """The integrals of `field * v`: one row, or one for each time."""
-        region = region or self.basis
-        local = np.stack([(np.asarray(f) * region.dx).T for (f,) in region.basis], axis=1)
-        return self._integral(field, region, local, region.element_dofs.T, self.basis.N, times)
-
-    def point_load(self, points: np.ndarray, strengths: TensorVariable) -> TensorVariable:
-        return product(strengths, self.probes(points))
-
-    def _matrix(
-        self, field: Coefficient, region: Any, functions: list[np.ndarray]
-    ) -> TensorVariable:
-        pairs = np.transpose(np.tril_indices(len(functions)))
-        if field.function and region.dx.size * len(pairs) > MAX_WEIGHTS:
-            raise ValueError(
-                f"Assembling the function `{field.name}` needs {region.dx.size * len(pairs):,} "
-                f"weights, but the limit is {MAX_WEIGHTS:,}. Give one value for each element."
-            )
-        local = np.empty((region.dx.shape[1] if field.function else 1, len(pairs), region.nelems))
-        subscripts = "deq,deq,eq->qe" if field.function else "deq,deq,eq->e"
-        for k, (i, j) in enumerate(pairs):
-            integrals = np.einsum(subscripts, functions[i], functions[j], region.dx)
-            local[:, k] = integrals / (2 if i == j else 1)
-        slots = self.slots if region is self.basis else self.slots[region.tind]
-        return self._integral(field, region, local, slots, len(self.pattern.rows), None)[0]
-
-    def _integral(
-        self,
-        field: Coefficient,
-        region: Any,
-        local: np.ndarray,
-        slots: np.ndarray,
-        size: int,
-        times: Any,
-    ) -> TensorVariable:
-        """Sum `field * local[point, k, element]` into `slots[element, k]`."""
-        if field.function:
-            x = np.asarray(region.global_coordinates()).transpose(0, 2, 1)
-            values = field.at(x.reshape(len(x), -1), times)
-        else:
-            values = field.values
-        if values.type.shape[1] == 1:
-            total = np.bincount(slots.T.ravel(), local.sum(axis=0).ravel(), size)
-            fixed = isinstance(values, Constant)
-            return pt.constant(values.data * total) if fixed else values * total
-        if field.function:
-            return summed(by_element(values, local), slots.T, size)
-        if self.basis.mesh is not self.root.mesh:
-            values = values[:, self.cells]
-        return product(values, spreading(local.sum(axis=0).T, slots, size))
+def require_basis(basis: Any) -> None:
+    if not isinstance(basis, skfem.CellBasis) or basis.tind is not None:
+        raise TypeError(
+            f"`basis` is a {type(basis).__name__}, but a scikit-fem basis on a whole mesh is "
+            "needed, such as skfem.Basis(mesh, skfem.ElementTriP1())."
+        )
+    if not _is_lagrange(basis.elem):
+        raise TypeError(
+            f"`basis` has the element {type(basis.elem).__name__}, but a continuous scalar "
+            "Lagrange element is needed, such as ElementLineP1, ElementTriP2 or ElementQuad1."
+        )
+    _require_size(basis.N)
 
 
 def _probes(basis: skfem.CellBasis, points: np.ndarray) -> sparse.csr_array:

@@ -7,6 +7,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
+from .assembly import Assembler
 from .coefficient import Coefficient
 from .equation import Equation
 
@@ -53,7 +54,7 @@ class Stepper:
                 f"{MAX_STORED_VALUES:,} values that can be stored. Use a longer step."
             )
         self.implicitness = 1 / grid.order
-        self.right = equation.space.mass(capacity)
+        self.right = Assembler(equation.space).mass(capacity)
         stiffness = grid.h * equation.operator()
         self.left = self.right + self.implicitness * stiffness
         if self.implicitness < 1:

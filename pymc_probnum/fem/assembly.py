@@ -1,0 +1,89 @@
+"""Integrals of weak forms, as fixed linear maps of their coefficients' values."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pytensor.tensor as pt
+import skfem
+from pytensor.graph import Constant
+from pytensor.tensor import TensorVariable
+from skfem.helpers import dot, grad
+
+from pymc_probnum.linalg.sparse_ops import by_element, product, spreading, summed
+
+from .coefficient import Coefficient
+from .space import Space
+
+MAX_WEIGHTS = 500_000_000  # of one linear map, at 8 bytes each
+
+# An integrand as scikit-fem writes it: from basis functions, to an array `(element, point)`.
+type Form = Callable[..., np.ndarray]
+
+
+class Assembler:
+    """Integrates over a space's elements, or over the `region` of another quadrature rule.
+
+    Every term is the integral of `values * form(u, v)` or of `values * form(v)`, where the form is
+    fixed and only the values are tensors. They have a row for each time, or just one. A row has
+    one entry, one for each element, or one for each quadrature point with elements running fastest.
+    """
+
+    def __init__(self, space: Space, region: skfem.CellBasis | None = None) -> None:
+        self.space, self.region = space, region or space.basis
+
+    def stiffness(self, coefficient: Coefficient) -> TensorVariable:
+        return self.matrix(self.values(coefficient), lambda u, v: dot(grad(u), grad(v)))
+
+    def mass(self, coefficient: Coefficient) -> TensorVariable:
+        return self.matrix(self.values(coefficient), lambda u, v: u * v)
+
+    def load(self, source: Coefficient, times: np.ndarray | None = None) -> TensorVariable:
+        return self.vector(self.values(source, times), lambda v: v)
+
+    def point_load(self, points: np.ndarray, strengths: TensorVariable) -> TensorVariable:
+        return product(strengths, self.space.probes(points))
+
+    def values(self, coefficient: Coefficient, times: np.ndarray | None = None) -> TensorVariable:
+        if coefficient.function:
+            x = np.asarray(self.region.global_coordinates()).transpose(0, 2, 1)
+            return coefficient.at(x.reshape(len(x), -1), times)
+        return self.space.by_element(coefficient.values)
+
+    def matrix(self, values: TensorVariable, form: Form) -> TensorVariable:
+        """The entries, in the space's pattern, of a symmetric bilinear form."""
+        functions = [function for (function,) in self.region.basis]
+        pairs = [(i, j) for i in range(len(functions)) for j in range(i + 1)]
+
+        def integrand(k: int) -> np.ndarray:
+            i, j = pairs[k]
+            return form(functions[i], functions[j]) / (2 if i == j else 1)
+
+        slots = self.space.slots if self.region.tind is None else self.space.slots[self.region.tind]
+        return self._integrate(values, integrand, slots, len(self.space.pattern.rows))[0]
+
+    def vector(self, values: TensorVariable, form: Form) -> TensorVariable:
+        """A linear form, with a row for each row of `values`."""
+        functions, dofs = self.region.basis, self.region.element_dofs.T
+        return self._integrate(values, lambda k: form(*functions[k]), dofs, int(self.region.N))
+
+    def _integrate(
+        self, values: TensorVariable, integrand: Callable, slots: np.ndarray, size: int
+    ) -> TensorVariable:
+        """Adds each element's integral of `values * integrand(k)` into `slots[element, k]`."""
+        (n_elements, n_slots), dx = slots.shape, self.region.dx
+        is_pointwise = values.type.shape[1] not in (1, n_elements)
+        if is_pointwise and dx.size * n_slots > MAX_WEIGHTS:
+            raise ValueError(
+                f"Assembling a function of `x` needs {dx.size * n_slots:,} weights, but the limit "
+                f"is {MAX_WEIGHTS:,}. Give one value for each element."
+            )
+        weights = np.empty((dx.shape[1] if is_pointwise else 1, n_slots, n_elements))
+        for k in range(n_slots):
+            weights[:, k] = np.einsum("eq,eq->qe" if is_pointwise else "eq,eq->e", integrand(k), dx)
+
+        if is_pointwise:
+            return summed(by_element(values, weights), slots.T, size)
+        if values.type.shape[1] > 1:
+            return product(values, spreading(weights[0].T, slots, size))
+        total = np.bincount(slots.T.ravel(), weights.ravel(), size)
+        return pt.constant(values.data * total) if isinstance(values, Constant) else values * total

@@ -1,0 +1,70 @@
+"""What the steady and the evolving finite element models share."""
+
+from abc import abstractmethod
+from typing import Any, Self
+
+import skfem
+from pytensor.tensor import TensorVariable
+
+from pymc_probnum.noise.outputs import GaussianErrorModel
+
+from .boundary import conditions
+from .coefficient import Coefficient
+from .equation import Equation
+from .sensors import Sensors, as_points
+from .space import Space
+
+
+class FiniteElementModel(GaussianErrorModel):
+    """An `Equation`, read from the arguments that `Diffusion` documents, and its solution."""
+
+    _solution: TensorVariable
+
+    def __init__(
+        self,
+        basis: skfem.CellBasis,
+        *,
+        coefficient: Any = 1.0,
+        source: Any = 0.0,
+        points: Any = None,
+        functionals: Any = None,
+        reaction: Any = 0.0,
+        dirichlet: Any = None,
+        neumann: Any = None,
+        robin: Any = None,
+        point_sources: Any = None,
+    ) -> None:
+        self.equation = Equation(
+            Space.of(basis),
+            Coefficient("coefficient", coefficient, basis.nelems, positive=True),
+            Coefficient("source", source, basis.nelems),
+            Coefficient("reaction", reaction, basis.nelems),
+            conditions(basis.mesh, dirichlet=dirichlet, neumann=neumann, robin=robin),
+            None if point_sources is None else _as_point_sources(point_sources, basis.mesh.dim()),
+            Sensors(basis, points, functionals),
+        )
+        self._discretise()
+
+    @abstractmethod
+    def _discretise(self) -> None:
+        """Builds `_solution`, and whatever else follows from the other attributes."""
+
+    def _with(self, **attributes: Any) -> Self:
+        other = self._copy()
+        vars(other).update(attributes)
+        other._discretise()
+        return other
+
+    @property
+    def basis(self) -> skfem.CellBasis:
+        return self.equation.space.basis
+
+    def solution(self) -> TensorVariable:
+        return self._solution
+
+
+def _as_point_sources(pair: Any, dim: int) -> tuple[Any, Coefficient]:
+    if not (isinstance(pair, tuple | list) and len(pair) == 2):
+        raise TypeError("`point_sources` must be a pair: (points, strengths).")
+    sites = as_points(pair[0], "point_sources", dim)
+    return sites, Coefficient("point_sources", pair[1], sites.shape[1], "point")
