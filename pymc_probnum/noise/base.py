@@ -66,6 +66,7 @@ class Noise:
 
     @property
     def independent(self) -> bool:
+        """Whether `zeta` is drawn afresh in each cell."""
         time = self.correlation_time
         return time is not None and not is_symbolic(time) and time == 0
 

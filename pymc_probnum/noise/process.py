@@ -9,7 +9,13 @@ from pytensor.tensor import TensorVariable
 
 DEFAULT_MEMORY = 0.25  # the default correlation time, as a share of the span
 MIN_INTERVALS, MAX_INTERVALS = 32, 2048
-FORECAST_KNOTS = 32
+_INTERVALS_PER_MEMORY, _FEWEST_PER_MEMORY = 8, 2  # in one correlation time
+_FORECAST_KNOTS, _FORECAST_SPANS = 32, 8
+
+
+def bounded(zeta: TensorVariable, limit: float | None) -> TensorVariable:
+    """`zeta`, squashed smoothly to lie within `limit`."""
+    return zeta / pt.sqrt(1 + (zeta / limit) ** 2) if limit else zeta
 
 
 @dataclass(frozen=True)
@@ -34,20 +40,29 @@ class Process:
     @classmethod
     def correlated(cls, memory: float, extended: bool) -> Self:
         """The process whose correlation time is about `memory` spans."""
-        if memory < 2 / MAX_INTERVALS:
+        if memory < (shortest := _FEWEST_PER_MEMORY / MAX_INTERVALS):
             raise ValueError(
                 f"`correlation_time` is {memory:.2g} of the span, but sampled noise needs at least "
-                f"{2 / MAX_INTERVALS:.2g}. Pass 0 for independent noise."
+                f"{shortest:.2g}. Pass 0 for independent noise."
             )
-        return cls(int(np.clip(round(8 / memory), MIN_INTERVALS, MAX_INTERVALS)), False, extended)
+        intervals = np.clip(round(_INTERVALS_PER_MEMORY / memory), MIN_INTERVALS, MAX_INTERVALS)
+        return cls(int(intervals), independent=False, extended=extended)
 
     @property
     def n_knots(self) -> int:
-        return self.intervals + 1 + FORECAST_KNOTS * self.extended
+        return self.intervals + 1 + (_FORECAST_KNOTS if self.extended else 0)
 
     @property
     def _widening(self) -> float:
-        return 16 * self.intervals / FORECAST_KNOTS**2
+        """The j-th knot past the span lies `j + _widening * j**2 / 2` intervals past it."""
+        return 2 * _FORECAST_SPANS * self.intervals / _FORECAST_KNOTS**2
+
+    @property
+    def _knots(self) -> np.ndarray:
+        """Where the knots lie, in spans."""
+        index = np.arange(self.n_knots)
+        past_span = np.maximum(index - self.intervals, 0)
+        return (index + self._widening * past_span**2 / 2) / self.intervals
 
     def at_knots(self, normals: TensorVariable, memory: TensorVariable) -> TensorVariable:
         """The process at its knots, from `normals` of shape `(..., n_knots, size)`.
@@ -56,20 +71,26 @@ class Process:
         """
         if self.independent:
             return normals
-        ahead = np.maximum(np.arange(self.n_knots) - self.intervals, 0)
-        knots = (np.arange(self.n_knots) + self._widening * ahead**2 / 2) / self.intervals
-        lags = np.abs(knots[:, None] - knots)
-        rate = pt.shape_padright(1 / memory, 2)
-        renewed = pt.sqrt(-pt.expm1(-2 * rate * np.diff(knots, prepend=knots[0] - 1e9)))
-        cholesky = np.tri(self.n_knots) * pt.exp(-rate * lags) * renewed
-        # Any rotation leaves the law as it is. This one makes the variables the principal
-        # components, which suits a sampler with a diagonal mass matrix.
-        inside = slice(self.intervals + 1)
+        # zeta[i] = r zeta[i - 1] + sqrt(1 - r**2) normals[i], with r = exp(-gap / memory).
+        knots, rate = self._knots, pt.shape_padright(1 / memory, 2)
+        later_shocks = pt.sqrt(-pt.expm1(-2 * rate * np.diff(knots)))
+        shocks = pt.concatenate([pt.ones_like(rate), later_shocks], axis=-1)
+        cholesky = np.tri(self.n_knots) * pt.exp(-rate * np.abs(knots[:, None] - knots)) * shocks
+        return (cholesky @ self._rotation) @ normals
+
+    @property
+    def _rotation(self) -> np.ndarray:
+        """Makes the normals the principal components within the span, at the default memory.
+
+        Any rotation leaves the law as it is. This one suits a sampler with a diagonal mass matrix.
+        """
+        within = slice(self.intervals + 1)
+        knots = self._knots[within]
+        cholesky = np.linalg.cholesky(np.exp(-np.abs(knots[:, None] - knots) / DEFAULT_MEMORY))
+        components = np.linalg.svd(cholesky).Vh.T
         rotation = np.eye(self.n_knots)
-        typical = np.linalg.cholesky(np.exp(-lags[inside, inside] / DEFAULT_MEMORY))
-        components = np.linalg.svd(typical)[2].T
-        rotation[inside, inside] = components * np.sign(components[0])
-        return (cholesky @ rotation) @ normals
+        rotation[within, within] = components * np.sign(components[0])  # the same on any machine
+        return rotation
 
     def locate(
         self, cell: TensorVariable, progress: TensorVariable
@@ -81,6 +102,7 @@ class Process:
         position = cell if self.independent else progress * self.intervals
         width = pt.ones_like(position)
         if self.extended:
+            # Invert `_knots`. Past the span, knots are `width = 1 + _widening * j` intervals apart.
             width = pt.sqrt(1 + 2 * self._widening * pt.maximum(position - self.intervals, 0))
             position = pt.minimum(position, self.intervals) + (width - 1) / self._widening
         knot = pt.minimum(pt.floor(position), self.n_knots - 2)

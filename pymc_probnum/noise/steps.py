@@ -11,6 +11,8 @@ from pymc_probnum.inputs import as_tensor, is_symbolic
 
 from .base import Noise, Step, require_non_negative
 
+_ROUNDING = 1e-10  # how far below zero an eigenvalue may lie, as a share of the largest
+
 
 @dataclass(frozen=True, eq=False)
 class LocalErrorNoise(Noise):
@@ -39,7 +41,8 @@ class LocalErrorNoise(Noise):
         require_non_negative(scale=self.scale, correlation_time=self.correlation_time)
 
     def increment(self, step: Step, zeta: TensorVariable) -> TensorVariable:
-        return (float(self.centred) + as_tensor(self.scale, "scale").ravel() * zeta[0]) * step.error
+        mean = 1.0 if self.centred else 0.0
+        return (mean + as_tensor(self.scale, "scale").ravel() * zeta[0]) * step.error
 
     @property
     def splitting(self) -> TensorVariable | None:
@@ -78,6 +81,7 @@ class AdditiveNoise(Noise):
     def increment(self, step: Step, zeta: TensorVariable) -> TensorVariable:
         default = step.order + (0.5 if self.independent else 1.0)
         exponent = as_tensor(default if self.exponent is None else self.exponent, "exponent")
+        # A step that is cut short gets its share, h / cell, of the cell's increment.
         return step.h * step.cell ** (exponent - 1) * self.coloured(zeta)
 
     def coloured(self, normals: TensorVariable) -> TensorVariable:
@@ -97,8 +101,9 @@ class AdditiveNoise(Noise):
 
 
 def _square_root(cov: np.ndarray) -> np.ndarray:
+    """The symmetric root, which unlike Cholesky's factor exists for a singular matrix."""
     variances, directions = np.linalg.eigh(cov)
-    if not np.allclose(cov, cov.T) or variances[0] < -1e-10 * variances[-1]:
+    if not np.allclose(cov, cov.T) or variances[0] < -_ROUNDING * variances[-1]:
         raise ValueError(
             f"`cov` must be symmetric with no negative eigenvalue, but it is\n{cov}\n"
             "Pass the covariance itself, not a factor of it."

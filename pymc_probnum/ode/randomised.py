@@ -20,13 +20,15 @@ from .schedule import Timetable
 from .tracing import trace_noise, trace_observe
 
 MAX_FILTER_STATES = 200
+_LONGEST_MEMORY = 1e100  # in spans; it stays finite where all data lie at t0
+_NO_SUBJECT = -1.0
 
 type Inputs = dict[str, TensorVariable]
 
 
 @dataclass(frozen=True)
 class Randomised:
-    """`span` runs from each member's start to its last data, and sets the noise's time scale."""
+    """`span` runs from each subject's start to its last data, and sets the noise's time scale."""
 
     problem: Definition
     noise: Noise
@@ -51,7 +53,7 @@ class Randomised:
         time = as_tensor(self.noise.correlation_time, "correlation_time")
         if time.ndim:
             raise ValueError("`correlation_time` must be one number.")
-        return pt.minimum(time / self.span, 1e100)
+        return pt.minimum(time / self.span, _LONGEST_MEMORY)
 
     def process(self, forecasts: bool = False) -> Process:
         method, timetable = self.method, self.problem.timetable
@@ -66,8 +68,8 @@ class Randomised:
 
     def shape(self, process: Process) -> tuple[int, ...]:
         """That of the standard normal variables behind `process`."""
-        members = [self.problem.n_members or 0] * self.problem.is_batch
-        return (*members, process.n_knots, self.noise.size(self.problem.n_states))
+        subjects = (self.problem.n_members or 0,) if self.problem.is_batch else ()
+        return (*subjects, process.n_knots, self.noise.size(self.problem.n_states))
 
     def _noise(
         self, process: Process | None = None, normals: TensorVariable | None = None
@@ -101,8 +103,9 @@ class Randomised:
         state, measured = trace_observe(observe, self.problem.state_shape)
         width = math.prod(measured.type.shape)
         traced = capture([state], [pt.specify_shape(measured.ravel(), width)])
-        inputs = columns | noise[1] | {f"observe{i}": x for i, x in enumerate(traced.parameters)}
-        return self.problem.integrate(rows, inputs, noise[0], traced.graph, smooth)[0]
+        noise_graph, inputs = noise
+        inputs = columns | inputs | {f"observe{i}": x for i, x in enumerate(traced.parameters)}
+        return self.problem.integrate(rows, inputs, noise_graph, traced.graph, smooth)[0]
 
     def _width(self, observe: Observe | None) -> int:
         return math.prod(trace_observe(observe, self.problem.state_shape)[1].type.shape)
@@ -124,7 +127,11 @@ class Randomised:
     def conditioned(
         self, data: TensorVariable, sigma: TensorVariable, observe: Observe | None, asked: Timetable
     ) -> TensorVariable:
-        """Matheron's rule: draw the noise and the measurement errors from the prior, and smooth."""
+        """Matheron's rule: draw the noise and the measurement errors from the prior, and smooth.
+
+        Multiplying the state's density at an asked time by `exp(tilt . z)` moves its mean by
+        `P tilt`. So the smoothed state is the filtered one plus `d log p(later data) / d tilt`.
+        """
         own, width, n_states = self.problem.timetable, self._width(observe), self.problem.n_states
         process = self.process(forecasts=asked is not own)
         rng = pt.random.shared_rng(seed=None)
@@ -148,11 +155,13 @@ class Randomised:
 def _entries(
     rows: Timetable, data: TensorVariable, sigma: TensorVariable, components: np.ndarray
 ) -> tuple[Timetable, Inputs]:
-    """One row for each entry of the data. A missing entry belongs to no member."""
+    """One row for each entry of the data. A missing entry belongs to no subject."""
     shape = (rows.times.shape[0], len(components))
     times, members, component = (
         pt.broadcast_to(x, shape).ravel()
         for x in (rows.times[:, None], rows.members[:, None], components.astype(float))
     )
-    entries = replace(rows, times=times, members=pt.switch(pt.isnan(data.ravel()), -1.0, members))
+    entries = replace(
+        rows, times=times, members=pt.switch(pt.isnan(data.ravel()), _NO_SUBJECT, members)
+    )
     return entries, {"data": data.ravel(), "sigma": sigma.ravel(), "component": component}
