@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from pytensor.tensor import TensorVariable
 
+from pymc_probnum.forward import ForwardModel
 from pymc_probnum.inputs import as_tensor, current_shape
 from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
 from pymc_probnum.noise.low_rank import LowRankGaussian, with_static_shape
@@ -44,14 +45,15 @@ class Simulator(GaussianErrorModel):
         if (resolution is None) == (step is None):
             raise TypeError("Give either `resolution`, a count, or `step`, a length.")
         _require_positive("order", order)
-        _require_positive(*(("resolution", resolution) if step is None else ("step", step)))
-        if resolution is not None and resolution != int(resolution):
+        if step is not None:
+            _require_positive("step", step)
+        elif _require_positive("resolution", resolution) % 1:
             raise ValueError(
                 f"`resolution` is {resolution}, but must be a whole number; a length is a `step`."
             )
         self.function, self.order, self.step = function, order, step
         self.resolution = None if resolution is None else int(resolution)
-        self._solution = self._run(self.step or self.resolution)
+        self._solution = self._run(self._fineness)
 
     def __repr__(self) -> str:
         fineness = f"step={self.step}" if self.step else f"resolution={self.resolution}"
@@ -60,6 +62,26 @@ class Simulator(GaussianErrorModel):
     def solution(self) -> TensorVariable:
         return self._solution
 
+    @property
+    def _fineness(self) -> Any:
+        """What `function` takes."""
+        return self.resolution if self.step is None else self.step
+
+    def _finer(self, fineness: Any, halvings: int) -> Any:
+        return fineness * 2**halvings if self.step is None else fineness / 2**halvings
+
+    def _at(self, fineness: Any) -> "Simulator":
+        kind = "resolution" if self.step is None else "step"
+        other = Simulator(self.function, order=self.order, **{kind: fineness})
+        _require_same_shape(self._solution, other._solution)
+        return other
+
+    def _at_level(self, level: int) -> "Simulator":
+        return self._at(self._finer(self._fineness, level))
+
+    def with_step(self, step: float) -> ForwardModel:
+        return super().with_step(step) if self.step is None else self._at(step)
+
     def _run(self, fineness: Any) -> TensorVariable:
         outputs = self.function(fineness)
         if outputs is None:
@@ -67,12 +89,8 @@ class Simulator(GaussianErrorModel):
         return as_tensor(outputs, "function")
 
     def _error(self, coarse: TensorVariable, fineness: Any) -> TensorVariable:
-        fine = self._run(fineness / 2 if self.step else 2 * fineness)
-        if (shape := current_shape(coarse)) != current_shape(fine):
-            raise ValueError(
-                f"`function` returns shape {shape}, but {current_shape(fine)} when refined. Return "
-                "the outputs at the same times or places, whatever the resolution."
-            )
+        fine = self._run(self._finer(fineness, 1))
+        _require_same_shape(coarse, fine)
         return richardson(coarse, fine, self.order)
 
     def _extrapolated(self, fineness: Any) -> TensorVariable:
@@ -87,13 +105,23 @@ class Simulator(GaussianErrorModel):
     def _randomise(self, noise: Noise) -> LowRankGaussian:
         solution = with_static_shape(self._solution)
         if isinstance(noise, LocalErrorNoise):
-            error = self._error(solution, self.step or self.resolution)
+            error = self._error(solution, self._fineness)
             return local_error(solution, with_static_shape(error), noise)
         if isinstance(noise, AdditiveNoise):
-            return additive(solution, noise, self.step or 1 / (self.resolution or 1), self.order)
+            width = self.step if self.step else 1 / self._fineness
+            return additive(solution, noise, width, self.order)
         raise self.unsupported(noise, "LocalErrorNoise or AdditiveNoise")
 
 
-def _require_positive(name: str, value: Any) -> None:
+def _require_same_shape(coarse: TensorVariable, fine: TensorVariable) -> None:
+    if (shape := current_shape(coarse)) != current_shape(fine):
+        raise ValueError(
+            f"`function` returns shape {shape}, but {current_shape(fine)} when refined. Return "
+            "the outputs at the same times or places, whatever the resolution."
+        )
+
+
+def _require_positive(name: str, value: Any) -> float:
     if not (isinstance(value, Real) and 0 < float(value) < np.inf):
         raise ValueError(f"`{name}` is {value!r}, but must be a positive number.")
+    return float(value)

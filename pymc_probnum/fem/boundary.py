@@ -8,6 +8,7 @@ import numpy as np
 import skfem
 
 from .coefficient import Coefficient
+from .geometry import facet_middles
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +63,7 @@ def _facets(mesh: skfem.Mesh, where: Any) -> np.ndarray:
     if isinstance(where, tuple):
         return np.unique(np.concatenate([_facets(mesh, part) for part in where]))
     boundary = mesh.boundary_facets()
-    middles = mesh.doflocs[:, mesh.facets[:, boundary]].mean(axis=1)
+    middles = facet_middles(mesh, boundary)
     if callable(where):
         facets = boundary[np.asarray(where(middles), bool).reshape(len(boundary))]
     else:

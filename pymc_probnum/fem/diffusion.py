@@ -14,6 +14,7 @@ from pymc_probnum.noise.mesh import RandomMesh
 from pymc_probnum.noise.outputs import additive, smooth_root
 
 from .equation import Equation
+from .geometry import longest_edge
 from .mesh_error import mesh_error
 from .model import FiniteElementModel
 from .random_mesh import MovedAssembler, movable, random_vertices
@@ -68,6 +69,9 @@ class Diffusion(FiniteElementModel):
     def _refined(self) -> Self:
         return self._with(equation=self.equation.enriched)
 
+    def _at_level(self, level: int) -> Self:
+        return self._with(equation=self.equation.at_level(level))
+
     def noise_shape(self, noise: Noise) -> tuple[int, ...]:
         if isinstance(noise, RandomMesh):
             return self.basis.mesh.dim(), len(movable(self.basis.mesh))
@@ -80,7 +84,8 @@ class Diffusion(FiniteElementModel):
         moved = MovedAssembler(equation.space, random_vertices(self.basis.mesh, noise, normals))
         field = equation.steady_state(moved)[0]
         parts = [] if points is None else [moved.evaluated(field, points)]
-        functionals = equation.readout[0 if points is None else points.shape[1] :]
+        n_points = 0 if points is None else points.shape[1]
+        functionals = equation.readout[n_points:]
         if functionals.shape[0]:  # these see the solution interpolated on the unmoved mesh
             needed = np.unique(functionals.indices)
             values = moved.evaluated(field, self.basis.doflocs[:, needed])
@@ -91,8 +96,8 @@ class Diffusion(FiniteElementModel):
         if isinstance(noise, LocalErrorNoise):
             return mesh_error(self.equation, self._steady_state, noise).row(0)
         if isinstance(noise, AdditiveNoise):
-            space = self.equation.space
-            return additive(self._solution, noise, space.width, space.degree + 1)
+            order = self.equation.space.degree + 1
+            return additive(self._solution, noise, longest_edge(self.basis.mesh), order)
         if isinstance(noise, RandomMesh):
             return self._moments(noise)
         raise self.unsupported(noise, "LocalErrorNoise, AdditiveNoise or RandomMesh")

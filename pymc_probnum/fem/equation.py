@@ -39,8 +39,13 @@ class Equation:
     def enriched(self) -> "Equation":
         return replace(self, space=self.space.enriched, dense_source=bool(self.source.function))
 
-    def _dofs(self, condition: Condition) -> np.ndarray:
-        return self.space.basis.get_dofs(self.space.boundary(condition.facets)).all()
+    def at_level(self, level: int) -> "Equation":
+        """The equation on a mesh whose edges are halved `level` times."""
+        space = self.space
+        space.require_refinable(level)
+        for _ in range(level):
+            space = space.halved
+        return replace(self, space=space)
 
     def _on_boundary(self, condition: Condition) -> Assembler:
         return Assembler(self.space, self.space.on_facets(condition.facets))
@@ -52,7 +57,7 @@ class Equation:
         free[self.space.used] = True
         for condition in self.conditions:
             if condition.prescribed:
-                free[self._dofs(condition)] = False
+                free[self.space.boundary_dofs(condition.facets)] = False
         return free
 
     @cached_property
@@ -82,7 +87,7 @@ class Equation:
         anchored = ~self.free
         for condition in self.conditions:
             if not condition.transfer.is_zero:
-                anchored[self._dofs(condition)] = True
+                anchored[self.space.boundary_dofs(condition.facets)] = True
         _, piece = connected_components(self.space.pattern.graph(), directed=False)
         if not np.isin(piece, piece[anchored]).all():
             raise ValueError(
@@ -126,10 +131,10 @@ class Equation:
         taken, parts = np.empty(0, int), []
         for condition in reversed(self.conditions):  # where two parts meet, the later one holds
             if condition.prescribed:
-                dofs = np.setdiff1d(self._dofs(condition), taken)
+                dofs = np.setdiff1d(self.space.boundary_dofs(condition.facets), taken)
                 taken = np.r_[taken, dofs]
                 if len(dofs) and not condition.value.is_zero:
-                    values = self.space.interpolated(condition.value, dofs, times)
+                    values = self.space.at_nodes(condition.value, dofs, times)
                     parts.append(product(values, identity[dofs]))
         return pt.add(*parts) if parts else None
 

@@ -1,13 +1,16 @@
-"""Points in a mesh, and how a refined mesh lies in its parent.
+"""Where things lie in a mesh: its elements' nodes and sides, and given points.
 
 scikit-fem's own point search fails on curved meshes, and takes quadratic memory on straight ones.
 """
 
-from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import skfem
+from scipy import sparse
 from scipy.spatial import KDTree
+
+from pymc_probnum.linalg.sparse_ops import spreading
 
 LINEAR_ELEMENTS = {
     element.refdom: element()
@@ -32,16 +35,53 @@ def shape_functions(element: skfem.Element, X: np.ndarray) -> tuple[np.ndarray, 
     return np.array(values), np.array(gradients)
 
 
+def nodes(mesh: skfem.Mesh) -> np.ndarray:
+    """The points that shape each element, `(dim, node, element)`.
+
+    `mesh.p[:, mesh.t]` lacks those of a curved mesh, and is wrong for a periodic one.
+    """
+    return mesh.doflocs[:, mesh.dofs.element_dofs]
+
+
+def corners(mesh: skfem.Mesh) -> np.ndarray:
+    return mesh.doflocs[:, mesh.dofs.element_dofs[: len(mesh.t)]]
+
+
+def longest_edge(mesh: skfem.Mesh) -> float:
+    edges = {1: [[0, 1]], 2: mesh.refdom.facets, 3: mesh.refdom.edges}[mesh.dim()]
+    first, last = corners(mesh)[:, np.transpose(edges)].swapaxes(0, 1)
+    return float(np.linalg.norm(last - first, axis=0).max())
+
+
+def incidence(numbers: np.ndarray) -> sparse.csr_array:
+    """A row for each column of `numbers`, such as an element's vertices, with ones at those."""
+    return spreading(np.ones(numbers.T.shape), numbers.T, numbers.max() + 1)
+
+
+def sides(mesh: skfem.Mesh, facets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The element of each boundary facet, and which of its sides the facet is."""
+    cells = mesh.f2t[0, facets]
+    return cells, np.argmax(mesh.t2f[:, cells] == facets, axis=0)
+
+
+def on_sides(refdom: Any, X: np.ndarray) -> np.ndarray:
+    """For each side of the reference element, which of the points `X` lie on it."""
+    # Such a point is a mixture of that side's vertices alone.
+    weights, _ = shape_functions(LINEAR_ELEMENTS[refdom], X)
+    return np.array([weights[np.unique(side)].sum(0) > 1 - TOLERANCE for side in refdom.facets])
+
+
+def facet_middles(mesh: skfem.Mesh, facets: np.ndarray) -> np.ndarray:
+    """The mean of each boundary facet's vertices."""
+    cells, side = sides(mesh, facets)
+    return corners(mesh)[:, np.array(mesh.refdom.facets)[side].T, cells].mean(axis=1)
+
+
 def locate(mesh: skfem.Mesh, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The element that holds each point, and the point's reference coordinates there."""
-    return _locate(mesh.elem(), mesh.doflocs[:, mesh.dofs.element_dofs], points)
-
-
-def _locate(
-    element: skfem.Element, nodes: np.ndarray, points: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    centres = nodes.mean(axis=1)
-    reach = 1.5 * np.linalg.norm(nodes - centres[:, None], axis=0).max()
+    element, shapes = mesh.elem(), nodes(mesh)
+    centres = shapes.mean(axis=1)
+    reach = 1.5 * np.linalg.norm(shapes - centres[:, None], axis=0).max()
     tree = KDTree(centres.T)
     cells, X = np.full(points.shape[1], -1), np.empty(points.shape)
     tried = 0
@@ -52,12 +92,12 @@ def _locate(
         for part in np.array_split(lost, min(len(lost), 1 + len(lost) * tried // PAIRS_AT_ONCE)):
             distances, near = tree.query(points[:, part].T, k=ranks)
             which, near = np.repeat(part, len(ranks)), near.ravel()
-            found, inside = _invert(element, nodes[:, :, near], points[:, which])
+            found, inside = invert(element, shapes[:, :, near], points[:, which])
             cells[which[inside]], X[:, which[inside]] = near[inside], found[:, inside]
             outside = (cells[part] < 0) & ((distances[:, -1] > reach) | (tried == tree.n))
             if outside.any():
                 index = part[outside][0]
-                box = np.c_[nodes.min(axis=(1, 2)), nodes.max(axis=(1, 2))].tolist()
+                box = np.c_[shapes.min(axis=(1, 2)), shapes.max(axis=(1, 2))].tolist()
                 raise ValueError(
                     f"Point {index}, at {points[:, index].tolist()}, is outside the mesh, which "
                     f"lies within {box}. Give one column for each point, in the mesh's units."
@@ -65,43 +105,21 @@ def _locate(
     return cells, X
 
 
-def _invert(
-    element: skfem.Element, nodes: np.ndarray, points: np.ndarray
+def invert(
+    element: skfem.Element, shapes: np.ndarray, points: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each point's reference coordinates in its own element, and whether it lies inside."""
-    nodes, points = nodes - nodes[:, :1], points - nodes[:, 0]  # exact, even far from the origin
+    shapes, points = shapes - shapes[:, :1], points - shapes[:, 0]  # exact, even far from 0
     X = np.tile(element.doflocs.mean(axis=0)[:, None], points.shape[1])
     step = np.zeros_like(X)
     for _ in range(20):
         values, gradients = shape_functions(element, X)
-        jacobian = np.einsum("abn,bcn->nac", nodes, gradients)
+        jacobian = np.einsum("abn,bcn->nac", shapes, gradients)
         jacobian[np.linalg.det(jacobian) == 0] = np.eye(len(X))
-        residual = points - np.einsum("abn,bn->an", nodes, values)
+        residual = points - np.einsum("abn,bn->an", shapes, values)
         step = np.linalg.solve(jacobian, residual.T[..., None])[..., 0].T
         previous, X = X, np.clip(X + step, -0.25, 1.25)
         if np.abs(X - previous).max() < 1e-12:
             break
     weights, _ = shape_functions(LINEAR_ELEMENTS[element.refdom], X)
     return X, (weights.min(axis=0) > -TOLERANCE) & (np.abs(step).max(axis=0) < TOLERANCE)
-
-
-def refine(mesh: skfem.Mesh) -> tuple[skfem.Mesh, np.ndarray, np.ndarray]:
-    """The mesh with each edge halved, each element's parent, and each boundary facet's parent."""
-    fine = replace(mesh, _boundaries=None, _subdomains=None).refined()
-    linear, corners = LINEAR_ELEMENTS[mesh.refdom], mesh.doflocs[:, mesh.t]
-    parents, _ = _locate(linear, corners, fine.doflocs[:, fine.t].mean(axis=1))
-
-    # A point on a facet is a mixture of that facet's vertices alone.
-    boundary = fine.boundary_facets()
-    cells = parents[fine.f2t[0, boundary]]
-    middles = fine.doflocs[:, fine.facets[:, boundary]].mean(axis=1)
-    weights, _ = shape_functions(linear, _invert(linear, corners[:, :, cells], middles)[0])
-    sides = np.argmax(weights[np.array(mesh.refdom.facets)].sum(axis=1), axis=0)
-    facets = np.full(fine.facets.shape[1], -1)
-    facets[boundary] = mesh.t2f[sides, cells]
-
-    if len(mesh.elem.doflocs) > len(mesh.t):  # scikit-fem has straightened the curved elements
-        cells, X = _locate(linear, corners, fine.doflocs)
-        nodes = mesh.doflocs[:, mesh.dofs.element_dofs[:, cells]]
-        fine = replace(fine, doflocs=(nodes * shape_functions(mesh.elem(), X)[0]).sum(axis=1))
-    return fine, parents, facets

@@ -93,6 +93,16 @@ class Heat(FiniteElementModel):
         step = self.method.step / REFINED_GAIN ** (1 / self.method.order)
         return self._with(equation=self.equation.enriched, method=replace(self.method, step=step))
 
+    def _at_level(self, level: int) -> Self:
+        method = replace(self.method, step=self.method.step / 2**level)
+        return self._with(equation=self.equation.at_level(level), method=method)
+
+    def with_step(self, step: float) -> Self:
+        return self._with(method=replace(self.method, step=step))
+
+    def output_times(self) -> TensorVariable:
+        return pt.constant(self.times)
+
     def __repr__(self) -> str:
         basis = self.basis
         return f"Heat({basis.nelems} x {type(basis.elem).__name__}, {self.method})"

@@ -10,11 +10,18 @@ from pytensor.tensor import TensorVariable
 from pymc_probnum.linalg.sparse_ops import product
 from pymc_probnum.noise import LocalErrorNoise
 from pymc_probnum.noise.low_rank import LowRankGaussian
-from pymc_probnum.noise.outputs import REMAINDER, local_error, richardson, smooth_root
+from pymc_probnum.noise.outputs import (
+    REMAINDER,
+    TINY_VARIANCE,
+    local_error,
+    richardson,
+    smooth_root,
+)
 
 from .coefficient import Coefficient
 from .equation import Equation
 from .geometry import locate, shape_functions
+from .space import Space, interpolation
 
 # Chosen for coverage and width on linearised inverse problems, not derived.
 QUADRATIC_REMAINDER = 0.22
@@ -33,11 +40,7 @@ def mesh_error(
         error, share = richardson(solution, reference, equation.space.degree + 1), REMAINDER
     else:
         # One more degree gains a factor of about h, and the field's relative error is about h**2.
-        prolongation = equation.space.probes(richer.space.basis.doflocs[:, richer.space.used])
-        is_whole = len(richer.space.used) == richer.space.basis.N
-        used = better if is_whole else better[:, richer.space.used]
-        squared = ((used - product(fields, prolongation.T)) ** 2).mean(axis=1, keepdims=True)
-        relative = squared / (squared + used.var(axis=1, keepdims=True) + 1e-100)
+        relative = _relative_variance(fields, equation.space, better, richer.space)
         error, share = reference - solution, QUADRATIC_REMAINDER * (relative + 1e-12) ** 0.25
     extra_directions = []
     if equation.coefficient.function:
@@ -51,6 +54,17 @@ def mesh_error(
     return replace(
         outputs, spread=outputs.spread * np.sqrt(_outputs_per_cell(equation) * richer.computed)
     )
+
+
+def _relative_variance(
+    fields: TensorVariable, space: Space, better: TensorVariable, richer: Space
+) -> TensorVariable:
+    """The mean square of `better - fields`, as a share of itself plus the variance of `better`."""
+    prolongation = interpolation(space.basis, richer.basis)[richer.used]
+    if len(richer.used) < richer.basis.N:
+        better = better[:, richer.used]
+    squared = ((better - product(fields, prolongation.T)) ** 2).mean(axis=1, keepdims=True)
+    return squared / (squared + better.var(axis=1, keepdims=True) + TINY_VARIANCE)
 
 
 def _with_perturbed_coefficient(equation: Equation, richer: Equation) -> Equation:

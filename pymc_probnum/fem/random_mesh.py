@@ -20,7 +20,7 @@ from pymc_probnum.noise.mesh import RandomMesh
 
 from .assembly import Assembler
 from .coefficient import Coefficient
-from .geometry import LINEAR_ELEMENTS, locate, shape_functions
+from .geometry import LINEAR_ELEMENTS, incidence, locate, shape_functions
 from .space import Space
 
 type Matrix = list[list[TensorVariable]]  # small, with an array in each entry
@@ -159,7 +159,7 @@ def _mixed_gradients(a: int, b: int, u: DiscreteField, v: DiscreteField) -> np.n
 
 def _neighbours(mesh: skfem.Mesh, cells: np.ndarray) -> np.ndarray:
     """The elements that touch each of `cells`, repeated to make rows of one length."""
-    touches = ops.spreading(np.ones(mesh.t.T.shape), mesh.t.T, mesh.p.shape[1])
+    touches = incidence(mesh.t)
     near = sparse.csr_array(touches[cells] @ touches.T)
     counts = np.diff(near.indptr)
     return near.indices[near.indptr[:-1, None] + np.arange(counts.max()) % counts[:, None]]

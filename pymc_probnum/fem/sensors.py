@@ -11,7 +11,7 @@ from pymc_probnum.inputs import as_array, is_symbolic
 
 from .assembly import Assembler
 from .coefficient import Coefficient
-from .space import Space
+from .space import Space, interpolation
 
 
 def as_points(value: Any, name: str, dim: int) -> np.ndarray:
@@ -55,8 +55,7 @@ class Sensors:
         blocks = [] if self.points is None else [space.probes(self.points)]
         blocks += [sparse.csr_array(_integrals(form, space)[None]) for form in self.forms]
         if self.weights is not None:
-            same = space.basis is space.root
-            blocks.append(self.weights if same else self.weights @ space.probes(space.root.doflocs))
+            blocks.append(self.weights @ interpolation(space.basis, space.root))
         return sparse.vstack(blocks, format="csr")
 
 

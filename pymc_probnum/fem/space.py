@@ -13,21 +13,15 @@ from skfem.quadrature import get_quadrature
 
 from pymc_probnum.linalg.sparse_ops import Pattern, product, spreading
 
+from . import refine
 from .coefficient import Coefficient
-from .geometry import locate, refine, shape_functions
+from .geometry import invert, locate, nodes, on_sides, shape_functions, sides
 
 MAX_UNKNOWNS = 5_000_000
 DENSE_ORDERS = {1: 39, 2: 13, 3: 7}  # of quadrature rules, by dimension
-QUADRATIC_ELEMENTS = {
-    element.refdom: element()
-    for element in (
-        skfem.ElementLineP2,
-        skfem.ElementTriP2,
-        skfem.ElementQuad2,
-        skfem.ElementTetP2,
-        skfem.ElementHex2,
-    )
-}
+NUDGE = 1e-3  # from a node into an element, as a share of the way to its centre
+
+type Rule = tuple[np.ndarray, np.ndarray]  # quadrature points and weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,19 +48,39 @@ class Space:
     @cached_property
     def enriched(self) -> "Space":
         """A more accurate space: quadratic if this one is linear, or else on a halved mesh."""
-        basis, mesh, refdom = self.basis, self.basis.mesh, self.basis.elem.refdom
-        if refdom not in QUADRATIC_ELEMENTS:
-            raise TypeError("scikit-fem cannot refine wedges; use tetrahedra, or AdditiveNoise.")
-        _require_size(basis.N * 2 ** mesh.dim())
+        self.require_refinable(1)
+        basis, refdom = self.basis, self.basis.elem.refdom
         # More points than basis functions, so that they see what the elements cannot follow.
-        order = 2 * self.degree + (13 if mesh.dim() == 1 else 2)
-        rule = max(get_quadrature(refdom, order), basis.quadrature, key=lambda rule: len(rule[1]))
-        if self.degree == 1:
-            richer = skfem.Basis(mesh, QUADRATIC_ELEMENTS[refdom], quadrature=rule)
-            return replace(self, basis=richer)
-        mesh, cells, facets = refine(mesh)
-        richer = skfem.Basis(mesh, basis.elem, quadrature=rule)
-        return Space(richer, self.root, self.cells[cells], self.facets[facets])
+        rule = self._rule(2 * self.degree + (13 if refdom.dim() == 1 else 2))
+        if self.degree > 1:
+            return self._halved(rule)
+        quadratic = refine.QUADRATIC_ELEMENTS[refdom]
+        return replace(self, basis=skfem.Basis(basis.mesh, quadratic, quadrature=rule))
+
+    @cached_property
+    def halved(self) -> "Space":
+        """The same element and quadrature rule, on a mesh with every edge halved."""
+        return self._halved(self.basis.quadrature)
+
+    def _halved(self, rule: Rule) -> "Space":
+        mesh, cells, facets = refine.halved(self.basis.mesh)
+        basis = skfem.Basis(mesh, self.basis.elem, quadrature=rule)
+        return Space(basis, self.root, self.cells[cells], self.facets[facets])
+
+    def require_refinable(self, halvings: int) -> None:
+        refdom = self.basis.elem.refdom
+        if refdom not in refine.QUADRATIC_ELEMENTS:
+            raise TypeError("scikit-fem cannot refine wedges; use tetrahedra, or AdditiveNoise.")
+        growth = 2 ** (refdom.dim() * halvings)
+        # On a small mesh most nodes lie on the boundary, and those multiply more slowly.
+        _require_size(
+            min(int(self.basis.N), self.basis.nelems * self.degree ** refdom.dim()) * growth
+        )
+
+    def _rule(self, order: int) -> Rule:
+        """The quadrature rule of this order, or the basis's own if that has more points."""
+        rule = get_quadrature(self.basis.elem.refdom, order)
+        return max(rule, self.basis.quadrature, key=lambda rule: len(rule[1]))
 
     @cached_property
     def used(self) -> np.ndarray:
@@ -78,11 +92,6 @@ class Space:
         element = self.basis.elem
         on_edge = element.interior_dofs, element.facet_dofs, element.edge_dofs
         return 1 + on_edge[self.basis.mesh.dim() - 1]
-
-    @property
-    def width(self) -> float:
-        """The mesh's longest edge."""
-        return float(self.basis.mesh.param())
 
     @cached_property
     def _numbering(self) -> tuple[Pattern, np.ndarray]:
@@ -102,13 +111,41 @@ class Space:
 
     def with_dense_rule(self) -> skfem.CellBasis:
         """The basis, with enough quadrature points to find the edge of a patch in an element."""
-        basis = self.basis
-        rule = get_quadrature(basis.elem.refdom, DENSE_ORDERS[basis.mesh.dim()])
-        rule = max(rule, basis.quadrature, key=lambda rule: len(rule[1]))
-        return skfem.Basis(basis.mesh, basis.elem, quadrature=rule)
+        rule = self._rule(DENSE_ORDERS[self.basis.mesh.dim()])
+        return skfem.Basis(self.basis.mesh, self.basis.elem, quadrature=rule)
 
-    def on_facets(self, root_facets: np.ndarray) -> skfem.FacetBasis:
-        return self.basis.boundary(self.boundary(root_facets))
+    def on_facets(self, root_facets: np.ndarray) -> skfem.CellBasis:
+        """The elements along a part of the boundary, each with a quadrature rule on its facet.
+
+        scikit-fem's `FacetBasis` fails on periodic meshes, and on some far from the origin.
+        """
+        basis, mesh, refdom = self.basis, self.basis.mesh, self.basis.mesh.refdom
+        if refdom.brefdom is None:
+            raise TypeError(
+                "Wedges take no flux or Robin condition but `neumann=0`; use tetrahedra."
+            )
+        cells, side = sides(mesh, self.boundary(root_facets))
+        vertices = refdom.p[:, np.array(refdom.facets)[side].T]
+        spans = vertices[:, [1, -1][: mesh.dim() - 1]] - vertices[:, :1]  # edges from the first
+        Y, W = get_quadrature(refdom.brefdom, 2 * basis.elem.maxdeg)
+        X = vertices[:, 0, :, None] + np.einsum("ake,kq->aeq", spans, Y)
+        tangents = np.einsum("abeq,bke->eqak", basis.mapping.DF(X, cells), spans)
+        areas = np.sqrt(np.linalg.det(tangents.mT @ tangents))
+        W = W * areas / np.abs(basis.mapping.detDF(X, cells))  # which the basis multiplies by
+        return skfem.CellBasis(
+            mesh,
+            basis.elem,
+            elements=cells,
+            quadrature=(X, W),
+            dofs=basis.dofs,
+            disable_doflocs=True,
+        )
+
+    def boundary_dofs(self, root_facets: np.ndarray) -> np.ndarray:
+        element = self.basis.elem
+        cells, side = sides(self.basis.mesh, self.boundary(root_facets))
+        is_on_facet = on_sides(element.refdom, element.doflocs.T)[side]
+        return np.unique(self.basis.element_dofs.T[cells][is_on_facet])
 
     def boundary(self, root_facets: np.ndarray) -> np.ndarray:
         """The facets that make up a part of the user's boundary."""
@@ -117,21 +154,17 @@ class Space:
 
     def probes(self, points: np.ndarray) -> sparse.csr_array:
         """The matrix that evaluates a function of this space at `points`."""
-        return _probes(self.basis, points)
+        return _evaluation(self.basis, *locate(self.basis.mesh, points))
 
-    def interpolated(
-        self, field: Coefficient, dofs: np.ndarray, times: Any = None
+    def at_nodes(
+        self, coefficient: Coefficient, dofs: np.ndarray, times: Any = None
     ) -> TensorVariable:
-        """The values of `field` at some degrees of freedom."""
-        x = self.basis.doflocs[:, dofs]
-        values = field.at(x, times) if field.function else field.values
-        if values.type.shape[1] == 1:
-            return values * np.ones(len(dofs))
-        if field.function:
-            return values
-        return (
-            values[:, dofs] if self.basis is self.root else product(values, _probes(self.root, x).T)
-        )
+        """The values of `coefficient` at some degrees of freedom."""
+        if coefficient.function:
+            values = coefficient.at(self.basis.doflocs[:, dofs], times)
+        elif (values := coefficient.values).type.shape[1] > 1:  # one for each of the user's nodes
+            return product(values, interpolation(self.root, self.basis)[dofs].T)
+        return values * np.ones(len(dofs))
 
     def by_element(self, values: TensorVariable) -> TensorVariable:
         """Values for the user's elements, or one for all, as values for this space's."""
@@ -154,8 +187,22 @@ def require_basis(basis: Any) -> None:
     _require_size(basis.N)
 
 
-def _probes(basis: skfem.CellBasis, points: np.ndarray) -> sparse.csr_array:
-    cells, X = locate(basis.mesh, points)
+def interpolation(source: skfem.CellBasis, target: skfem.CellBasis) -> sparse.csr_array:
+    """The matrix from a function's values at the nodes of `source` to those at `target`'s."""
+    identity = sparse.eye_array(target.N, format="csr")
+    if source is target:
+        return identity
+    dofs, first = np.unique(target.element_dofs, return_index=True)
+    local, cells = np.divmod(first, target.nelems)
+    x = target.mapping.F(target.elem.doflocs.T)
+    x, centres = x[:, cells, local], x.mean(axis=2)[:, cells]
+    # Nudged, or a node on a crack or a periodic seam could be found on its other side.
+    cells, _ = locate(source.mesh, x + NUDGE * (centres - x))
+    X, _ = invert(source.mesh.elem(), nodes(source.mesh)[:, :, cells], x)
+    return sparse.csr_array(identity[dofs].T @ _evaluation(source, cells, X))
+
+
+def _evaluation(basis: skfem.CellBasis, cells: np.ndarray, X: np.ndarray) -> sparse.csr_array:
     values, _ = shape_functions(basis.elem, X)
     return spreading(values.T, basis.element_dofs[:, cells].T, basis.N)
 

@@ -68,7 +68,7 @@ class Stepper:
         # Just inside the step, so that a source that switches at its end is not felt.
         stages = grid.nodes[:-1] + grid.h * min(self.implicitness, 1 - 1e-9)
         loads = grid.h * equation.load(stages)
-        start = equation.space.interpolated(self.initial, np.arange(self.size)) * equation.free
+        start = equation.space.at_nodes(self.initial, np.arange(self.size)) * equation.free
         if (prescribed := equation.prescribed(grid.nodes)) is not None:
             steady = prescribed.type.shape[0] == 1
             old, new = (prescribed, prescribed) if steady else (prescribed[:-1], prescribed[1:])

@@ -2,7 +2,7 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ import pytensor.tensor as pt
 from pytensor.graph import vectorize_graph
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.forward import Observe, Randomisable
+from pymc_probnum.forward import Observe, Randomisable, require_level
 from pymc_probnum.inputs import as_tensor, current_shape
 
 from . import AdditiveNoise, LocalErrorNoise, Noise
@@ -19,11 +19,13 @@ from .low_rank import LowRankGaussian
 
 # The standard deviation of what an error estimate misses, as a share of the estimate's size.
 REMAINDER = 0.2
+EXTRA_REMAINDER = 0.5  # the same for each extra direction
+TINY_VARIANCE = 1e-100
 
 
 def smooth_root(variance: TensorVariable) -> TensorVariable:
     """A square root whose gradient is finite where an error is exactly zero."""
-    return pt.sqrt(variance + 1e-100)
+    return pt.sqrt(variance + TINY_VARIANCE)
 
 
 def richardson(coarse: TensorVariable, fine: TensorVariable, order: float) -> TensorVariable:
@@ -50,9 +52,8 @@ def local_error(
         axis: Along which the outputs are alike, so that their errors' sizes can be pooled.
     """
     scale = one_scale(noise)
-    variance = pt.add(
-        share**2 * pooled(error, axis), *(pooled(d, axis) / 4 for d in extra_directions)
-    )
+    extra = (EXTRA_REMAINDER**2 * pooled(direction, axis) for direction in extra_directions)
+    variance = pt.add(share**2 * pooled(error, axis), *extra)
     mean = solution + error if noise.centred else solution
     return LowRankGaussian(
         mean, scale * pt.stack([error, *extra_directions]), scale * smooth_root(variance)
@@ -101,6 +102,10 @@ class GaussianErrorModel(Randomisable):
     def _refined(self) -> Randomisable:
         """A new model that is at least as accurate as this one's error estimate."""
 
+    @abstractmethod
+    def _at_level(self, level: int) -> Randomisable:
+        """A new model with the same method, whose step or mesh is halved `level` times."""
+
     @cached_property
     def _built(self) -> dict[Any, Any]:
         """What has been derived so far. Assembling it again would be slow."""
@@ -111,15 +116,20 @@ class GaussianErrorModel(Randomisable):
         other._built = {}
         return other
 
+    def _once[T](self, key: Hashable, build: Callable[[], T]) -> T:
+        if key not in self._built:
+            self._built[key] = build()
+        return self._built[key]
+
     def refined(self) -> Randomisable:
-        if "refined" not in self._built:
-            self._built["refined"] = self._refined()
-        return self._built["refined"]
+        return self._once("refined", self._refined)
+
+    def at_level(self, level: int) -> Randomisable:
+        level = require_level(level)
+        return self._once(("level", level), lambda: self._at_level(level)) if level else self
 
     def randomised(self, noise: Noise) -> LowRankGaussian:
-        if noise not in self._built:
-            self._built[noise] = self._randomise(noise)
-        return self._built[noise]
+        return self._once(noise, lambda: self._randomise(noise))
 
     def unsupported(self, noise: Noise, choices: str) -> TypeError:
         name = type(self).__name__
