@@ -1,26 +1,30 @@
-"""An Op whose work is one Numba function of arrays, on every backend."""
+"""Ops whose work is one Numba function of arrays."""
 
 import hashlib
 import inspect
 from collections.abc import Callable, Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numba
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.gradient import DisconnectedType, disconnected_type
-from pytensor.graph import Apply, FunctionGraph, Op, Variable
+from pytensor.gradient import disconnected_type
+from pytensor.graph import Apply, Variable
+from pytensor.link.numba.cache import CACHED_SRC_FUNCTIONS
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 from pytensor.tensor import TensorVariable
 
-from .jax import register_jax
+from . import interrupts
+from .native_op import NativeOp, Signature, signature_of
+from .numba_dispatch import source_digest
 
 NUMBA_OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract", "reassoc"}}
 
 
-class NumbaOp(Op):
-    """Runs `kernel`, which returns one new float64 array.
+class NumbaOp(NativeOp):
+    """Runs `kernel`, which returns one new float64 array, and may call helpers in its folder.
 
     Index arrays are inputs, not part of the Op, so one compiled kernel serves every mesh. They
     come first: only the last `n_differentiable` inputs have gradients.
@@ -44,18 +48,12 @@ class NumbaOp(Op):
         )
 
     def run(self, *arrays: np.ndarray) -> np.ndarray:
-        return _compiled(type(self).kernel, *((a.dtype.name, a.ndim) for a in arrays))(*arrays)
+        return _compiled(type(self).kernel, tuple((a.dtype, a.ndim) for a in arrays))(*arrays)
 
-    def make_node(self, *inputs: Any) -> Apply:
-        tensors = [pt.as_tensor(value) for value in inputs]
-        tensors = [x.astype("float64") if x.dtype.startswith("float") else x for x in tensors]
-        shape = self.output_shape(*(x.type.shape for x in tensors))
-        return Apply(self, tensors, [pt.tensor(dtype="float64", shape=shape)])
+    def evaluate(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [self.run(*arrays)]
 
-    def perform(self, node: Apply, inputs: list[np.ndarray], outputs: list[list[Any]]) -> None:
-        outputs[0][0] = self.run(*inputs)
-
-    def infer_shape(self, node: Apply, shapes: list[Any]) -> list[tuple[Any, ...]]:
+    def output_shapes(self, shapes: Sequence[Any]) -> list[tuple[Any, ...]]:
         return [self.output_shape(*shapes)]
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
@@ -72,56 +70,32 @@ class NumbaOp(Op):
         return fixed + self.gradients(inputs, outputs[0], cotangent)
 
 
+def _cache_key(kernel: Callable) -> str:
+    folders = Path(inspect.getfile(kernel)).parent, Path(__file__).parent
+    name = f"{kernel.__module__}.{kernel.__qualname__}"
+    return hashlib.sha256((name + source_digest(*folders)).encode()).hexdigest()[:24]
+
+
 @cache
-def _compiled(kernel: Callable, *inputs: tuple[str, int]) -> Callable:
+def _compiled(kernel: Callable, signature: Signature) -> Callable:
+    interrupts.listen()
     # The loosest array type accepts all others, so that each kernel is compiled once.
-    signature = tuple(
-        numba.types.Array(numba.from_dtype(np.dtype(dtype)), ndim, "A", readonly=True)
-        for dtype, ndim in inputs
+    types = tuple(
+        numba.types.Array(numba.from_dtype(dtype), ndim, "A", readonly=True)
+        for dtype, ndim in signature
     )
-    return numba.njit([signature], cache=True, nogil=True, **NUMBA_OPTIONS)(kernel)
+    CACHED_SRC_FUNCTIONS[kernel] = _cache_key(kernel)  # PyTensor's folder, under our key
+    return numba.njit([types], cache=True, nogil=True, **NUMBA_OPTIONS)(kernel)
 
 
 @register_funcify_and_cache_key(NumbaOp)
-def _numba_kernel(op: NumbaOp, node: Apply, **_: Any) -> tuple[Callable, str]:
-    kernel = type(op).kernel
-    compiled = _compiled(kernel, *((x.type.dtype, x.type.ndim) for x in node.inputs))
+def _funcify(op: NumbaOp, node: Apply, **_: Any) -> tuple[Callable, str]:
+    """Numba code needs no slot to call Numba code."""
+    interrupts.listen()
+    compiled = _compiled(type(op).kernel, signature_of(node))
 
     @numba_njit
     def call(*arrays: np.ndarray) -> np.ndarray:
         return compiled(*arrays)
 
-    # PyTensor's cache does not look at source, so an upgrade must change the key.
-    with open(inspect.getfile(kernel), "rb") as source:
-        return call, hashlib.sha256(kernel.__name__.encode() + source.read()).hexdigest()
-
-
-@register_jax(NumbaOp)
-def _jax_kernel(op: NumbaOp, node: Apply, **_: Any) -> Callable:
-    import jax
-    from pytensor.link.jax.dispatch import jax_funcify
-
-    def on_host(*arrays: Any) -> np.ndarray:
-        typed = (np.asarray(a, x.type.dtype) for a, x in zip(arrays, node.inputs, strict=True))
-        return op.run(*typed).astype(dtype, copy=False)
-
-    @jax.custom_vjp
-    def call(*arrays: Any) -> Any:
-        result = jax.ShapeDtypeStruct(op.output_shape(*(a.shape for a in arrays)), dtype)
-        return jax.pure_callback(on_host, result, *arrays, vmap_method="sequential")
-
-    def forward(*arrays: Any) -> tuple[Any, Any]:
-        output = call(*arrays)
-        return output, (*arrays, output)
-
-    def backward(saved: Any, cotangent: Any) -> tuple[Any, ...]:
-        *inputs, output, seed = (x.type() for x in (*node.inputs, *node.outputs, *node.outputs))
-        pulled = op.pullback(inputs, [output], [seed])
-        connected = [x for x in pulled if not isinstance(x.type, DisconnectedType)]
-        graph = FunctionGraph([*inputs, output, seed], connected, clone=True)
-        gradients = jax_funcify(graph)(*saved, cotangent) if connected else ()
-        return (None,) * (len(pulled) - len(connected)) + tuple(gradients)
-
-    dtype = jax.dtypes.canonicalize_dtype("float64")
-    call.defvjp(forward, backward)
-    return call
+    return call, _cache_key(type(op).kernel)

@@ -1,9 +1,15 @@
-"""Calls a kernel from JAX, through XLA's foreign function interface on the CPU.
+"""Calls a `NativeOp` from JAX. Importing this module imports JAX.
 
-Importing this module imports JAX.
+On the CPU, XLA calls the kernel through its foreign function interface (FFI). Any other device
+hands the arrays to the host.
 """
 
-from functools import cache
+import re
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,67 +17,162 @@ import jax.numpy as jnp
 import numpy as np
 
 from pymc_probnum.compiler import flow, ir, jit
-from pymc_probnum.compiler.ir import INDEX, POINTER, Module, Routine, Value
+from pymc_probnum.compiler.ir import INDEX, INT32, POINTER, Module, Routine, Value
 
-from .kernel_op import DONE, KernelOp
+from . import interrupts, runtime
+from .native_op import NativeOp, Signature, slot_for
+from .runtime import REFUSAL, Outcome
 
 _TARGET = "pymc_probnum_kernel"
 
-# Positions, in 8-byte words, within the structs of XLA's stable C interface (c_api.h).
-_FRAME_EXTENSION, _FRAME_ARGUMENTS, _FRAME_RESULTS = 1, 5, 10
-_LIST_SIZE, _LIST_ITEMS, _BUFFER_DATA = 2, 4, 3
-_EXTENSION_TYPE, _EXTENSION_METADATA, _METADATA_VERSION, _METADATA_TRAITS = 1, 3, 3, 4
-_ASKS_FOR_METADATA = 1
-_VERSION = 3 << 32  # major 0, minor 3
-_MAX_BUFFERS = 4096
+# Positions in 8-byte words within the structs of XLA's c_api.h, and the versions that have them.
+KNOWN_VERSIONS = [(0, minor) for minor in range(3, 7)]
+WORDS = {
+    "CallFrame": {"extension_start": 1, "api": 2, "args": 5, "rets": 10},
+    "Args": {"size": 2, "args": 4},
+    "Rets": {"size": 2, "rets": 4},
+    "Buffer": {"data": 3},
+    "Metadata_Extension": {"extension_base.type": 1, "metadata": 3},
+    "Metadata": {"api_version.major_version": 3, "traits": 4},
+    "Api": {"XLA_FFI_Error_Create": 6},
+    "Error_Create_Args": {"struct_size": 0, "extension_start": 1, "message": 2, "errc": 3},
+}
+_ASKS_FOR_METADATA, _ABORTED = 1, 10
+_RAISED = "A solver was interrupted, or raised the exception that is printed above."
 
 
-def _word(pointer: Value, position: Any, kind: str = POINTER) -> Value:
-    return ir.load(ir.offset(pointer, position), kind)
+def call(op: NativeOp, *inputs: Any, signature: Signature | None = None) -> list[jax.Array]:
+    """The Op's outputs, in float64 whatever JAX's default is."""
+    interrupts.listen()
+    interrupts.count_signals()
+    signature = signature or tuple((np.dtype(float), np.ndim(x)) for x in inputs)
+    with jax.enable_x64(True):
+        arrays = [jnp.asarray(x, dtype) for x, (dtype, _) in zip(inputs, signature, strict=True)]
+        on_host = partial(_call_on_host, op, signature)
+        if not _has_handler():
+            return on_host(*arrays)
+        on_cpu = partial(_call_kernel, op, signature)
+        return jax.lax.platform_dependent(*arrays, cpu=on_cpu, default=on_host)
 
 
-def _write_handler(frame: Value) -> None:
-    """The first argument holds the kernel's address and then its lengths; the last result says
-    how it ended."""
-    with flow.when(ir.compare("ne", _word(frame, _FRAME_EXTENSION, INDEX), 0)):
-        extension = _word(frame, _FRAME_EXTENSION)
-        kind = _word(extension, _EXTENSION_TYPE, "i32")
-        with flow.when(ir.emit(ir.FLAG, f"icmp eq {ir.typed(kind)}, {_ASKS_FOR_METADATA}")):
-            metadata = _word(extension, _EXTENSION_METADATA)
-            ir.store(ir.offset(metadata, _METADATA_VERSION), _VERSION)
-            ir.store(ir.offset(metadata, _METADATA_TRAITS), Value("0", "i32"))
-            flow.finish(0)
-    buffers = ir.emit(POINTER, f"alloca [{_MAX_BUFFERS} x ptr]")
-    filled = flow.Variable(0)
-    for group in (ir.offset(frame, _FRAME_ARGUMENTS), ir.offset(frame, _FRAME_RESULTS)):
-        for i in flow.count(_word(group, _LIST_SIZE, INDEX)):
-            data = _word(_word(_word(group, _LIST_ITEMS), i), _BUFFER_DATA)
-            ir.store(ir.offset(buffers, filled.value), data)
-            filled.value += 1
-    header = _word(buffers, 0)
-    tables = f"{ir.typed(ir.offset(buffers, 1))}, {ir.typed(ir.offset(header, 1))}"
-    outcome = ir.emit(INDEX, f"call i64 {_word(header, 0).name}(ptr null, {tables})", pure=False)
-    ir.store(_word(buffers, filled.value - 1), outcome)
+def _call_kernel(op: NativeOp, signature: Signature, *arrays: jax.Array) -> list[jax.Array]:
+    shapes = [x.shape for x in arrays]
+    lengths = [n for shape in shapes for n in shape]
+    header = np.array([op.address(shapes), id(_loud_slot(op, signature)), *lengths], np.int64)
+    results = [jax.ShapeDtypeStruct(shape, jnp.float64) for shape in op.output_shapes(shapes)]
+    return list(jax.ffi.ffi_call(_TARGET, results, vmap_method="sequential")(header, *arrays))
 
 
 @cache
-def _register() -> None:
-    module = Module()
-    with Routine(module, 0, export_as=_TARGET) as handler:
-        _write_handler(handler.work)
-    address = jit.load(module)[_TARGET]
+def _loud_slot(op: NativeOp, signature: Signature) -> Callable[[int, int], None]:
+    """It prints an exception, which would be lost with the state of XLA's thread."""
+
+    def run(buffers: int, lengths: int) -> None:
+        try:
+            slot_for(op, signature)(buffers, lengths)
+        except Exception:
+            traceback.print_exc()
+            raise
+
+    return run
+
+
+def _call_on_host(op: NativeOp, signature: Signature, *arrays: jax.Array) -> list[jax.Array]:
+    """Arrays travel as bytes, because a callback's types are cut to JAX's default width."""
+
+    def evaluate(*raw: Any) -> list[np.ndarray]:
+        pairs = zip(raw, signature, strict=True)
+        inputs = [np.asarray(x).view(dtype)[..., 0] for x, (dtype, _) in pairs]
+        return [np.array(x, order="C")[..., None].view("uint8") for x in op.evaluate(inputs)]
+
+    shapes = op.output_shapes([x.shape for x in arrays])
+    results = [jax.ShapeDtypeStruct((*shape, 8), jnp.uint8) for shape in shapes]
+    raw = [x[..., None].view(jnp.uint8) for x in arrays]
+    outputs = jax.pure_callback(evaluate, results, *raw, vmap_method="sequential")
+    return [jax.lax.bitcast_convert_type(x, jnp.float64) for x in outputs]
+
+
+def _installed_version() -> tuple[int, ...]:
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text(encoding="utf-8")
+    return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
+
+
+@cache
+def _has_handler() -> bool:
+    """Register our handler, unless this XLA may lay its structs out differently."""
+    if (version := _installed_version()) not in KNOWN_VERSIONS:
+        warnings.warn(
+            f"JAX {jax.__version__} has version {version} of XLA's foreign function interface, but "
+            f"pymc_probnum knows only {KNOWN_VERSIONS[0]} to {KNOWN_VERSIONS[-1]}. It refuses that "
+            "interface and uses callbacks, which are slower. Upgrade pymc_probnum, or sample with "
+            "nutpie.",
+            stacklevel=2,
+        )
+        return False
+    address = jit.load(handler_module())[_TARGET]
     jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(address), platform="cpu")
+    return True
 
 
-def call(op: KernelOp, *inputs: Any) -> list[jax.Array]:
-    """The Op's outputs. XLA cannot raise, so a refused call gives NaN."""
-    _register()
-    arrays = [jnp.asarray(x, jnp.float64) for x in inputs]
-    shapes = [x.shape for x in arrays]
-    header = np.array([op.address(shapes), *(n for shape in shapes for n in shape)], np.int64)
-    results = [jax.ShapeDtypeStruct(shape, jnp.float64) for shape in op.output_shapes(shapes)]
-    results.append(jax.ShapeDtypeStruct((), jnp.int64))
-    *outputs, outcome = jax.ffi.ffi_call(_TARGET, results, vmap_method="sequential")(
-        header, *arrays
-    )
-    return [jnp.where(outcome == DONE, outputs[0], jnp.nan), *outputs[1:]]
+def _field(pointer: Value, struct: str, name: str) -> Value:
+    return ir.offset(pointer, WORDS[struct][name])
+
+
+def _read(pointer: Value, struct: str, name: str, kind: str = POINTER) -> Value:
+    return ir.load(_field(pointer, struct, name), kind)
+
+
+def handler_module() -> Module:
+    """The call's first argument holds the addresses of its kernel and slot, then its lengths."""
+    with Routine(Module(), 0, export_as=_TARGET) as handler:
+        frame = handler.work
+        _answer_query(_read(frame, "CallFrame", "extension_start"))
+        buffers = _gather_buffers(frame)
+        header = ir.load(buffers, POINTER)
+        kernel, slot = (ir.load(ir.offset(header, i), POINTER) for i in range(2))
+        outcome = runtime.call_kernel(kernel, slot, ir.offset(buffers, 1), ir.offset(header, 2))
+        with flow.when(ir.compare("eq", outcome, Outcome.RAISED)):
+            interrupts.postpone_exception()
+            _fail(frame, _RAISED)
+        with flow.when(ir.compare("ne", outcome, Outcome.DONE)):
+            _fail(frame, REFUSAL)
+    return handler.module
+
+
+def _answer_query(extension: Value) -> None:
+    """XLA asks a new handler for its version. We claim the oldest that we know."""
+    with flow.when(ir.is_nonzero(extension)):
+        kind = _read(extension, "Metadata_Extension", "extension_base.type", INT32)
+        with flow.when(ir.emit(ir.FLAG, f"icmp eq {ir.typed(kind)}, {_ASKS_FOR_METADATA}")):
+            metadata = _read(extension, "Metadata_Extension", "metadata")
+            major, minor = KNOWN_VERSIONS[0]
+            ir.store(_field(metadata, "Metadata", "api_version.major_version"), minor << 32 | major)
+            ir.store(_field(metadata, "Metadata", "traits"), Value("0", INT32))
+            flow.finish(0)
+
+
+def _gather_buffers(frame: Value) -> Value:
+    """A table of pointers to the data of the arguments, and then of the results."""
+    groups: Sequence[tuple[Value, Value]] = [
+        (_read(group, struct, name), _read(group, struct, "size", INDEX))
+        for struct, name in (("Args", "args"), ("Rets", "rets"))
+        for group in [_field(frame, "CallFrame", name)]
+    ]
+    table = ir.emit(POINTER, f"alloca ptr, {ir.typed(groups[0][1] + groups[1][1])}")
+    start: Any = 0
+    for items, size in groups:
+        for i in flow.count(size):
+            buffer = ir.load(ir.offset(items, i), POINTER)
+            ir.store(ir.offset(table, start + i), _read(buffer, "Buffer", "data"))
+        start += size
+    return table
+
+
+def _fail(frame: Value, message: str) -> None:
+    fields = WORDS["Error_Create_Args"]
+    arguments = ir.allocate(len(fields))
+    values = (8 * len(fields), ir.NULL, ir.string(message), _ABORTED)
+    for word, value in zip(fields.values(), values, strict=True):
+        ir.store(ir.offset(arguments, word), value)
+    create = _read(_read(frame, "CallFrame", "api"), "Api", "XLA_FFI_Error_Create")
+    flow.finish(ir.emit(INDEX, f"call i64 {create.name}({ir.typed(arguments)})", pure=False))

@@ -105,14 +105,18 @@ def count(stop: Any, start: Any = 0) -> Iterator[Any]:
     if is_number(stop, 1) and is_number(start, 0):
         yield 0
         return
-    counter, declarations = Variable(start), active().module.declarations
+    routine, counter = active(), Variable(start)
+    declarations = routine.module.declarations
     name = f"!{len(declarations)}"
     declarations[name] = f"{name} = distinct !{{{name}, {_VECTORISE_FIRST}}}"
+    cost_before = routine.cost
     with loop(f", !llvm.loop {name}") as leave_if:
         i = counter.value
         leave_if(i >= stop)
         yield i
         counter.value = i + 1
+    if not isinstance(passes := stop - start, Value):
+        routine.hidden_cost += (routine.cost - cost_before) * max(int(passes) - 1, 0)
 
 
 def finish(result: Any) -> None:

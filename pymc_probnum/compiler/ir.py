@@ -4,6 +4,7 @@ Constants are plain Python numbers and fold as they meet. A product with a const
 even if the other factor is not finite, which is what makes sparse Jacobians cheap.
 """
 
+import math
 import operator
 import struct
 from collections.abc import Callable
@@ -15,6 +16,11 @@ from typing import Any
 import numpy as np
 
 REAL, INDEX, FLAG, POINTER = "double", "i64", "i1", "ptr"
+INT32 = "i32"  # only for C's `int`; it takes no arithmetic
+
+CACHE_LINE = 8  # in doubles
+_MAX_ON_STACK = 64  # doubles in each lane; LLVM can keep an array on the stack in registers
+_COST_OF_CALL = 50  # of a function such as `pow`, in instructions
 
 # The freedoms that PyTensor gives Numba. Not "nnan" or "ninf": failures travel as NaN.
 _FAST = "reassoc contract nsz arcp"
@@ -51,7 +57,10 @@ active = _ACTIVE.get
 class Routine:
     """One function, written inside a `with` block. It takes pointers and returns an integer.
 
-    Its first argument points to scratch memory, of which it needs `scratch` doubles.
+    Attributes:
+        work: The first argument. It points to scratch memory, of which `scratch` doubles are used.
+        context: A pointer that every call hands on. An exported routine may set it.
+        hidden_cost: Roughly how many instructions run beyond those in `lines`, in loops and calls.
     """
 
     def __init__(self, module: Module, n_arguments: int, export_as: str | None = None) -> None:
@@ -59,10 +68,11 @@ class Routine:
         self.name = export_as or f"routine{len(module.routines)}"
         self.linkage = "" if export_as else "internal"
         self.work, *self.arguments = (Value(f"%a{i}", POINTER) for i in range(n_arguments + 1))
+        self.context = NULL if export_as else Value("%context", POINTER)
         self.stack: list[str] = []
         self.lines: list[str] = []
         self.known: dict[str, Value] = {}
-        self.scratch = self.scratch_in_use = 0
+        self.scratch = self.scratch_in_use = self.hidden_cost = 0
         self.has_loops = False
         self._labels = 0
 
@@ -77,9 +87,20 @@ class Routine:
             self.lines.clear()
 
     def __str__(self) -> str:
-        arguments = ", ".join(f"ptr noalias {a.name}" for a in [self.work, *self.arguments])
+        pointers = [self.work, *self.arguments, *([self.context] if self.linkage else [])]
+        arguments = ", ".join(f"ptr noalias {pointer.name}" for pointer in pointers)
         head = f"define {self.linkage} i64 @{self.name}({arguments}) nounwind {{"
-        return "\n".join([head, *self.stack, *self.lines, "ret i64 0", "}"])
+        cost = f"@{self.name}.cost = private constant i64 {self.cost}"
+        return "\n".join([cost, head, *self.stack, *self.lines, "ret i64 0", "}"])
+
+    @property
+    def cost(self) -> int:
+        """Roughly how many instructions run, if each loop of unknown length runs once."""
+        return len(self.lines) + self.hidden_cost
+
+    def final_cost(self) -> "Value":
+        """What `cost` will be when the routine has been written."""
+        return load(Value(f"@{self.name}.cost", POINTER), INDEX)
 
     def __call__(self, *pointers: "Value") -> "Value":
         caller = active()
@@ -88,7 +109,8 @@ class Routine:
         return self.call_with(offset(caller.work, caller.scratch_in_use), *pointers)
 
     def call_with(self, work: "Value", *pointers: "Value") -> "Value":
-        arguments = ", ".join(typed(pointer) for pointer in [work, *pointers])
+        active().hidden_cost += self.cost
+        arguments = ", ".join(map(typed, [work, *pointers, active().context]))
         return emit(INDEX, f"call i64 @{self.name}({arguments})", pure=False)
 
     def label(self) -> str:
@@ -238,6 +260,11 @@ def flag(x: Any) -> Any:
     return x if kind_of(x) == FLAG else compare("ne", x, 0)
 
 
+def is_nonzero(x: Value) -> Value:
+    """`flag`, for a pointer or a C `int`."""
+    return emit(FLAG, f"icmp ne {typed(x)}, zeroinitializer")
+
+
 def _alike(a: Any, b: Any) -> tuple[Any, Any]:
     return (a, b) if kind_of(a) == kind_of(b) == INDEX else (real(a), real(b))
 
@@ -283,6 +310,7 @@ def call(kind: str, name: str, *operands: Any, pure: bool = False, wide: bool = 
     types = ", ".join(type_name(kind_of(x), is_wide(x)) for x in operands)
     promise = "speculatable willreturn memory(none)" if pure else ""
     active().module.declarations[name] = f"declare {result} @{name}({types}) nounwind {promise}"
+    active().hidden_cost += _COST_OF_CALL
     source = f"call {result} @{name}({', '.join(map(typed, operands))})"
     return active().lines.append(source) if kind == "void" else emit(kind, source, wide, pure)
 
@@ -313,14 +341,23 @@ def store(pointer: Value, x: Any, wide: bool = False) -> None:
 def allocate(doubles: int) -> Value:
     """Memory that lasts until the enclosing branch, loop or routine ends."""
     routine = active()
-    if doubles <= 64 * routine.module.lanes:  # on the stack, LLVM can keep it in registers
+    if doubles <= _MAX_ON_STACK * routine.module.lanes:
         pointer = Value(f"%s{len(routine.stack)}", POINTER)
         routine.stack.append(f"{pointer.name} = alloca [{doubles} x double], align 8")
         return pointer
     pointer = offset(routine.work, routine.scratch_in_use)
-    routine.scratch_in_use += -(-doubles // 8) * 8
+    routine.scratch_in_use += math.ceil(doubles / CACHE_LINE) * CACHE_LINE
     routine.scratch = max(routine.scratch, routine.scratch_in_use)
     return pointer
+
+
+def string(message: str) -> Value:
+    """A pointer to a C string."""
+    data, declarations = message.encode() + b"\0", active().module.declarations
+    name = f"@string{len(declarations)}"
+    escaped = "".join(f"\\{byte:02X}" for byte in data)
+    declarations[name] = f'{name} = private constant [{len(data)} x i8] c"{escaped}"'
+    return Value(name, POINTER)
 
 
 def external(thing: Any) -> str:

@@ -67,7 +67,13 @@ class Block:
     def _each_lane(self, verb: str, pointer: Value, before: list, after: list) -> Any:
         source = f"getelementptr double, {ir.typed(pointer)}, {ir.typed(self.lanes)}"
         everywhere = Value("splat (i1 true)", ir.FLAG, True)
-        operands = [*before, ir.emit(POINTER, source, True), Value("8", "i32"), everywhere, *after]
+        operands = [
+            *before,
+            ir.emit(POINTER, source, True),
+            Value("8", ir.INT32),
+            everywhere,
+            *after,
+        ]
         n = active().module.lanes
         name = f"llvm.masked.{verb}.v{n}f64.v{n}p0"
         return ir.call(REAL if after else "void", name, *operands, wide=bool(after))

@@ -8,7 +8,6 @@ import numpy as np
 from pytensor.gradient import disconnected_type
 from pytensor.graph import Apply, Variable
 
-from pymc_probnum.backends.jax import register_jax
 from pymc_probnum.backends.kernel_op import KernelOp, Layout, export
 from pymc_probnum.compiler import arrays, flow, ir, jit
 from pymc_probnum.compiler.ir import compare
@@ -71,12 +70,3 @@ class Queue(KernelOp):
 
     def pullback(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
         return [disconnected_type(), disconnected_type()]
-
-
-@register_jax(Queue)
-def _jax_queue(op: Queue, **_: Any) -> Any:
-    import jax
-
-    from pymc_probnum.backends import xla
-
-    return lambda *inputs: xla.call(op, *jax.lax.stop_gradient(inputs))[0]

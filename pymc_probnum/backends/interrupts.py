@@ -1,0 +1,190 @@
+"""Ctrl-C in native code.
+
+A kernel counts its work down from a budget, and calls `_poll` whenever that is spent: several
+times a second, and never in a short solve. Its count is a *watch* of three words.
+"""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+from llvmlite import ir as llvm_ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, register_jitable
+
+from pymc_probnum.compiler import flow, ir, jit
+from pymc_probnum.compiler.ir import INDEX, INT32, POINTER, Module, Routine, Value
+
+from . import runtime
+from .runtime import Outcome
+
+_BUDGET = 2**28  # in instructions, or arithmetic operations
+
+# A watch holds the work that is left, the count of signals when its kernel began, and its outcome.
+_LEFT, _SIGNALS, _OUTCOME = range(3)
+_WATCH_SIZE = 3
+
+# Each watch begins as a copy of the first three words. The others hold addresses for kernels.
+_POLL, _CALL_PYTHON, _MAIN_THREAD, _EXCEPTION = range(_WATCH_SIZE, _WATCH_SIZE + 4)
+_SHARED = np.array([_BUDGET, 0, Outcome.DONE, 0, 0, 0, id(KeyboardInterrupt)], np.uint64)
+_SYMBOL = "pymc_probnum_interrupts"
+
+_earlier_exception: BaseException | None = None
+
+
+def listen() -> None:
+    """Call this before kernels run."""
+    global _earlier_exception
+    if threading.current_thread() is threading.main_thread():
+        _earlier_exception = sys.exception()  # work that a handler of Ctrl-C starts must go on
+    _SHARED[_POLL], _SHARED[_CALL_PYTHON] = id(_poll), runtime.address("call_python")
+    _SHARED[_MAIN_THREAD] = threading.main_thread().ident
+    llvm.add_symbol(_SYMBOL, _SHARED.ctypes.data)
+
+
+def _poll(signals_at_start: int, unused: int) -> None:
+    """In the main thread, running any Python code at all runs the handlers of pending signals."""
+    _SHARED[_LEFT] = _BUDGET
+    main = threading.main_thread().ident
+    if threading.get_ident() == main:
+        return
+    count_signals()
+    # nutpie catches the exception, and then waits for its threads.
+    caught = sys._current_exceptions().get(main)  # type: ignore[arg-type]
+    is_waiting = isinstance(caught, KeyboardInterrupt) and caught is not _earlier_exception
+    if is_waiting or _SHARED[_SIGNALS] != signals_at_start:
+        _SHARED[_LEFT] = 0  # a sampler takes this for a failed solve, so its next must poll at once
+        raise KeyboardInterrupt
+
+
+def count_signals() -> None:
+    """Notice Ctrl-C even while the main thread waits for XLA, and so runs no Python handler."""
+    if os.name == "posix" and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        ctypes.pythonapi.PyOS_setsig(signal.SIGINT, ctypes.c_void_p(_signal_handler()))
+
+
+@cache
+def _signal_handler() -> int:
+    """It counts the signal, and then does what Python's own handler does."""
+    module = Module()
+    with Routine(module, 0, export_as="on_signal"):
+        count = _shared(_SIGNALS)
+        ir.store(count, ir.load(count, INDEX) + 1)
+        ir.call("void", "PyErr_SetInterrupt")
+    return jit.load(module)["on_signal"]
+
+
+# In generated code, the watch is the context of a kernel's routines.
+
+
+def _shared(word: int) -> Value:
+    listen()
+    declaration = f"@{_SYMBOL} = external global [{len(_SHARED)} x i64]"
+    ir.active().module.declarations[_SYMBOL] = declaration
+    return ir.offset(Value(f"@{_SYMBOL}", POINTER), word)
+
+
+def _watch(word: int) -> Value:
+    return ir.offset(ir.active().context, word)
+
+
+def begin_watch() -> None:
+    ir.active().context = ir.allocate(_WATCH_SIZE)
+    for word in range(_WATCH_SIZE):
+        ir.store(_watch(word), ir.load(_shared(word), INDEX))
+
+
+def watch_outcome() -> Value:
+    return ir.load(_watch(_OUTCOME), INDEX)
+
+
+def interrupted() -> Value:
+    """Whether to give up. Ask once in each pass of a loop that can run for long.
+
+    Once true it stays true, and the kernel raises when it ends, whatever its outputs hold.
+    """
+    routine, answer = ir.active(), flow.Variable(False)
+    left = ir.load(_watch(_LEFT), INDEX) - routine.final_cost()
+    ir.store(_watch(_LEFT), left)
+    with flow.when(flow.rarely(left < 0)):
+        with flow.when(ir.compare("eq", watch_outcome(), Outcome.DONE)):
+            poll, call = (ir.load(_shared(word), POINTER) for word in (_POLL, _CALL_PYTHON))
+            signals = ir.load(_watch(_SIGNALS), POINTER)
+            ir.store(_watch(_OUTCOME), runtime.call_kernel(call, poll, signals, ir.NULL))
+        answer.value = is_over = ir.compare("ne", watch_outcome(), Outcome.DONE)
+        ir.store(_watch(_LEFT), ir.select(is_over, 0, _BUDGET))
+    return answer.value
+
+
+def postpone_exception() -> None:
+    """For a caller that cannot raise: clear the exception, and have Ctrl-C's raised again later."""
+    with runtime.holding_gil():
+        kind = ir.load(_shared(_EXCEPTION), POINTER)
+        is_interrupt = ir.is_nonzero(ir.call(INT32, "PyErr_ExceptionMatches", kind))
+        ir.call("void", "PyErr_Clear")
+        # The low half, because C's `long` has only 32 bits on Windows.
+        thread = ir.call(INT32, "PyThread_get_thread_ident")
+        main = ir.load(_shared(_MAIN_THREAD), INT32)
+        with flow.when(is_interrupt & ir.emit(ir.FLAG, f"icmp eq {ir.typed(thread)}, {main.name}")):
+            ir.call("void", "PyErr_SetInterrupt")
+
+
+# In Numba code, the watch is an array.
+
+
+@intrinsic
+def _shared_word(typing: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(builder.gep(external_words(builder, _SYMBOL), arguments))
+
+    return types.int64(types.int64), generate
+
+
+def external_words(builder: Any, symbol: str) -> Any:
+    """A pointer to integers outside Numba's code. Going by name keeps that code cacheable."""
+    module = builder.module
+    return module.globals.get(symbol) or llvm_ir.GlobalVariable(module, cgutils.intp_t, symbol)
+
+
+def call_and_raise(context: Any, builder: Any, kernel: Any, arguments: list) -> Any:
+    """Call a kernel from Numba's code, which passes on any exception that it leaves set."""
+    kind = llvm_ir.FunctionType(cgutils.intp_t, [x.type for x in arguments])
+    outcome = builder.call(builder.inttoptr(kernel, kind.as_pointer()), arguments)
+    with cgutils.if_unlikely(
+        builder, builder.icmp_signed("==", outcome, outcome.type(int(Outcome.RAISED)))
+    ):
+        context.call_conv.return_exc(builder)
+    return outcome
+
+
+@intrinsic
+def _call_python(typing: Any, call: Any, function: Any, argument: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return call_and_raise(context, builder, arguments[0], [*arguments[1:], cgutils.intp_t(0)])
+
+    return types.int64(types.int64, types.int64, types.int64), generate
+
+
+@register_jitable
+def new_watch() -> np.ndarray:
+    """For the kernel of a `NumbaOp` to pass to `raise_if_interrupted`."""
+    watch = np.empty(_WATCH_SIZE, np.int64)
+    for word in range(_WATCH_SIZE):
+        watch[word] = _shared_word(word)
+    return watch
+
+
+@register_jitable
+def raise_if_interrupted(watch: np.ndarray, work: int) -> None:
+    """`work` is a rough count of the arithmetic operations since the last call."""
+    watch[_LEFT] -= work
+    if watch[_LEFT] < 0:
+        _call_python(_shared_word(_CALL_PYTHON), _shared_word(_POLL), watch[_SIGNALS])
+        watch[_LEFT] = _BUDGET
