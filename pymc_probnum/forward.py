@@ -1,7 +1,7 @@
 """What ODE and finite element models share, and all that their consumers know of them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, Self
 
@@ -10,7 +10,7 @@ import pytensor.tensor as pt
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.compile import optdb
 from pytensor.gradient import disconnected_type
-from pytensor.graph import Apply, Constant, FunctionGraph, Op, Variable, ancestors
+from pytensor.graph import Apply, Constant, FunctionGraph, Op, Variable
 from pytensor.graph.replace import _vectorize_node
 from pytensor.graph.rewriting.basic import graph_rewriter
 from pytensor.graph.traversal import walk
@@ -156,12 +156,10 @@ class Solution(Op):
     def __init__(
         self,
         forward: ForwardModel,
-        parameters: Sequence[Variable] = (),
-        normals: Variable | None = None,
-        ndim: int = 0,
+        parameters: Sequence[Variable],
+        normals: Variable | None,
+        ndim: int,
     ) -> None:
-        if isinstance(parameters, Noise):
-            parameters = ()
         self.forward, self.parameters, self.normals, self.ndim = forward, parameters, normals, ndim
 
     def make_node(self, solution: TensorVariable, *parameters: Variable) -> Apply:
@@ -169,6 +167,9 @@ class Solution(Op):
 
     def perform(self, node: Apply, inputs: Sequence[Any], outputs: list[list[Any]]) -> None:
         outputs[0][0] = inputs[0]
+
+    def do_constant_folding(self, fgraph: FunctionGraph, node: Apply) -> bool:
+        return False  # a solution that reads no variable can still be too coarse
 
     def infer_shape(self, node: Apply, shapes: list[Any]) -> list[Any]:
         return shapes[:1]
@@ -230,11 +231,6 @@ def _vectorize_solution(op: Solution, node: Apply, solution: Any, *inputs: Any) 
             new = pt.expand_dims(new, tuple(range(n_new, n_new + n_lacking)))
         aligned.append(new)
     return [op(solution, *aligned)]
-
-
-def solutions(outputs: Iterable[Variable]) -> list[TensorVariable]:
-    """The marked solutions on which `outputs` depend; each has its `.owner.op.forward`."""
-    return [var for var in ancestors(outputs) if var.owner and isinstance(var.owner.op, Solution)]
 
 
 @graph_rewriter

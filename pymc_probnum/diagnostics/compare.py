@@ -7,9 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_probnum.inputs import as_array
-from pymc_probnum.model_graph.labels import columns, entries
-from pymc_probnum.model_graph.swap import posterior_of
+from pymc_probnum.model_graph.labels import columns, entries, labelled_like, posterior_of
 
 from .distances import hellinger
 
@@ -111,18 +109,6 @@ def true_values(truth: Any, fits: Mapping[Any, Any], posterior: xr.Dataset) -> x
     known = list(dict.fromkeys(name for fit in fits.values() for name in posterior_of(fit)))
     if unknown := [name for name in truth.keys() if name not in known]:  # noqa: SIM118
         raise ValueError(f"`truth` has {unknown}, but the fits' variables are {known}.")
-    values = {}
-    for name in filter(truth.__contains__, posterior.data_vars):
-        like, value = posterior[name].isel(chain=0, draw=0, drop=True), truth[name]
-        if isinstance(value, pd.Series) and like.ndim == 1:
-            labels = like.get_index(like.dims[0])
-            value = value.reindex(labels) if value.index.isin(labels).all() else value
-        elif isinstance(value, xr.DataArray) and set(value.dims) == set(like.dims):
-            value = value.reindex_like(like).transpose(*like.dims)
-        array = as_array(value, f"truth[{name!r}]")
-        if array.ndim and array.shape != like.shape and not array.size == like.size == 1:
-            raise ValueError(
-                f"`truth[{name!r}]` has shape {array.shape}, but the variable has {like.shape}."
-            )
-        values[name] = like.copy(data=np.resize(array, like.shape))
-    return xr.Dataset(values)
+    one_draw = posterior.isel(chain=0, draw=0, drop=True)
+    names = [name for name in posterior.data_vars if name in truth]
+    return xr.Dataset({x: labelled_like(one_draw[x], truth[x], f"truth[{x!r}]") for x in names})

@@ -8,12 +8,11 @@ import numpy as np
 import pandas as pd
 from scipy import optimize, special
 
+from pymc_probnum.coercion import as_array
 from pymc_probnum.distributions import DEFAULT_NOISE, seeded_ensemble
-from pymc_probnum.forward import Randomisable
-from pymc_probnum.inputs import as_array, current_value
+from pymc_probnum.forward import ForwardModel, Randomisable
+from pymc_probnum.inputs import current_value
 from pymc_probnum.noise import Noise
-from pymc_probnum.ode.methods import FixedStep
-from pymc_probnum.ode.model import ODE
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,7 +42,7 @@ class ConvergenceStudy:
 
 
 def convergence_study(
-    forward: ODE | Callable[[float], Randomisable],
+    forward: ForwardModel | Callable[[float], Randomisable],
     steps: Any,
     *,
     noise: Noise = DEFAULT_NOISE,
@@ -55,7 +54,7 @@ def convergence_study(
     """Measure each path's largest error over the output times, in L^R and Orlicz norms.
 
     Args:
-        forward: An ODE with a fixed-step method, or a function from a step to a forward model.
+        forward: A forward model with a fixed step, or a function from a step to a forward model.
         steps: At least two.
         noise: The randomisation.
         draws: How many paths to draw at each step.
@@ -84,15 +83,15 @@ def convergence_study(
     return ConvergenceStudy(pd.DataFrame(rows, pd.Index(steps, name="step")))
 
 
-def _at_step(forward: Any, step: float) -> Randomisable:
-    if callable(forward):
-        return forward(step)
-    if not (isinstance(forward, ODE) and isinstance(forward.method, FixedStep)):
+def _at_step(forward: Any, step: float) -> Any:
+    if isinstance(forward, ForwardModel):
+        return forward.with_step(step)
+    if not callable(forward):
         raise TypeError(
-            f"`forward` is {forward!r}, which has no step to vary. Pass an ODE with a fixed-step "
-            "method, or a function from a step to a forward model."
+            f"`forward` is a {type(forward).__name__}, but a forward model is needed, or a "
+            "function from a step to one."
         )
-    return forward.with_method(type(forward.method)(step=step))
+    return forward(step)
 
 
 def orlicz_norm(draws: np.ndarray) -> float:

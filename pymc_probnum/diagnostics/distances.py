@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 from scipy import linalg, special, stats
 
-from pymc_probnum.inputs import as_array
+from pymc_probnum.coercion import as_array
 
 _MOST_DRAWS = 4000  # of each sample, where every pair of draws is visited
 

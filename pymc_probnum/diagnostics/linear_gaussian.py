@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
-from pymc_probnum.inputs import as_array
+from pymc_probnum.coercion import as_array
 
 from .distances import Gaussian
 

@@ -1,13 +1,6 @@
-"""A model's log-density as a function of one vector, its modes, and Gaussians fitted there."""
-
-from collections.abc import Sequence
-from typing import Any
+"""A Gaussian fitted at a mode of a log-density."""
 
 import numpy as np
-import pymc as pm
-import pytensor.tensor as pt
-from pytensor.graph import graph_replace
-from pytensor.tensor import TensorVariable
 
 from .lbfgs import Density, Optimum, lbfgs
 
@@ -16,58 +9,6 @@ _MAX_STEP, _MAX_ROUGH_STEP = 30, 3
 _SLOPE_TOLERANCE, _ROUGH_SLOPE_TOLERANCE = 0.05, 0.2
 _ROUNDS, _ROUGH_ROUNDS = 5, 8
 _MAX_ROUGH_FALL = 10  # in log-density, from the highest point found
-
-
-class Flattening:
-    """Lays a model's free variables, on their unconstrained scales, end to end in one vector."""
-
-    def __init__(self, model: pm.Model, caller: str) -> None:
-        if not model.free_RVs or model.discrete_value_vars:
-            raise ValueError(
-                f"{caller} follows gradients, so it needs free variables, all continuous. This "
-                f"model has {[rv.name for rv in model.free_RVs]}, of which "
-                f"{[var.name for var in model.discrete_value_vars]} are discrete; sum those out."
-            )
-        self.model, point = model, model.initial_point(0)
-        self.values = [model.rvs_to_values[rv] for rv in model.free_RVs]
-        self.centre = np.concatenate([point[var.name].ravel() for var in self.values]).astype(float)
-        self.vector = pt.tensor("x", dtype="float64", shape=self.centre.shape)
-        self.shapes = {rv.name: point[model.rvs_to_values[rv].name].shape for rv in model.free_RVs}
-        ends = np.cumsum([0, *(np.prod(shape, dtype=int) for shape in self.shapes.values())])
-        self.slices = dict(zip(self.shapes, map(slice, ends, ends[1:]), strict=False))
-
-    def of_vector(self, outputs: Sequence[TensorVariable]) -> list[TensorVariable]:
-        """Graphs of the model's value variables, as graphs of `vector`."""
-        parts = {
-            var: var.type.filter_variable(self.vector[part].reshape(shape).astype(var.dtype))
-            for var, part, shape in zip(
-                self.values, self.slices.values(), self.shapes.values(), strict=True
-            )
-        }
-        return graph_replace([out.copy() for out in outputs], parts, strict=False)
-
-    def natural(self, variables: Sequence[TensorVariable]) -> list[TensorVariable]:
-        """The model's `variables` on their own scales, as graphs of `vector`."""
-        return self.of_vector(self.model.replace_rvs_by_values(variables))
-
-    def unconstrained(self) -> TensorVariable:
-        """The vector, as a graph of the free variables."""
-        parts = []
-        for rv in self.model.free_RVs:
-            transform = self.model.rvs_to_transforms[rv]
-            parts.append(rv if transform is None else transform.forward(rv, *rv.owner.inputs))
-        return pt.concatenate([part.ravel().astype("float64") for part in parts])
-
-    def compile(self, logp: TensorVariable, extras: Sequence[TensorVariable], mode: Any) -> Any:
-        """A function from the vector and `extras`, to `logp` and its gradient. Checks no input."""
-        logp = pm.pytensorf.rewrite_pregrad(self.of_vector([logp])[0])
-        return pm.compile(
-            [self.vector, *extras],
-            [logp, pt.grad(logp, self.vector)],
-            mode=mode,
-            trust_input=True,
-            on_unused_input="ignore",
-        )
 
 
 def principal_axes(

@@ -8,9 +8,10 @@ import numpy as np
 import pytensor
 from scipy import optimize
 
+from pymc_probnum.coercion import as_array
 from pymc_probnum.distributions import seeded_ensemble
 from pymc_probnum.forward import Randomisable
-from pymc_probnum.inputs import as_array, current_value
+from pymc_probnum.inputs import current_value
 from pymc_probnum.noise import Noise
 
 

@@ -7,12 +7,16 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
-from pymc.backends.arviz import coords_and_dims_for_inferencedata
 from pytensor.tensor import TensorVariable
 
+from pymc_probnum.coercion import as_array
 from pymc_probnum.distributions import Observation
-from pymc_probnum.inputs import as_array, current_value
-from pymc_probnum.model_graph.swap import at_draws, inflated_variables, posterior_of, reconnected
+from pymc_probnum.forward import unlabelled
+from pymc_probnum.inputs import current_value
+from pymc_probnum.model_graph.labels import axes_of, posterior_of
+from pymc_probnum.model_graph.minibatch import has_minibatch
+from pymc_probnum.model_graph.posterior import at_posterior
+from pymc_probnum.model_graph.swap import inflated_variables, reconnected
 
 
 def sample_solution(
@@ -55,22 +59,29 @@ def sample_solution(
         outputs["predictions"] = pm.Normal.dist(
             seen.forward.measured(path, seen.observe), seen.sigma
         )
-    graphs = dict(zip(outputs, reconnected([*outputs.values()], rv), strict=True))
+    graphs = reconnected(outputs.values(), rv.owner)
+    drawn = at_posterior(model, graphs, idata, random_seed=random_seed, mode=mode)
     groups = {}
-    for group, values in at_draws(model, graphs, idata, random_seed=random_seed, mode=mode).items():
-        is_measured = group == "predictions" or seen.observe is None
-        dims, coords = _axes(model, rv, values.ndim - 2, is_measured)
+    for group, values in zip(outputs, drawn, strict=True):
+        dims, coords = axes_of(model, rv, values.ndim - 2)
+        if group == "solution" and seen.observe is not None:  # shares only the data's rows
+            dims[1:] = [f"state_dim_{i}" for i in range(len(dims) - 1)]
+            coords = {dim: x for dim, x in coords.items() if dim in dims}
         if times is not None:
             coords.pop(dims[0], None)
-            labels = zip(("time", "subject"), times if _is_pair(times) else [times], strict=False)
-            dims[0] = "row" if _is_pair(times) else "time"
-            coords |= {name: (dims[0], as_array(x, name).ravel()) for name, x in labels}
+            dims[0], labels = _rows(times)
+            coords |= labels
         groups[group] = _dataset(idata, rv, values, dims, coords)
     return xr.DataTree.from_dict(groups)
 
 
-def _is_pair(times: Any) -> bool:
-    return isinstance(times, tuple) and len(times) == 2 and np.ndim(times[0]) > 0
+def _rows(times: Any) -> tuple[str, dict[str, Any]]:
+    """The dimension along which new times lie, and its labels."""
+    if isinstance(times, tuple) and len(times) == 2 and np.ndim(times[0]) > 0:
+        dim, labels = "row", {"time": times[0], "subject": times[1]}
+    else:
+        dim, labels = "time", {"time": times}
+    return dim, {name: (dim, as_array(x, name).ravel()) for name, x in labels.items()}
 
 
 def compute_log_likelihood(
@@ -89,11 +100,13 @@ def compute_log_likelihood(
     """
     model = pm.modelcontext(model)
     inflated = _observed_inflated(model)
-    terms = {rv.name: reconnected(_given_the_rest(*_observation(model, rv)), rv) for rv in inflated}
-    values, datasets = at_draws(model, terms, idata, mode=mode), []
-    for rv in inflated:
-        dims, coords = _axes(model, rv, rv.ndim, is_measured=True)
-        dataset = _dataset(idata, rv, values[rv.name], dims, coords)
+    terms = [
+        reconnected([_given_the_rest(*_observation(model, rv))], rv.owner)[0] for rv in inflated
+    ]
+    datasets = []
+    for rv, values in zip(inflated, at_posterior(model, terms, idata, mode=mode), strict=True):
+        dims, coords = axes_of(model, rv, rv.ndim)
+        dataset = _dataset(idata, rv, values, dims, coords)
         if (gaps := np.isnan(np.asarray(current_value(model.rvs_to_values[rv])))).any():
             entry = f"{rv.name}_entry"
             listed = dataset.stack({entry: dims}).reset_index(entry).isel({entry: ~gaps.ravel()})
@@ -122,6 +135,11 @@ def _given_the_rest(
 
 
 def _observed_inflated(model: pm.Model) -> list[TensorVariable]:
+    if has_minibatch(model.observed_RVs + [model.rvs_to_values[rv] for rv in model.observed_RVs]):
+        raise ValueError(
+            "The model sees random rows of its data, through pm.Minibatch, but this needs them "
+            "all. Build the model again with the whole data, and pass that with the same fit."
+        )
     found = [rv for rv in inflated_variables(model) if rv in model.observed_RVs]
     if not found:
         raise ValueError(
@@ -135,21 +153,9 @@ def _observation(
     model: pm.Model, rv: TensorVariable
 ) -> tuple[Observation, TensorVariable, TensorVariable]:
     """What `rv` observes, its data, and a `sigma` for each entry."""
-    seen, data = rv.owner.op.observation, model.rvs_to_values[rv].astype("float64")
+    seen, data = rv.owner.op.observation, unlabelled(model.rvs_to_values[rv]).astype("float64")
     seen = replace(seen, forward=seen.forward.fitted_to(data))
     return seen, data, pt.broadcast_to(seen.sigma, data.shape)
-
-
-def _axes(
-    model: pm.Model, rv: TensorVariable, ndim: int, is_measured: bool
-) -> tuple[list[str], dict[str, Any]]:
-    """Dimensions and coordinates. A state not measured whole shares only the data's rows."""
-    coords, named = coords_and_dims_for_inferencedata(model)
-    given = [*named.get(rv.name, ()), *[None] * ndim]
-    dims = [given[i] or f"{rv.name}_dim_{i}" for i in range(ndim)]
-    if not is_measured:
-        dims[1:] = [f"state_dim_{i}" for i in range(ndim - 1)]
-    return dims, {dim: coords[dim] for dim in dims if dim in coords}
 
 
 def _dataset(

@@ -1,26 +1,34 @@
 """Finds a posterior's main mode, so that chains start there."""
 
+import contextlib
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pymc as pm
-import pytensor.tensor as pt
 from pymc.initial_point import make_initial_point_fn
-from pytensor.compile.mode import Mode
-from pytensor.graph import ancestors
-from pytensor.tensor import TensorVariable
+from pytensor.graph import Variable
 
-from pymc_probnum.inputs import current_shape, current_value
-from pymc_probnum.model_graph.swap import forward_models, inflated_variables, reconnected
+from pymc_probnum.model_graph.coordinates import Coordinates, is_discrete
+from pymc_probnum.model_graph.density import informed_variables, log_densities
+from pymc_probnum.model_graph.evaluate import batched, sampler
+from pymc_probnum.model_graph.rewrite import random_parents
+from pymc_probnum.modes import Mode, heaviest
 
 from .jitter import NarrowStart
-from .laplace import Flattening, principal_axes
-from .lbfgs import Density, Optimum, lbfgs, with_data
+from .laplace import principal_axes
+from .lbfgs import Density, Optimum, lbfgs
+from .tempering import Tempered
 
 _CANDIDATES = 16  # points screened for each start
+_SCREENING = (1, 10)
 _LARGEST_HESSIAN = 300
+_NARROW = 1e-3  # the jitter where no curvature is measured, in units of the prior's width
+_DISCRETE_ROUNDS = 10
+# Optima whose log-densities are this close are taken as one; those this far below the best hold
+# no mass.
+_SAME_HEIGHT, _MAX_DEPTH = 0.01, 20
 
 # A stage is the share of the time span whose data count, and the factor that widens their noise.
 _SCHEDULES = (
@@ -52,118 +60,163 @@ def find_start(
     if n_starts < 1:
         raise ValueError(f"`n_starts` is {n_starts}, but must be at least 1.")
     model = pm.modelcontext(model)
-    flat, stage = Flattening(model, "find_start"), pt.tensor("stage", dtype="float64", shape=(2,))
-    function = flat.compile(_eased_logp(model, stage[0], stage[1]), [stage], mode)
-
-    def eased(horizon: float = 1, widening: float = 1) -> Density:
-        return with_data(function, np.array([horizon, widening], float))
-
-    points = _candidates(flat, n_starts * _CANDIDATES, np.random.default_rng(random_seed))
-    scales = np.subtract(*np.quantile(points, [0.84, 0.16], axis=0)) / 2
-    # A hierarchy's density is unbounded as its spread shrinks, so its parameters move separately.
-    is_upper = _hyperparameters(flat)
-    lower, upper = scales * ~is_upper, scales * is_upper
-    points[:, is_upper] = flat.centre[is_upper]
-
+    terms = log_densities(model)
+    variables = informed_variables(model, terms) or model.free_RVs
+    if all(map(is_discrete, variables)):
+        raise ValueError(
+            "find_start follows gradients, so it needs a continuous free variable, but this model "
+            f"has only the discrete ones {[rv.name for rv in variables]}."
+        )
+    coordinates = Coordinates(model, variables)
     with np.errstate(all="ignore"):
-        heights = np.array([eased(1, 10)(x)[0] for x in points])
+        points = _candidates(coordinates, n_starts * _CANDIDATES, random_seed)
+        search = _Search.of(coordinates, Tempered(coordinates, terms, mode), points)
+        starts = search.starts(n_starts)
+        optima = [
+            search.climb(x, _SCHEDULES[i // 2 % len(_SCHEDULES)]) for i, x in enumerate(starts)
+        ]
+        x, widths = search.heaviest(optima)
+        return {"initvals": _initvals(coordinates, x, widths)}
+
+
+def _candidates(coordinates: Coordinates, n: int, random_seed: Any) -> np.ndarray:
+    """The model's initial point, then draws of the prior, or where there are none, jitter."""
+    model, rng = coordinates.model, np.random.default_rng(random_seed)
+    point = dict(zip(model.free_RVs, model.initial_point(0).values(), strict=True))
+    centre = np.concatenate([point[rv].ravel() for rv in coordinates.variables]).astype(float)
+    centre[~np.isfinite(centre)] = 0  # as for ordered variables that were given no `initval`
+    jittered = centre + rng.uniform(-2, 2, (max(n, 2 * _CANDIDATES), coordinates.size))
+    is_count = coordinates.mask(filter(is_discrete, coordinates.variables))
+    jittered[:, is_count] = jittered[:, is_count].round()
+    draw, rows = sampler([coordinates.of_variables()], rng), jittered.copy()
+    for row in rows:
+        # A prior may be improper or have only a log-density, and NumPy refuses NaN parameters.
+        with contextlib.suppress(NotImplementedError, ValueError):
+            row[:] = draw()[0]
+    return np.vstack([centre, np.where(np.isfinite(rows), rows, jittered)])
+
+
+@dataclass(frozen=True)
+class _Search:
+    """Climbs from candidate `points`, whose first is the model's initial point.
+
+    Attributes:
+        scales: The prior's width along each continuous entry, and 0 along a discrete one.
+        is_count: Which entries are discrete.
+        is_upper: Which belong to a parameter of another variable's prior. A hierarchy's density
+            is unbounded as its spread shrinks, so these move separately.
+    """
+
+    tempered: Tempered
+    points: np.ndarray
+    scales: np.ndarray
+    is_count: np.ndarray
+    is_upper: np.ndarray
+
+    @classmethod
+    def of(cls, coordinates: Coordinates, tempered: Tempered, points: np.ndarray) -> "_Search":
+        variables = coordinates.variables
+        is_count = coordinates.mask(filter(is_discrete, variables))
+        parents = random_parents(
+            coordinates.model, [x for rv in variables for x in rv.owner.inputs]
+        )
+        is_upper = coordinates.mask(set(parents).intersection(variables)) & ~is_count
+        low, high = np.quantile(points, [0.16, 0.84], axis=0)
+        return cls(tempered, points, (high - low) / 2 * ~is_count, is_count, is_upper)
+
+    def starts(self, n: int) -> np.ndarray:
+        points = np.where(self.is_upper, self.points[0], self.points)
+        screen = self.tempered(*_SCREENING)
+        heights = np.array([screen(x)[0] for x in points])
         if not (n_usable := np.isfinite(heights).sum()):
             raise ValueError(
                 f"The log-density or its gradient is not finite at any of {len(points)} draws of "
                 "the prior. model.debug() names the variable, and ODE.diagnose() a failed solve."
             )
         # The best points crowd into the broadest mode, so every other start is taken as drawn.
-        best = np.argsort(-heights)[:n_usable]
-        order = dict.fromkeys(np.column_stack([best, np.sort(best)]).flat)
-        peaks = []
-        for i, x in enumerate(points[list(order)[:n_starts]]):
-            for easier in _SCHEDULES[i // 2 % len(_SCHEDULES)]:
-                x = lbfgs(eased(*easier), x, lower, max_step=1, max_iterations=40).x
-            for axes in (lower, upper, lower) if is_upper.any() else (lower,):
-                x = (peak := lbfgs(eased(), x, axes, max_step=1)).x
-            peaks.append(peak)
-        x, widths = _heaviest(eased(), peaks, scales, ~is_upper)
-    values = pm.compile([flat.vector], flat.natural(model.free_RVs), mode=Mode("py", None))(x)
-    return {
-        "initvals": {
-            name: NarrowStart.at(value, name, widths[flat.slices[name]].reshape(shape))
-            for (name, shape), value in zip(flat.shapes.items(), values, strict=True)
-        }
-    }
+        by_height = np.argsort(-heights)[:n_usable]
+        alternating = np.column_stack([by_height, np.sort(by_height)]).ravel()
+        return points[list(dict.fromkeys(alternating))[:n]]
+
+    def climb(self, x: np.ndarray, schedule: tuple[tuple[float, float], ...]) -> Optimum:
+        lower, upper = self.scales * ~self.is_upper, self.scales * self.is_upper
+        for stage in schedule:
+            x = lbfgs(self.tempered(*stage), x, lower, max_step=1, max_iterations=40).x
+        density = self.tempered()
+        for _ in range(_DISCRETE_ROUNDS):
+            for axes in (lower, upper, lower) if self.is_upper.any() else (lower,):
+                optimum = lbfgs(density, x, axes, max_step=1)
+                x = optimum.x
+            x = self._best_counts(density, optimum)
+            if np.array_equal(x, optimum.x):
+                break
+        return optimum
+
+    def _best_counts(self, density: Density, optimum: Optimum) -> np.ndarray:
+        """Each discrete entry in turn takes the best of its neighbours and the prior's draws."""
+        x, logp = optimum.x, optimum.logp
+        for i in np.flatnonzero(self.is_count):
+            for value in np.union1d(self.points[:, i], [x[i] - 1, x[i] + 1]):
+                trial = x.copy()
+                trial[i] = value
+                try:
+                    trial_logp = density(trial)[0]
+                except IndexError:  # a neighbour outside the support, used as an index
+                    continue
+                if trial_logp > logp:
+                    x, logp = trial, trial_logp
+        return x
+
+    def heaviest(self, optima: list[Optimum]) -> tuple[np.ndarray, np.ndarray]:
+        """The mode with the most mass, and each entry's width there given the rest."""
+        if max(optimum.logp for optimum in optima) == -np.inf:
+            raise ValueError("No climb reached a finite log-density. Raise `n_starts`.")
+        widest = self.scales.clip(max=1)
+        if len(self.scales) > _LARGEST_HESSIAN:
+            return next(_distinct(optima)).x, _NARROW * widest
+        best = heaviest(map(self._mode, _distinct(optima)), depth=0)[0]
+        return best.x, np.minimum(np.diag(best.precision) ** -0.5, widest)
+
+    def _mode(self, optimum: Optimum) -> Mode:
+        moves, scales = ~self.is_count, self.scales[~self.is_count]
+        guess = np.diag(_NARROW * self.scales + 1e-12)[:, moves]
+        axes, is_concave = principal_axes(self.tempered(), optimum.x, guess)
+        root = np.linalg.inv(axes[moves])
+        curvature = root.T @ root
+        if not is_concave or self.is_upper.any():  # no Gaussian fits, so the entries count singly
+            curvature = np.diag(np.maximum(np.diag(curvature), scales**-2))
+        precision = np.eye(len(moves))
+        precision[np.ix_(moves, moves)] = curvature
+        return Mode(optimum.x, optimum.logp, precision)
 
 
-def _eased_logp(
-    model: pm.Model, horizon: TensorVariable, widening: TensorVariable
-) -> TensorVariable:
-    """The log-density, given the data up to `horizon` with their noise widened."""
-    inflated, total = inflated_variables(model), model.logp(model.free_RVs + model.potentials)
-    for rv in model.observed_RVs:
-        if rv in inflated:
-            seen = rv.owner.op.observation
-            terms = replace(seen, sigma=seen.sigma * widening).logp(model.rvs_to_values[rv])
-            terms = model.replace_rvs_by_values([reconnected(terms, rv)])[0]
-        else:
-            terms = model.logp(rv, sum=False)[0] / widening**2
-        if terms.ndim and (progress := _progress(model, model.rvs_to_values[rv])) is not None:
-            terms = pt.switch(pt.shape_padright(progress, terms.ndim - 1) <= horizon, terms, 0.0)
-        total += terms.sum()
-    return total
+def _distinct(optima: list[Optimum]) -> Iterator[Optimum]:
+    """The optima that could hold the most mass, highest first and without repeats."""
+    optima, last = sorted(optima, key=lambda optimum: -optimum.logp), np.inf
+    for optimum in optima:
+        if optima[0].logp - _MAX_DEPTH <= optimum.logp < last - _SAME_HEIGHT:
+            last = optimum.logp
+            yield optimum
 
 
-def _progress(model: pm.Model, data: TensorVariable) -> TensorVariable | None:
-    """For data with one row for each of a forward model's times, the share that come no later."""
-    for forward in forward_models(model):
-        times = current_value(forward.times) if hasattr(forward, "times") else None
-        if times is not None and (current_shape(data) or ())[:1] == times.shape:
-            return pt.constant(np.searchsorted(np.sort(times), times) / len(times))
-    return None
+def _initvals(
+    coordinates: Coordinates, x: np.ndarray, widths: np.ndarray
+) -> dict[str, NarrowStart]:
+    """Every free variable's value. One that the data do not depend on starts at its centre."""
+    model, vector = coordinates.model, coordinates.vector
+    natural = batched(model, coordinates.of_vector(coordinates.variables), [vector])
+    initvals = {}
 
+    def add(rv: Variable, value: np.ndarray, width: Any) -> None:
+        initvals[rv] = NarrowStart.at(value, width, getattr(rv, "dims", None))
 
-def _candidates(flat: Flattening, n: int, rng: np.random.Generator) -> np.ndarray:
-    """The model's initial point, then draws of the prior, or where there are none, jitter."""
-    model, seeds = flat.model, rng.integers(2**31, size=max(n, 32))
-    jittered = flat.centre + rng.uniform(-2, 2, (len(seeds), len(flat.centre)))
-    draw = make_initial_point_fn(model=model, overrides=dict.fromkeys(model.free_RVs, "prior"))
-    try:
-        with np.errstate(all="ignore"):
-            rows = [np.concatenate([x.ravel() for x in draw(seed).values()]) for seed in seeds]
-    except NotImplementedError:  # an improper prior, or a CustomDist with only a log-density
-        rows = [*jittered]
-    return np.vstack([flat.centre, np.where(np.isfinite(rows), rows, jittered)])
-
-
-def _hyperparameters(flat: Flattening) -> np.ndarray:
-    """Which entries of the vector belong to a parameter of another free variable's prior."""
-    free = flat.model.free_RVs
-    parents = set(ancestors([var for rv in free for var in rv.owner.inputs]))
-    is_upper = np.zeros(len(flat.centre), bool)
-    for rv in parents.intersection(free):
-        is_upper[flat.slices[rv.name]] = True
-    return is_upper
-
-
-def _distinct(peaks: list[Optimum]) -> Iterator[Optimum]:
-    """The peaks that could hold the most mass, without repeats."""
-    peaks, last = sorted(peaks, key=lambda peak: -peak.logp), np.inf
-    for peak in peaks:
-        if last - 0.01 > peak.logp >= peaks[0].logp - 20:
-            last = peak.logp
-            yield peak
-
-
-def _heaviest(
-    density: Density, peaks: list[Optimum], scales: np.ndarray, is_lower: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The mode with the most mass by Laplace's method, and each entry's width given the rest."""
-    if max(peak.logp for peak in peaks) == -np.inf:
-        raise ValueError("No climb reached a finite log-density. Raise `n_starts`.")
-    if len(scales) > _LARGEST_HESSIAN:
-        return next(_distinct(peaks)).x, 1e-3 * scales.clip(max=1)
-    found = []
-    for peak in _distinct(peaks):
-        axes, is_concave = principal_axes(density, peak.x, np.diag(1e-3 * scales + 1e-12))
-        widths = 1 / np.linalg.norm(np.linalg.inv(axes), axis=0)
-        volume = np.linalg.slogdet(axes)[1] if is_concave and is_lower.all() else None
-        volume = np.log(np.minimum(widths, scales)).sum() if volume is None else volume
-        found.append((peak.logp + volume, peak.x, np.minimum(widths, scales.clip(max=1))))
-    return max(found, key=lambda entry: entry[0])[1:]
+    for rv, values in zip(coordinates.variables, natural({vector: x[None]}), strict=True):
+        add(rv, values[0], widths[coordinates.slices[rv]].reshape(coordinates.shapes[rv]))
+    if rest := [rv for rv in model.free_RVs if rv not in initvals]:
+        given_those = make_initial_point_fn(
+            model=model, overrides=initvals, return_transformed=False
+        )
+        centres = given_those(0)
+        for rv in rest:
+            add(rv, centres[rv.name], 0 if is_discrete(rv) else _NARROW)
+    return {rv.name: initvals[rv] for rv in model.free_RVs}

@@ -1,24 +1,42 @@
-"""Finds and swaps a model's forward models, and evaluates its graphs at posterior draws.
+"""Finds a graph's forward models by their marks, and swaps them for others."""
 
-Graphs here are functions of the model's free variables on their own scales. Those are matched by
-name, because swapping a part of a graph clones everything downstream of it.
-"""
-
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-import xarray as xr
-from pytensor.graph import Variable, ancestors, graph_replace
-from pytensor.graph.traversal import toposort, walk
+from pymc.distributions.shape_utils import change_dist_size
+from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.rewriting import inline_ofg_node
+from pytensor.graph import Apply, Op, Variable, ancestors, vectorize_graph
+from pytensor.graph.op import HasInnerGraph
+from pytensor.graph.traversal import walk
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.distributions import InflatedNormalRV
-from pymc_probnum.forward import ForwardModel, Solution, solutions
+from pymc_probnum.forward import ForwardModel, Solution
+from pymc_probnum.inputs import current_shape
+
+from .rewrite import rebuilt, substituted
 
 type Swap = Callable[[ForwardModel], ForwardModel]
+
+
+def unchanged(forward: ForwardModel) -> ForwardModel:
+    """The swap that only switches solver noise off."""
+    return forward
+
+
+def nodes_of(kind: Any, outputs: Iterable[Variable], blockers: Sequence[Variable] = ()) -> list:
+    """The nodes between `blockers` and `outputs` whose Op is of this `kind`."""
+    stops = set(blockers)
+    owners = (var.owner for var in ancestors(outputs, blockers) if var not in stops)
+    return [node for node in dict.fromkeys(owners) if node and isinstance(node.op, kind)]
+
+
+def marks(model: pm.Model) -> list[Apply]:
+    """The marks of the forward models in the model's variables and potentials."""
+    return nodes_of(Solution, _exposed(model.basic_RVs + model.potentials))
 
 
 def inflated_variables(model: pm.Model) -> list[TensorVariable]:
@@ -26,136 +44,107 @@ def inflated_variables(model: pm.Model) -> list[TensorVariable]:
     return [rv for rv in model.basic_RVs if isinstance(rv.owner.op, InflatedNormalRV)]
 
 
-def forward_models(model: pm.Model) -> list[ForwardModel]:
-    """The forward models on which the model's density depends, however they are used."""
-    marked = [var.owner.op.forward for var in solutions(model.basic_RVs + model.potentials)]
-    inflated = [rv.owner.op.observation.forward for rv in inflated_variables(model)]
-    return list(dict.fromkeys(marked + inflated))
+def solver_noise(model: pm.Model) -> list[TensorVariable]:
+    """The free variables that `RandomSolution` added."""
+    nodes = nodes_of(Solution, model.basic_RVs + model.potentials + model.deterministics)
+    normals = {_bindings(node).get(node.op.normals) for node in nodes}
+    return [rv for rv in model.free_RVs if rv in normals]
 
 
-def reconnected(new: Any, old: TensorVariable) -> Any:
-    """`new`, a tensor or a list of them, reading its named variables from `old`'s graph.
-
-    A forward model keeps the variables it was built from, but `pm.do` and the like copy a model.
-    """
-    current = {var.name: var for var in ancestors(old.owner.inputs) if var.name is not None}
-    outputs = new if isinstance(new, list) else [new]
-    nearest = walk(outputs, lambda var: var.owner.inputs if var.owner and not var.name else None)
-    stale = {var: current[var.name] for var in nearest if current.get(var.name, var) is not var}
-    return graph_replace(new, stale) if stale else new
+def _bindings(node: Apply) -> dict[Variable, Variable]:
+    """What each parameter of a mark or an `InflatedNormal` has become at `node`."""
+    parameters = node.op.parameters
+    return dict(zip(parameters, node.inputs[len(node.inputs) - len(parameters) :], strict=True))
 
 
-def swapped(outputs: Sequence[TensorVariable], swap: Swap) -> list[TensorVariable]:
+def reconnected(outputs: Iterable[Variable], node: Apply) -> list[TensorVariable]:
+    """Graphs made by the forward model of `node`, reading the variables that `node` now reads."""
+    replacements, batches = {}, {}
+    for parameter, current in _bindings(node).items():
+        if isinstance(current, TensorVariable) and current.ndim > parameter.ndim:
+            replacements[parameter] = parameter.type()
+            batches[replacements[parameter]] = current
+        else:
+            replacements[parameter] = parameter.type.filter_variable(current)
+    outputs = substituted(outputs, replacements)
+    return vectorize_graph(outputs, batches) if batches else outputs
+
+
+def swapped(
+    outputs: Iterable[Variable], swap: Swap, blockers: Sequence[Variable] = ()
+) -> list[TensorVariable]:
     """`outputs`, with each forward model replaced by the noise-free solution of `swap(forward)`.
 
-    An `InflatedNormal` becomes a plain normal variable of the same name.
+    Whatever depends on one is copied, but for `blockers`, which are left as they are.
     """
-    replacements: dict[Variable, Variable] = {}
-    for node in toposort(outputs):
-        if isinstance(node.op, Solution):
-            old, new = node.outputs[0], swap(node.op.forward).solve()
-        elif isinstance(node.op, InflatedNormalRV):
-            old, seen = node.default_output(), node.op.observation
-            forward = swap(seen.forward)
-            mean = forward.measured(forward.solve(), seen.observe)
-            new = pm.Normal.dist(mean, seen.sigma)
-        else:
+    outputs = _exposed(outputs, blockers)
+    outermost = _outermost_marks(outputs, blockers)
+
+    def rule(node: Apply) -> list[TensorVariable] | None:
+        if node.op in outermost:
+            return reconnected([swap(node.op.forward).solve()], node)
+        return None
+
+    return rebuilt(outputs, rule, {x: x for x in blockers})
+
+
+def without_inflation(
+    outputs: Iterable[Variable], blockers: Sequence[Variable] = ()
+) -> list[TensorVariable]:
+    """`outputs`, with a plain normal variable about `solve()` for each `InflatedNormal`."""
+
+    def rule(node: Apply) -> list[Variable] | None:
+        if not isinstance(node.op, InflatedNormalRV):
+            return None
+        old, seen = node.default_output(), node.op.observation
+        mean = seen.forward.measured(seen.forward.solve(), seen.observe)
+        # Where data are missing, `sigma` may be too.
+        sigma = pt.switch(pt.isnan(seen.sigma) | pt.eq(seen.sigma, 0), 1.0, seen.sigma)
+        new = pm.Normal.dist(*reconnected([mean, sigma], node))
+        if n_batch := old.ndim - new.ndim:
+            new = change_dist_size(new, (current_shape(old) or ())[:n_batch], expand=True)
+        return [new if x is old else x for x in node.outputs]
+
+    return rebuilt(outputs, rule, {x: x for x in blockers})
+
+
+def _exposed(outputs: Iterable[Variable], blockers: Sequence[Variable] = ()) -> list[Variable]:
+    """`outputs`, with the marks brought out of every Op that wraps a graph and can be opened."""
+
+    def rule(node: Apply) -> list[Variable] | None:
+        if isinstance(node.op, OpFromGraph) and _solves(node.op):
+            return _exposed(inline_ofg_node(node), node.inputs)
+        return None
+
+    return rebuilt(without_inflation(outputs, blockers), rule, {x: x for x in blockers})
+
+
+def _solves(op: Op) -> bool:
+    """Whether `op` solves an equation or marks a solution, or holds an Op that does."""
+    op = getattr(op, "core_op", op)
+    if isinstance(op, Solution) or getattr(op, "is_solver", False):
+        return True
+    return isinstance(op, HasInnerGraph) and any(_solves(x.op) for x in op.fgraph.apply_nodes)
+
+
+def _outermost_marks(outputs: list[Variable], blockers: Sequence[Variable]) -> set[Op]:
+    """The marks that are no part of another forward model. Refuses a solve that has none."""
+    stops, found = set(blockers), set()
+
+    def parents(var: Variable) -> list[Variable] | None:
+        if var.owner is None or var in stops:
+            return None
+        return var.owner.inputs[1:] if isinstance(var.owner.op, Solution) else var.owner.inputs
+
+    for var in walk(outputs, parents):
+        if parents(var) is None:
             continue
-        new = reconnected(new, old)
-        # One forward model may take another's solution as an argument.
-        new = graph_replace(new, replacements, strict=False) if replacements else new
-        new.name = old.name
-        replacements[old] = new
-    return graph_replace(list(outputs), replacements, strict=False)
-
-
-def log_densities(model: pm.Model, swap: Swap | None = None) -> dict[str, TensorVariable]:
-    """The elementwise log-density of each random variable and potential, by name.
-
-    With `swap`, solver noise is switched off and the forward models are swapped.
-    """
-    variables = model.basic_RVs + model.potentials
-    current = variables if swap is None else swapped(variables, swap)
-    terms, names = {}, {rv.name for rv in model.basic_RVs}
-    for original, var in zip(variables, current, strict=True):
-        if original in model.potentials:
-            terms[original.name] = var
-            continue
-        is_observed = original in model.observed_RVs
-        value = model.rvs_to_values[original] if is_observed else original
-        stand_in = value.type()
-        # Deriving a density may rewrite the variables above it, and lose their names.
-        above = [x for x in ancestors(var.owner.inputs) if x.name in names]
-        alone = graph_replace(var, {x: x.type(name=x.name) for x in above}, strict=False)
-        term = pm.logp(alone, stand_in, warn_rvs=False)
-        if is_observed and not isinstance(original.owner.op, type(var.owner.op)):
-            gaps = pt.isnan(stand_in)
-            term = graph_replace(term, {stand_in: pt.switch(gaps, 0.0, stand_in)})
-            term = pt.switch(gaps, 0.0, term)
-        terms[original.name] = graph_replace(term, {stand_in: value}, strict=False)
-    return terms
-
-
-def with_inputs(
-    model: pm.Model, outputs: Sequence[TensorVariable]
-) -> tuple[dict[str, TensorVariable], list[TensorVariable]]:
-    """An input for each free variable that `outputs` read, and `outputs` in terms of those."""
-    free = {rv.name: rv for rv in model.free_RVs}
-
-    def parents(var: Variable) -> Any:
-        return None if var.name in free or var.owner is None else var.owner.inputs
-
-    reached = [var for var in walk(outputs, parents) if var.name in free]
-    inputs = {var.name: free[var.name].type(name=var.name) for var in reached}
-    replacements = {var: inputs[var.name] for var in reached}
-    observed = {rv.name: model.rvs_to_values[rv] for rv in model.observed_RVs}
-    for var in ancestors(outputs, blockers=reached):
-        if var.name in observed and var is not observed[var.name]:
-            replacements[var] = observed[var.name]
-    # The copy lets an output be a free variable itself.
-    return inputs, graph_replace([out.copy() for out in outputs], replacements, strict=False)
-
-
-def posterior_of(idata: Any) -> xr.Dataset:
-    """The draws in a fit's `posterior` group, or in a Dataset that is given itself."""
-    if isinstance(idata, xr.Dataset):
-        return idata
-    if not isinstance(idata, xr.DataTree):
-        raise TypeError(f"`idata` is a {type(idata).__name__}; pass what pm.sample returned.")
-    if "posterior" in idata.children:
-        return idata["posterior"].to_dataset()
-    if {"chain", "draw"} <= set(idata.dims):
-        return idata.to_dataset()
-    raise ValueError(f"`idata` has no posterior group, only {list(idata.children)}.")
-
-
-def at_draws(
-    model: pm.Model,
-    outputs: Mapping[str, TensorVariable],
-    idata: Any,
-    *,
-    random_seed: Any = None,
-    mode: Any = None,
-) -> dict[str, np.ndarray]:
-    """Each output at each posterior draw, with leading axes (chain, draw). Compiles once."""
-    posterior = posterior_of(idata)
-    inputs, graphs = with_inputs(model, list(outputs.values()))
-    if missing := sorted(set(inputs) - set(posterior.data_vars)):
-        raise ValueError(
-            f"The posterior has no draws of {', '.join(missing)}. Pass the model that was "
-            "sampled, and leave no free variable out of `var_names`."
-        )
-    seed = int(np.random.default_rng(random_seed).integers(2**31))
-    function = pm.compile(list(inputs.values()), graphs, random_seed=seed, mode=mode)
-    columns = [
-        posterior[name].transpose("chain", "draw", ...).to_numpy().astype(var.dtype)
-        for name, var in inputs.items()
-    ]
-    shape = (posterior.sizes["chain"], posterior.sizes["draw"])
-    results: list[np.ndarray] = []
-    for index in np.ndindex(shape):
-        values = function(*(column[(*index, ...)] for column in columns))
-        results = results or [np.empty(shape + value.shape, value.dtype) for value in values]
-        for result, value in zip(results, values, strict=True):
-            result[index] = value
-    return dict(zip(outputs, results, strict=True))
+        if isinstance(var.owner.op, Solution):
+            found.add(var.owner.op)
+        elif _solves(var.owner.op):
+            raise ValueError(
+                "The model depends on a solve that cannot be refined, because it is inside a scan, "
+                "is differentiated, or did not come from solve(). Use solve() itself, outside any "
+                "scan; ODE.batch and pt.vectorize solve many problems at once."
+            )
+    return found

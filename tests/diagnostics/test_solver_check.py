@@ -6,6 +6,7 @@ import arviz as az
 import numpy as np
 import pymc as pm
 import pymc.dims as pmd
+import pytensor
 import pytensor.tensor as pt
 import pytest
 import skfem
@@ -295,11 +296,20 @@ def test_a_model_written_with_pymc_dims_gives_the_same_table():
     np.testing.assert_allclose(first, second)
 
 
-def test_a_solve_that_cannot_be_refined_is_not_passed_over():
+def two_legs(y0):
+    def leg(y):
+        return pmp.ODE(decay, y, [1], args=(1,)).solve()[0]
+
+    return pytensor.scan(leg, outputs_info=[y0], n_steps=2, return_updates=False)
+
+
+@pytest.mark.parametrize(
+    "hidden", [two_legs, lambda y0: pmp.ODE(decay, y0, [1, 2], args=(1,)).solution()]
+)
+def test_a_solve_that_cannot_be_refined_is_not_passed_over(hidden):
     with decay_model(0.1, 0.1) as model:
-        solve = pt.vectorize(lambda y0: pmp.ODE(decay, y0, [1], args=(1,)).solve(), "()->(n)")
-        pm.Normal("more", solve(model["x"] * np.ones(2)), observed=np.ones((2, 1)))
-        with pytest.raises(ValueError, match="vectorised"):
+        pm.Normal("more", hidden(model["x"]), observed=np.ones(2))
+        with pytest.raises(ValueError, match="cannot be refined"):
             pmp.check_solver(normal_fit(2, 0.1))
 
 

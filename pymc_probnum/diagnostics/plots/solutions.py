@@ -13,8 +13,8 @@ from matplotlib.lines import Line2D
 from matplotlib.patheffects import withStroke
 from matplotlib.tri import Triangulation
 
+from pymc_probnum.coercion import as_array
 from pymc_probnum.diagnostics.compare import require_probability
-from pymc_probnum.inputs import as_array
 from pymc_probnum.model_graph.labels import stacked
 
 from .canvas import TRUTH, Canvas

@@ -1,27 +1,19 @@
 """Did the solver's error change this posterior?"""
 
-import contextlib
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor
-from pymc.distributions.shape_utils import change_dist_size
-from pytensor.tensor import TensorVariable
 
-from pymc_probnum.forward import solutions
-from pymc_probnum.model_graph.evaluate import INTERPRETED, Draws, rows
-from pymc_probnum.model_graph.swap import (
-    Swap,
-    inflated_variables,
-    posterior_of,
-    swapped,
-    with_inputs,
-)
+from pymc_probnum.model_graph.evaluate import rows
+from pymc_probnum.model_graph.posterior import aligned_posterior
+from pymc_probnum.model_graph.swap import Swap
 
-from .refined_fit import MIN_DRAWS, Fit
+from .refined_fit import MAX_REFINED_FAILURES, MIN_DRAWS, RefinedFit
 from .report import SolverCheck
+from .solver_error import solver_errors
 
 # A refined model keeps part of the error, so these lie nearer to harmless than to harmful.
 MAX_SHIFT, MAX_SD_RATIO = 0.2, 1.2
@@ -29,6 +21,8 @@ MAX_SHIFT, MAX_SD_RATIO = 0.2, 1.2
 MAX_RANDOMISED_SHIFT = 4.0
 # A wall two deviations from the mean stops about this share of the probes.
 MAX_FAILURES = 0.01
+# These decide no verdict, only its advice.
+_HARMLESS_SHIFT, _NOTABLE_INFLATION = 0.1, 1.5
 
 
 # Some Ops would otherwise call the C++ compiler, even in an interpreted graph.
@@ -61,7 +55,11 @@ def check_solver(
         raise TypeError(f"`model` is a {type(model).__name__}; call check_solver(idata, model).")
     if not isinstance(draws, int | np.integer) or draws < MIN_DRAWS:
         raise ValueError(f"`draws` is {draws!r}, but must be an integer of at least {MIN_DRAWS}.")
-    fit, rng = Fit(model, posterior_of(idata), refine), np.random.default_rng(random_seed)
+    refine = refine or (lambda forward: forward.refined())
+    fit, rng = (
+        RefinedFit(model, aligned_posterior(model, idata), refine),
+        np.random.default_rng(random_seed),
+    )
     chosen = fit.choose(draws, rng)
     sample = fit.reweighted(chosen, rng)
     table = fit.table(chosen, sample)
@@ -71,7 +69,7 @@ def check_solver(
 
     if failure_share >= MAX_FAILURES:
         reliable, verdict = False, _CUT_OFF.format(share=failure_share, reason=reason)
-    elif sample.failure_share > 0.5:
+    elif sample.failure_share > MAX_REFINED_FAILURES:
         reliable, reason = False, sample.failure_reason
         verdict = _UNREFINABLE.format(share=sample.failure_share, reason=reason)
         table.loc[:, "refined_mean":], distance = np.nan, np.nan
@@ -79,48 +77,22 @@ def check_solver(
         reliable, verdict = _judge_randomised(table, distance)
     else:
         reliable, verdict = _judge_deterministic(table)
+    if fit.chains_disagree():
+        verdict += _CHAINS_DISAGREE
     correctable = sample.weights.usable and failure_share < MAX_FAILURES
     return SolverCheck(
         reliable=reliable,
-        verdict=verdict + _CHAINS_DISAGREE * fit.chains_disagree(),
+        verdict=verdict,
         table=table,
         randomised=fit.randomised,
         distance=distance,
         pareto_k=sample.first.k,
-        moved_pareto_k=None if sample.weights is sample.first else sample.weights.k,
-        solver_error=_solver_error(model, best, fit.refine),
+        moved_pareto_k=sample.weights.k if sample.was_moved else None,
+        solver_error=solver_errors(model, best, refine),
         failure_share=failure_share,
         failure_reason=reason or sample.failure_reason,
         _corrected=fit.resampled(sample, rng) if correctable else None,
     )
-
-
-def _solver_error(model: pm.Model, point: Draws, refine: Swap) -> dict[str, float]:
-    """Simulate data from both solvers with the same random numbers, which suits any likelihood."""
-    errors = {}
-    for rv in model.observed_RVs:
-        if not (solutions([rv]) or rv in inflated_variables(model)):
-            continue
-        with contextlib.suppress(NotImplementedError):  # a likelihood that cannot be simulated
-            plain, refined = (_simulated(model, rv, x, point) for x in (lambda x: x, refine))
-            noise = refined.std(axis=0)
-            gaps = (refined - plain).mean(axis=0)[noise > 0] / noise[noise > 0]
-            if gaps.size:
-                errors[rv.name] = float(np.sqrt(np.mean(gaps**2)))
-    return errors
-
-
-def _simulated(model: pm.Model, rv: TensorVariable, swap: Swap, point: Draws) -> np.ndarray:
-    (variable,) = swapped([rv], swap)
-    copies = np.clip(2_000_000 // model.rvs_to_values[rv].size.eval(mode=INTERPRETED), 10, 200)
-    repeated = change_dist_size(variable, int(copies), expand=True)
-    repeated.name = None  # under its name, it would stand for the data
-    inputs, (data,) = with_inputs(model, [repeated])
-    simulate = pm.compile(list(inputs.values()), data, random_seed=0, mode=INTERPRETED)
-    try:
-        return simulate(*(np.asarray(point[name][0], x.dtype) for name, x in inputs.items()))
-    except ValueError:  # NumPy refuses the NaN of a failed solve, which is reported elsewhere
-        return np.zeros((1, 1))
 
 
 def _judge_deterministic(table: pd.DataFrame) -> tuple[bool, str]:
@@ -136,7 +108,7 @@ def _judge_deterministic(table: pd.DataFrame) -> tuple[bool, str]:
         findings.append(f"moves the mean of {shifts.idxmax()} by {shifts.max():.2f} sd")
     if ratios.max() > MAX_SD_RATIO:
         findings.append(f"changes the sd of {ratios.idxmax()} by a factor of {ratios.max():.2f}")
-    needed = max(shifts.max() / 0.1, 2)
+    needed = max(shifts.max() / _HARMLESS_SHIFT, 2)
     return False, (
         f"Not reliable. A refined solver {' and '.join(findings)}. Refit with a "
         f"shorter step, a higher order, a tighter tolerance or a finer mesh: the error must fall "
@@ -149,7 +121,7 @@ def _judge_randomised(table: pd.DataFrame, distance: float) -> tuple[bool, str]:
     shifts, widest = table["shift"].abs(), table["sd_ratio"].max()
     if distance <= 1 and shifts.max() <= MAX_RANDOMISED_SHIFT:
         advice = "Keep this fit."
-        if widest > 1.5:
+        if widest > _NOTABLE_INFLATION:
             advice = (
                 f"Keep this fit, or refine the solver to make the interval of "
                 f"{table['sd_ratio'].idxmax()} up to {widest:.1f} times narrower."

@@ -59,18 +59,17 @@ class SolverCheck:
         return self.table.loc[self.table["shift"].abs().nlargest(_SHOWN).index]
 
     def _facts(self) -> list[str]:
-        k = f"Pareto k: {self.pareto_k:.2f}"
+        facts = []
+        if len(self.table) > _SHOWN:
+            facts.append(f"These are the {_SHOWN} largest shifts of {len(self.table)}.")
+        facts.append(f"Pareto k: {self.pareto_k:.2f}")
         if self.moved_pareto_k is not None:
-            k += f", and {self.moved_pareto_k:.2f} after moving the draws"
-        errors = ", ".join(f"{size:.2g} in {name}" for name, size in self.solver_error.items())
-        facts = [
-            f"These are the {_SHOWN} largest shifts of {len(self.table)}."
-            * (len(self.table) > _SHOWN),
-            k,
-            f"Solver error / observation noise: {errors}" * bool(errors),
-            f"Failed solves just beyond the draws: {self.failure_share:.1%}",
-        ]
-        return [fact for fact in facts if fact]
+            facts[-1] += f", and {self.moved_pareto_k:.2f} after moving the draws"
+        if self.solver_error:
+            errors = ", ".join(f"{size:.2g} in {name}" for name, size in self.solver_error.items())
+            facts.append(f"Solver error / observation noise: {errors}")
+        facts.append(f"Failed solves just beyond the draws: {self.failure_share:.1%}")
+        return facts
 
     def __repr__(self) -> str:
         table = self._shown().to_string(formatters=_FORMATS)

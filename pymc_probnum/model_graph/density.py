@@ -1,0 +1,122 @@
+"""The log-density of a model, as it stands or with its forward models or its data changed."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+from pymc.logprob import conditional_logp
+from pymc.pytensorf import rewrite_pregrad
+from pytensor.graph import Variable
+from pytensor.tensor import TensorVariable
+
+from pymc_probnum.distributions import InflatedNormalRV
+from pymc_probnum.forward import Solution, unlabelled
+
+from .coordinates import Coordinates
+from .evaluate import Draws, batched
+from .minibatch import has_minibatch, over_all_batches
+from .rewrite import free_parents, lowered, substituted, with_inputs
+from .swap import Swap, nodes_of, swapped, without_inflation
+
+type Terms = dict[Variable, TensorVariable]
+
+
+def log_densities(
+    model: pm.Model, swap: Swap | None = None, data: Mapping[Variable, Variable] | None = None
+) -> Terms:
+    """The elementwise log-density of each random variable and potential, with no Jacobians.
+
+    Args:
+        model: Any model. Its minibatches give way to the whole data.
+        swap: If given, solver noise is switched off and the forward models are swapped.
+        data: New values for observed variables.
+    """
+    keys = model.basic_RVs + model.potentials
+    graphs = dict(zip(keys, keys if swap is None else without_inflation(keys), strict=True))
+    data = {rv: model.rvs_to_values[rv] for rv in model.observed_RVs} | dict(data or {})
+    # PyMC copies whatever it derives a density of, so stand-ins hold the variables' places.
+    stand_ins = {rv: data.get(rv, rv).type() for rv in model.basic_RVs}
+    values = {graphs[rv]: x for rv, x in stand_ins.items()}
+    logps = [
+        *conditional_logp(values, warn_rvs=False).values(),
+        *substituted([graphs[x] for x in model.potentials], values),
+    ]
+    if swap is not None:
+        # The forward model that `swap` returns may read the model's variables afresh.
+        logps = substituted(swapped(logps, swap), stand_ins)
+    terms = {key: unlabelled(logp) for key, logp in zip(keys, logps, strict=True)}
+    for rv in model.observed_RVs:
+        if swap is not None and is_inflated(model, rv) and terms[rv].ndim == rv.ndim:
+            terms[rv] = pt.switch(pt.isnan(unlabelled(stand_ins[rv])), 0.0, terms[rv])
+    observed = {stand_ins[rv]: x for rv, x in data.items()}
+    for key, term in zip(keys, substituted(terms.values(), observed), strict=True):
+        if has_minibatch([term]):
+            is_by_row = key in data and term.ndim > 0 and has_minibatch([data[key]])
+            term = over_all_batches(term, is_by_row)
+        terms[key] = term
+    free = {stand_ins[rv]: rv for rv in model.free_RVs}
+    return dict(zip(keys, substituted(terms.values(), free), strict=True))
+
+
+def is_inflated(model: pm.Model, rv: Variable) -> bool:
+    """Whether `rv` is an `InflatedNormal`, or a mixture or the like of one."""
+    others = [x for x in model.basic_RVs if x is not rv]
+    return bool(nodes_of(InflatedNormalRV, [rv], others))
+
+
+def informed_variables(model: pm.Model, terms: Terms) -> list[Variable]:
+    """The free variables that the data depend on. Imputed values and forecasts integrate to 1."""
+    found: set[Variable] = set()
+    fresh = model.observed_RVs + model.potentials
+    while fresh:
+        fresh = [rv for rv in free_parents(model, [terms[x] for x in fresh]) if rv not in found]
+        found.update(fresh)
+    return [rv for rv in model.free_RVs if rv in found]
+
+
+def total(terms: Terms, keys: Sequence[Variable]) -> TensorVariable:
+    return pt.sum([terms[key].sum() for key in keys])
+
+
+def compile_gradient(
+    coordinates: Coordinates, logp: TensorVariable, extras: Sequence[Variable], mode: Any
+) -> Any:
+    """A function from the vector and `extras`, to the vector's log-density and its gradient.
+
+    `logp` is that of the variables on their own scales. The function checks no input.
+    """
+    logp = coordinates.of_vector([logp])[0] + coordinates.log_jacobian
+    inputs, (logp,) = with_inputs(coordinates.model, [coordinates.vector, *extras], [logp])
+    with pytensor.config.change_flags(cxx=""):  # or folding a constant would compile C
+        logp = rewrite_pregrad(lowered([logp])[0])
+    outputs = [logp, pt.grad(logp, inputs[0])]
+    return pm.compile(inputs, outputs, mode=mode, trust_input=True, on_unused_input="ignore")
+
+
+class BatchedDensity:
+    """The log-posterior of the variables that the data depend on, at many draws.
+
+    With `swap`, as for `log_densities`: the solver noise's own variables then drop out.
+    """
+
+    def __init__(self, model: pm.Model, swap: Swap | None = None) -> None:
+        self.terms = log_densities(model, swap)
+        self.variables = informed_variables(model, self.terms)
+        logp = total(self.terms, self.variables + model.observed_RVs + model.potentials)
+        self.marks = nodes_of(Solution, [logp], model.free_RVs)
+        solved = [node.outputs[0] for node in self.marks]
+        inflated = [rv for rv in self.variables + model.observed_RVs if is_inflated(model, rv)]
+        solved += [self.terms[rv] for rv in inflated]
+        failed = pt.any([np.array(False), *(~pt.isfinite(x).all() for x in solved)])
+        # Outside the prior's support a solve may well fail, but that is not what rejects the draw.
+        for rv in self.variables:
+            failed &= ~pt.isinf(self.terms[rv].sum())
+        self._evaluate = batched(model, [logp, failed])
+
+    def __call__(self, draws: Draws) -> tuple[np.ndarray, np.ndarray]:
+        """The log-density at each draw, and whether a failed solve rejects that draw."""
+        logp, failed = self._evaluate(draws)
+        return np.where(np.isfinite(logp), logp, -np.inf), failed & ~np.isfinite(logp)
