@@ -50,9 +50,8 @@ def test_an_executor_changes_nothing(conjugate, kind):
     if kind == "dask":
         distributed = pytest.importorskip("distributed")
         loopback = dict.fromkeys(["dashboard_address", "worker_dashboard_address"], "127.0.0.1:0")
-        with distributed.Client(
-            processes=False, n_workers=1, host="127.0.0.1", **loopback
-        ) as client:
+        loopback |= {"host": "127.0.0.1", "protocol": "tcp://"}
+        with distributed.Client(processes=False, n_workers=1, **loopback) as client:
             fits = run(client.get_executor())
     else:
         spawned = {"max_workers": 1, "mp_context": get_context("spawn")}
