@@ -11,10 +11,10 @@ import pytensor.tensor as pt
 from pytensor.graph import Constant, ancestors, vectorize_graph
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.forward import Observe, Randomisable
+from pymc_probnum.forward import Evaluate, ForwardModel, Observe, Randomisable
 from pymc_probnum.inputs import as_tensor, current_shape, current_value, is_fixed
 from pymc_probnum.noise import Noise
-from pymc_probnum.ode.methods.base import Method, Tsit5
+from pymc_probnum.ode.methods.base import FixedStep, Method, Tsit5
 
 from .definition import Definition, require_fit
 from .randomised import Randomised
@@ -172,6 +172,14 @@ class ODE(Randomisable):
         other._problem = replace(self._problem, method=method)
         return other
 
+    def with_step(self, step: float) -> ForwardModel:
+        if not isinstance(self.method, FixedStep):
+            return super().with_step(step)
+        return self.with_method(type(self.method)(step=step))
+
+    def output_times(self) -> TensorVariable:
+        return self.times
+
     def refined(self) -> Self:
         return self.with_method(self.method.refined())
 
@@ -198,6 +206,13 @@ class ODE(Randomisable):
         if self._problem.is_batch:
             return [explain(row, self.method) for row in report]
         return explain(report, self.method)
+
+    def failure(self, evaluate: Evaluate) -> str | None:
+        rows = np.atleast_2d(evaluate(self._problem.integrate()[1]))
+        for i, report in enumerate(explain(row, self.method) for row in rows):
+            if not report.ok:
+                return f"Subject {i}: {report}" if self._problem.is_batch else str(report)
+        return None
 
     def fitted_to(self, data: TensorVariable) -> Self:
         if self._fitted_span is not None:

@@ -12,7 +12,6 @@ from pytensor.graph.rewriting.basic import in2out, node_rewriter
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.utils import safe_signature
 
-from pymc_probnum.backends.jax import register_jax
 from pymc_probnum.backends.kernel_op import KernelOp, Layout
 from pymc_probnum.ode.events.time_switches import without_gradient
 from pymc_probnum.ode.loop.build import compile_kernels
@@ -48,6 +47,7 @@ class Integrate(_ProgramOp):
     """From the program's inputs, to its rows and its report."""
 
     entry = "solve"
+    is_solver = True
 
     def layouts(self, shapes: Sequence[Any]) -> tuple[list[Layout], list[Layout]]:
         return self.program.input_layouts(shapes), [*self.program.output_layouts, *self._tape]
@@ -156,38 +156,3 @@ def _drop_unused_gradients(fgraph: FunctionGraph, node: Apply) -> dict[Variable,
 optdb.register(
     "ode_gradients", in2out(_share_forward_pass, _drop_unused_gradients), "fast_run", position=48
 )
-
-
-@register_jax(_ProgramOp)
-def _jax_solve(op: _ProgramOp, node: Apply, **_: Any) -> Any:
-    import jax
-
-    from pymc_probnum.backends import xla
-
-    program = op.program
-
-    def run(*inputs: Any) -> Any:
-        outputs = xla.call(op, *inputs)
-        return outputs if len(outputs) > 1 else outputs[0]
-
-    if isinstance(op, Adjoint) or op.taped:
-        return run
-
-    def forward(*primals: Any) -> Any:
-        moved = [name for name, x in zip(program.names, primals, strict=True) if x.perturbed]
-        for name in set(moved).intersection(undefined := _undefined_gradients(program)):
-            raise TypeError(f"A parameter of the ODE has no gradient. {undefined[name]}")
-        wanted = tuple(name for name in moved if name not in _DISCRETE)
-        inputs = [x.value for x in primals]
-        *outputs, tape = xla.call(Integrate(program, wanted, taped=True), *inputs)
-        # The keys of a dictionary are static, so `wanted` survives tracing.
-        return outputs, {wanted: (inputs, tape)}
-
-    def backward(saved: dict, cotangents: Any) -> tuple[Any, ...]:
-        ((wanted, (inputs, tape)),) = saved.items()
-        found = xla.call(Adjoint(program, wanted, taped=True), *inputs, cotangents[0], tape)
-        return tuple(map(dict(zip(wanted, found, strict=True)).get, program.names))
-
-    differentiable = jax.custom_vjp(run)
-    differentiable.defvjp(forward, backward, symbolic_zeros=True)
-    return lambda *inputs: differentiable(*(jax.numpy.asarray(x, "float64") for x in inputs))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pymc_probnum.backends.interrupts import interrupted
 from pymc_probnum.compiler import arrays, flow, ir
 from pymc_probnum.compiler.arrays import Array, elementwise
 from pymc_probnum.compiler.flow import when
@@ -64,6 +65,7 @@ class Reverse:
                     self._fail()
                 with when(flow.rarely(compare("eq", event, Event.START))):
                     self._start()
+                remaining.value = ir.select(interrupted(), 0, remaining.value)
                 change_member_if(compare("eq", event, Event.START) | (remaining.value <= 0))
 
     def __getitem__(self, name: str) -> Value:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pymc_probnum.backends.interrupts import interrupted
 from pymc_probnum.compiler import arrays, flow, ir
 from pymc_probnum.compiler.arrays import Array, elementwise
 from pymc_probnum.compiler.flow import when
@@ -85,6 +86,7 @@ class Sweep:
                 finish_if(compare("ne", self["status"], 0) | (self["row_time"] >= math.inf))
                 self._pause_if_full()
                 self._next_event()
+                self._fail_unless(~interrupted(), Status.NOT_FINITE)
             self._finish_member()
         self._save()
 
