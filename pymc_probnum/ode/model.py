@@ -215,8 +215,6 @@ class ODE(Randomisable):
         return None
 
     def fitted_to(self, data: TensorVariable) -> Self:
-        if self._fitted_span is not None:
-            return self
         other, has_data = copy.copy(self), ~pt.isnan(data).all(range(1, data.ndim))
         other._fitted_span = self._problem.timetable.span(has_data)
         return other

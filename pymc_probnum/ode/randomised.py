@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 import pytensor.tensor as pt
@@ -9,7 +11,7 @@ from pytensor.tensor import TensorVariable
 
 from pymc_probnum.compiler.capture import capture
 from pymc_probnum.forward import Observe
-from pymc_probnum.inputs import as_tensor, current_value
+from pymc_probnum.inputs import as_tensor, current_value, frozen
 from pymc_probnum.noise import Noise
 from pymc_probnum.noise.process import DEFAULT_MEMORY, Process
 from pymc_probnum.ode.methods.base import FixedStep
@@ -28,7 +30,11 @@ type Inputs = dict[str, TensorVariable]
 
 @dataclass(frozen=True)
 class Randomised:
-    """`span` runs from each subject's start to its last data, and sets the noise's time scale."""
+    """`span` runs from each subject's start to its last data, and sets the noise's time scale.
+
+    A density follows the span as the data change. Sampled noise keeps the span that it was built
+    with, so that a fit's noise variables mean the same in a forecast.
+    """
 
     problem: Definition
     noise: Noise
@@ -55,12 +61,16 @@ class Randomised:
             raise ValueError("`correlation_time` must be one number.")
         return pt.minimum(time / self.span, _LONGEST_MEMORY)
 
+    @cached_property
+    def _as_built(self) -> Self:
+        return replace(self, span=frozen(self.span))
+
     def process(self, forecasts: bool = False) -> Process:
-        method, timetable = self.method, self.problem.timetable
+        method, timetable, built = self.method, self.problem.timetable, self._as_built
         # Rows can lie past the span if times may change, or if the last rows have no data.
-        extended = forecasts or not (timetable.is_fixed and self.span.equals(timetable.whole_span))
+        extended = forecasts or not (timetable.is_fixed and built.span.equals(timetable.whole_span))
         if not self.noise.independent:
-            memory = current_value(self._memory)
+            memory = current_value(built._memory)
             return Process.correlated(DEFAULT_MEMORY if memory is None else memory.min(), extended)
         if timetable.today is None:
             raise ValueError("Independent noise needs `times` with a value: an array or pm.Data.")
@@ -84,7 +94,7 @@ class Randomised:
         return NoiseGraph(traced.graph, self.noise.limit, process), inputs
 
     def perturbed(self, normals: TensorVariable) -> TensorVariable:
-        graph, inputs = self._noise(self.process(), normals)
+        graph, inputs = self._as_built._noise(self.process(), normals)
         return self.problem.integrate(inputs=inputs, noise=graph)[0]
 
     def _filter(
@@ -146,7 +156,8 @@ class Randomised:
             members=pt.concatenate([rows.members, probes.members]),
         )
         columns = {name: pt.concatenate([columns[name], more[name]]) for name in columns}
-        values = self._filter(self._noise(process, normals), observe, both, columns, smooth=True)
+        noise = self._as_built._noise(process, normals)
+        values = self._filter(noise, observe, both, columns, smooth=True)
         logp, filtered = values[: data.size], values[data.size :].reshape(tilts.shape)
         total = pt.switch(pt.isnan(data).ravel(), 0.0, logp).sum()
         return (filtered + pt.grad(total, tilts)).reshape((-1, *self.problem.state_shape))

@@ -10,7 +10,15 @@ import pytensor.tensor as pt
 from pytensor.graph import Constant
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.inputs import as_tensor, current_shape, current_value, is_fixed, is_symbolic
+from pymc_probnum.inputs import (
+    as_tensor,
+    current_shape,
+    current_value,
+    frozen,
+    is_fixed,
+    is_symbolic,
+    with_whole_data,
+)
 from pymc_probnum.ode.methods.base import MAX_STEPS, TIME_RESOLUTION, FixedStep, Method
 
 _SHORTEST_SPAN = 1e-300  # for data that all lie at t0
@@ -132,9 +140,9 @@ class Timetable:
         return self._starts_and(self.times, self.members)
 
     def _starts_and(self, times: TensorVariable, members: TensorVariable) -> Any:
-        t0, known = current_value(self.t0), current_value(times)
+        t0, known = current_value(self.t0), current_value(with_whole_data(times))
         if t0 is not None and t0.ndim:
-            owners = current_value(members)
+            owners = current_value(with_whole_data(members))
             t0 = None if owners is None else t0[owners.astype(int)]
         return None if t0 is None or known is None else (np.broadcast_to(t0, known.shape), known)
 
@@ -187,10 +195,10 @@ class Timetable:
 
     @cached_property
     def whole_span(self) -> TensorVariable:
-        return self.span(pt.constant(True))
+        return frozen(self.span(pt.constant(True)))
 
     def span(self, has_data: TensorVariable) -> TensorVariable:
-        """From each member's start to its last row with data, fixed at today's value."""
+        """From each member's start to its last row with data."""
         owners = self.members.astype("int64")
         elapsed = self.times - (self.t0[owners] if self.t0.ndim else self.t0)
         elapsed = pt.switch(has_data, elapsed, 0.0)
@@ -200,8 +208,7 @@ class Timetable:
             # The last write wins, so write in order of time.
             order = pt.argsort(elapsed)
             span = pt.zeros((self.n_members,), "float64")[owners[order]].set(elapsed[order])
-        span = pt.maximum(span, _SHORTEST_SPAN)
-        return span if (known := current_value(span)) is None else pt.constant(known)
+        return pt.maximum(span, _SHORTEST_SPAN)
 
 
 def _require_ordered(known: tuple[np.ndarray, np.ndarray] | None, name: str) -> None:

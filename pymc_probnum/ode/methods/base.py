@@ -150,7 +150,7 @@ class RK4(_Explicit):
 class ImplicitEuler(FixedStep):
     """The backward Euler method: order 1 and L-stable. Takes `step` or `grid`."""
 
-    order, is_implicit = 1, True
+    order, is_implicit, theta = 1, True, 1.0
 
     def advance(self, f: Field, t: TensorVariable, h: Any, z: TensorVariable) -> TensorVariable:
         return f.implicit(stage_time(t, h, 1), z, h)
@@ -167,7 +167,7 @@ class ImplicitEuler(FixedStep):
 class ImplicitMidpoint(FixedStep):
     """The implicit midpoint rule: order 2, A-stable and symplectic. Takes `step` or `grid`."""
 
-    order, is_implicit, splits_from = 2, True, 0.8
+    order, is_implicit, theta, splits_from = 2, True, 0.5, 0.8
 
     def advance(self, f: Field, t: TensorVariable, h: Any, z: TensorVariable) -> TensorVariable:
         return 2 * f.implicit(stage_time(t, h, 1 / 2), z, h / 2) - z
