@@ -16,7 +16,7 @@ from . import simd  # noqa: F401 (registers a rewrite)
 from .ops import Integrate
 from .program import NoiseGraph, Program
 from .queue import Queue
-from .schedule import Jumps, Timetable
+from .schedule import Jumps, Schedule
 
 MAX_STATES, MAX_IMPLICIT_STATES = 1_000_000, 4_000
 _LARGEST_TAPE = 4_000_000  # doubles: about the most that malloc reuses; past it, checkpoints serve
@@ -46,8 +46,8 @@ class Definition:
     parameters: Mapping[str, TensorVariable]
     y0: TensorVariable
     state_shape: tuple[int, ...]
-    per_member: frozenset[str]
-    timetable: Timetable
+    per_subject: frozenset[str]
+    schedule: Schedule
     jumps: Jumps | None
     trusts_breakpoints: bool
 
@@ -57,28 +57,28 @@ class Definition:
 
     @property
     def is_batch(self) -> bool:
-        return "y0" in self.per_member
+        return "y0" in self.per_subject
 
     @property
-    def n_members(self) -> int | None:
+    def n_subjects(self) -> int | None:
         """How many subjects a batch has today, if that is known."""
         return (current_shape(self.y0) or (None,))[0]
 
     def integrate(
         self,
-        rows: Timetable | None = None,
+        rows: Schedule | None = None,
         inputs: Mapping[str, TensorVariable] = {},
         noise: NoiseGraph | None = None,
         observe: FrozenFunctionGraph | None = None,
         smooth: bool = False,
     ) -> list[TensorVariable]:
         """The rows and the report of one program, with further `inputs` by name."""
-        rows = rows or self.timetable
+        rows = rows or self.schedule
         given = {"y0": self.y0, "t0": rows.t0, "times": rows.times}
-        given["rows"] = Queue()(rows.times, rows.members)
+        given["rows"] = Queue()(rows.times, rows.subjects)
         if self.jumps is not None:
             given |= {"jump_times": self.jumps.times, "increments": self.jumps.increments}
-            given["jumps"] = Queue()(self.jumps.times, self.jumps.members)
+            given["jumps"] = Queue()(self.jumps.times, self.jumps.subjects)
         given |= {**self.parameters, **inputs}
         own_noise = {
             name for name in ("knots", "span", "memory") if name in inputs and inputs[name].ndim
@@ -88,7 +88,7 @@ class Definition:
             field=self.field,
             state_shape=self.state_shape,
             names=tuple(given),
-            per_member=self.per_member | own_noise if self.is_batch else self.per_member,
+            per_subject=self.per_subject | own_noise if self.is_batch else self.per_subject,
             between=rows.may_fall_between(self.method),
             tape_size=self._tape_size(rows, noise.size if noise and observe else 0),
             trusts_breakpoints=self.trusts_breakpoints,
@@ -98,7 +98,7 @@ class Definition:
         )
         return Integrate(program)(*given.values())
 
-    def _tape_size(self, rows: Timetable, filtered_noise: int) -> int:
+    def _tape_size(self, rows: Schedule, filtered_noise: int) -> int:
         """Room for a generous guess at the records. Pages that are never written cost nothing."""
         n, m = self.n_states, filtered_noise
         record = 6 + n * (4 if n > 12 else 20 + 3 * n) + (m and (n + m) * (n + m + 1))

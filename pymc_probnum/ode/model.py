@@ -18,7 +18,7 @@ from pymc_probnum.ode.methods.base import FixedStep, Method, Tsit5
 
 from .definition import Definition, require_fit
 from .randomised import Randomised
-from .schedule import Timetable, as_members, as_vector, gather_jumps
+from .schedule import Schedule, as_subjects, as_vector, gather_jumps
 from .status import SolveReport, explain
 from .tracing import as_argument, state_length, trace_field, trace_observe
 
@@ -65,8 +65,8 @@ class ODE(Randomisable):
         times, t0 = as_vector(times, "times"), as_tensor(t0, "t0")
         if t0.ndim:
             raise ValueError(f"`t0` has shape {t0.type.shape}, but must be one number.")
-        timetable = Timetable(t0, times, pt.zeros_like(times), None)
-        self._define(rhs, y0, shape, timetable, arguments, {}, method, breakpoints, jumps)
+        schedule = Schedule(t0, times, pt.zeros_like(times), None)
+        self._define(rhs, y0, shape, schedule, arguments, {}, method, breakpoints, jumps)
 
     @classmethod
     def batch(
@@ -104,13 +104,13 @@ class ODE(Randomisable):
         if not shape or None in shape[1:]:
             raise ValueError(f"`y0` has shape {shape}, but (n_subjects, *state_shape) is needed.")
         times = as_vector(times, "times")
-        members = as_members(subject, "subject", times, shape[0])
-        timetable = Timetable(t0, times, members, y0.shape[0])
+        subjects = as_subjects(subject, "subject", times, shape[0])
+        schedule = Schedule(t0, times, subjects, y0.shape[0])
         if t0.ndim:
             _per_subject(t0, "t0", shape[0])
         own = dict(_per_subject(x, f"args[{i}]", shape[0]) for i, x in enumerate(_as_tuple(args)))
         arguments = [*own, *map(as_argument, _as_tuple(shared))]
-        self._define(rhs, y0, shape[1:], timetable, arguments, own, method, breakpoints, jumps)
+        self._define(rhs, y0, shape[1:], schedule, arguments, own, method, breakpoints, jumps)
         return self
 
     def _define(
@@ -118,7 +118,7 @@ class ODE(Randomisable):
         rhs: Callable[..., Any],
         y0: TensorVariable,
         shape: tuple[int, ...],
-        timetable: Timetable,
+        schedule: Schedule,
         arguments: list[Any],
         per_subject: dict[TensorVariable, TensorVariable],
         method: Method,
@@ -127,14 +127,14 @@ class ODE(Randomisable):
     ) -> None:
         require_fit(method, math.prod(shape))
         doses, stops = gather_jumps(jumps, breakpoints, y0, shape)
-        timetable.check(method, doses)
+        schedule.check(method, doses)
         field, parameters = trace_field(rhs, shape, arguments), {}
-        per_member = {"y0"} if y0.ndim > len(shape) else set()
-        per_member |= {"t0"} if timetable.t0.ndim else set()
+        per_subject = {"y0"} if y0.ndim > len(shape) else set()
+        per_subject |= {"t0"} if schedule.t0.ndim else set()
         for i, parameter in enumerate(field.parameters):
             if own := {x: per_subject[x] for x in ancestors([parameter]) if x in per_subject}:
                 parameter = vectorize_graph(parameter, own)
-                per_member.add(f"field{i}")
+                per_subject.add(f"field{i}")
             parameters[f"field{i}"] = parameter
         self._fitted_span: TensorVariable | None = None
         self._problem = Definition(
@@ -143,8 +143,8 @@ class ODE(Randomisable):
             parameters=parameters,
             y0=y0,
             state_shape=shape,
-            per_member=frozenset(per_member),
-            timetable=timetable,
+            per_subject=frozenset(per_subject),
+            schedule=schedule,
             jumps=stops,
             trusts_breakpoints=not is_fixed(as_tensor(breakpoints, "breakpoints")),
         )
@@ -162,12 +162,12 @@ class ODE(Randomisable):
 
     @property
     def times(self) -> TensorVariable:
-        return self._problem.timetable.times
+        return self._problem.schedule.times
 
     def with_method(self, method: Method) -> Self:
         """The same problem, solved by another method."""
         require_fit(method, self._problem.n_states)
-        self._problem.timetable.check(method, None)
+        self._problem.schedule.check(method, None)
         other = copy.copy(self)
         other._problem = replace(self._problem, method=method)
         return other
@@ -216,13 +216,11 @@ class ODE(Randomisable):
 
     def fitted_to(self, data: TensorVariable) -> Self:
         other, has_data = copy.copy(self), ~pt.isnan(data).all(range(1, data.ndim))
-        other._fitted_span = self._problem.timetable.span(has_data)
+        other._fitted_span = self._problem.schedule.span(has_data)
         return other
 
     def _with(self, noise: Noise) -> Randomised:
-        span = (
-            self._problem.timetable.whole_span if self._fitted_span is None else self._fitted_span
-        )
+        span = self._problem.schedule.whole_span if self._fitted_span is None else self._fitted_span
         return Randomised(self._problem, noise, span)
 
     def noise_shape(self, noise: Noise) -> tuple[int, ...]:
@@ -259,19 +257,19 @@ class ODE(Randomisable):
         observe: Observe | None,
         times: Any = None,
     ) -> TensorVariable:
-        asked = self._problem.timetable if times is None else self._at(times)
+        asked = self._problem.schedule if times is None else self._at(times)
         return self._with(noise).conditioned(data, sigma, observe, asked)
 
-    def _at(self, times: Any) -> Timetable:
+    def _at(self, times: Any) -> Schedule:
         if not self._problem.is_batch:
             vector = as_vector(times, "times")
-            members = pt.zeros_like(vector)
+            subjects = pt.zeros_like(vector)
         elif isinstance(times, tuple) and len(times) == 2:
             vector = as_vector(times[0], "times")
-            members = as_members(times[1], "subject", vector, self._problem.n_members)
+            subjects = as_subjects(times[1], "subject", vector, self._problem.n_subjects)
         else:
             raise TypeError("For a batch, `times` must be a tuple (times, subject).")
-        asked = replace(self._problem.timetable, times=vector, members=members)
+        asked = replace(self._problem.schedule, times=vector, subjects=subjects)
         asked.check(self.method, None)
         return asked
 

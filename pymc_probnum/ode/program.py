@@ -15,7 +15,7 @@ from pymc_probnum.ode.methods.base import Method
 
 
 class Status(IntEnum):
-    """How a member's solve ended."""
+    """How a subject's solve ended."""
 
     SOLVED = 0
     NOT_FINITE = 1
@@ -52,10 +52,10 @@ class NoiseGraph:
 class Program:
     """What is solved, and what each input of its Op means.
 
-    A *member* is one subject of a batch, and a *row* is one output. The inputs are:
+    A *subject* is one subject of a batch, and a *row* is one output. The inputs are:
 
     - "y0" and "t0";
-    - "times", and "rows", which lists (position, member, time) in the order they are reached;
+    - "times", and "rows", which lists (position, subject, time) in the order they are reached;
     - if there are jumps, "jump_times", "jumps" (like "rows") and "increments";
     - if noise is sampled, "knots";
     - for the filter, "data", "sigma" and "component", with one row for each measured number;
@@ -64,7 +64,7 @@ class Program:
     Attributes:
         field: From `t`, a flat state and parameters, to the flat derivative.
         names: The inputs' names. A parameter's is its graph's name and its position.
-        per_member: The inputs that have a leading axis of members.
+        per_subject: The inputs that have a leading axis of subjects.
         between: Whether a row can lie between two nodes.
         observe: For the filter: from a flat state and parameters, to what is measured.
         smooth: Whether the filter has further rows that read the smoothed state.
@@ -76,7 +76,7 @@ class Program:
     field: FrozenFunctionGraph
     state_shape: tuple[int, ...]
     names: tuple[str, ...]
-    per_member: frozenset[str]
+    per_subject: frozenset[str]
     between: bool
     tape_size: int
     trusts_breakpoints: bool
@@ -90,7 +90,7 @@ class Program:
 
     @property
     def is_batch(self) -> bool:
-        return "y0" in self.per_member
+        return "y0" in self.per_subject
 
     @cached_property
     def row_inputs(self) -> list[str]:
@@ -102,7 +102,7 @@ class Program:
         return [name for name in self.names if name.startswith(prefixes)]
 
     def input_layouts(self, shapes: Sequence[Any]) -> list[Layout]:
-        """The kernel is specialised to every length but those of members, rows and jumps."""
+        """The kernel is specialised to every length but those of subjects, rows and jumps."""
         fixed: dict[str, Layout] = {
             "y0": self.state_shape,
             "t0": (),
@@ -115,12 +115,12 @@ class Program:
         }
         layouts = []
         for name, shape in zip(self.names, shapes, strict=False):
-            members = ("members",) * (name in self.per_member)
-            layouts.append((*members, *fixed.get(name, shape[len(members) :])))
+            subjects = ("subjects",) * (name in self.per_subject)
+            layouts.append((*subjects, *fixed.get(name, shape[len(subjects) :])))
         return layouts
 
     @property
     def output_layouts(self) -> list[Layout]:
-        """The rows, and for each member its status, the time it reached and its steps."""
+        """The rows, and for each subject its status, the time it reached and its steps."""
         row = self.state_shape if self.observe is None else ()
-        return [("rows", *row), (*("members",) * self.is_batch, 3)]
+        return [("rows", *row), (*("subjects",) * self.is_batch, 3)]

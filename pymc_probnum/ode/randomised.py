@@ -18,7 +18,7 @@ from pymc_probnum.ode.methods.base import FixedStep
 
 from .definition import Definition
 from .program import NoiseGraph
-from .schedule import Timetable
+from .schedule import Schedule
 from .tracing import trace_noise, trace_observe
 
 MAX_FILTER_STATES = 200
@@ -66,19 +66,19 @@ class Randomised:
         return replace(self, span=frozen(self.span))
 
     def process(self, forecasts: bool = False) -> Process:
-        method, timetable, built = self.method, self.problem.timetable, self._as_built
+        method, schedule, built = self.method, self.problem.schedule, self._as_built
         # Rows can lie past the span if times may change, or if the last rows have no data.
-        extended = forecasts or not (timetable.is_fixed and built.span.equals(timetable.whole_span))
+        extended = forecasts or not (schedule.is_fixed and built.span.equals(schedule.whole_span))
         if not self.noise.independent:
             memory = current_value(built._memory)
             return Process.correlated(DEFAULT_MEMORY if memory is None else memory.min(), extended)
-        if timetable.today is None:
+        if schedule.today is None:
             raise ValueError("Independent noise needs `times` with a value: an array or pm.Data.")
-        return Process(timetable.n_cells(method), True, extended)
+        return Process(schedule.n_cells(method), True, extended)
 
     def shape(self, process: Process) -> tuple[int, ...]:
         """That of the standard normal variables behind `process`."""
-        subjects = (self.problem.n_members or 0,) if self.problem.is_batch else ()
+        subjects = (self.problem.n_subjects or 0,) if self.problem.is_batch else ()
         return (*subjects, process.n_knots, self.noise.size(self.problem.n_states))
 
     def _noise(
@@ -101,7 +101,7 @@ class Randomised:
         self,
         noise: tuple[NoiseGraph, Inputs],
         observe: Observe | None,
-        rows: Timetable,
+        rows: Schedule,
         columns: Inputs,
         smooth: bool,
     ) -> TensorVariable:
@@ -128,21 +128,21 @@ class Randomised:
         smooth: bool = False,
     ) -> TensorVariable:
         rows, columns = _entries(
-            self.problem.timetable, data, sigma, np.arange(self._width(observe))
+            self.problem.schedule, data, sigma, np.arange(self._width(observe))
         )
         terms = self._filter(self._noise(), observe, rows, columns, smooth)
         terms = pt.switch(pt.isnan(terms), -np.inf, terms).reshape(data.shape)
         return pt.switch(pt.isnan(data), 0.0, terms)
 
     def conditioned(
-        self, data: TensorVariable, sigma: TensorVariable, observe: Observe | None, asked: Timetable
+        self, data: TensorVariable, sigma: TensorVariable, observe: Observe | None, asked: Schedule
     ) -> TensorVariable:
         """Matheron's rule: draw the noise and the measurement errors from the prior, and smooth.
 
         Multiplying the state's density at an asked time by `exp(tilt . z)` moves its mean by
         `P tilt`. So the smoothed state is the filtered one plus `d log p(later data) / d tilt`.
         """
-        own, width, n_states = self.problem.timetable, self._width(observe), self.problem.n_states
+        own, width, n_states = self.problem.schedule, self._width(observe), self.problem.n_states
         process = self.process(forecasts=asked is not own)
         rng = pt.random.shared_rng(seed=None)
         rng, normals = rng.normal(size=self.shape(process), dtype="float64")
@@ -153,7 +153,7 @@ class Randomised:
         both = replace(
             rows,
             times=pt.concatenate([rows.times, probes.times]),
-            members=pt.concatenate([rows.members, probes.members]),
+            subjects=pt.concatenate([rows.subjects, probes.subjects]),
         )
         columns = {name: pt.concatenate([columns[name], more[name]]) for name in columns}
         noise = self._as_built._noise(process, normals)
@@ -164,15 +164,15 @@ class Randomised:
 
 
 def _entries(
-    rows: Timetable, data: TensorVariable, sigma: TensorVariable, components: np.ndarray
-) -> tuple[Timetable, Inputs]:
+    rows: Schedule, data: TensorVariable, sigma: TensorVariable, components: np.ndarray
+) -> tuple[Schedule, Inputs]:
     """One row for each entry of the data. A missing entry belongs to no subject."""
     shape = (rows.times.shape[0], len(components))
-    times, members, component = (
+    times, subjects, component = (
         pt.broadcast_to(x, shape).ravel()
-        for x in (rows.times[:, None], rows.members[:, None], components.astype(float))
+        for x in (rows.times[:, None], rows.subjects[:, None], components.astype(float))
     )
     entries = replace(
-        rows, times=times, members=pt.switch(pt.isnan(data.ravel()), _NO_SUBJECT, members)
+        rows, times=times, subjects=pt.switch(pt.isnan(data.ravel()), _NO_SUBJECT, subjects)
     )
     return entries, {"data": data.ravel(), "sigma": sigma.ravel(), "component": component}

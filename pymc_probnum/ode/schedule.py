@@ -1,4 +1,4 @@
-"""When things happen: the outputs and jumps of each member, checked when the model is built."""
+"""When things happen: the outputs and jumps of each subject, checked when the model is built."""
 
 import math
 from dataclasses import dataclass
@@ -33,26 +33,26 @@ def as_vector(value: Any, name: str) -> TensorVariable:
     return tensor if tensor.ndim == 1 else tensor.ravel()
 
 
-def as_members(
-    value: Any, name: str, times: TensorVariable, n_members: int | None
+def as_subjects(
+    value: Any, name: str, times: TensorVariable, n_subjects: int | None
 ) -> TensorVariable:
     """The subject of each time, as float64."""
     advice = "Number the subjects from 0, as pandas.factorize does."
     if not is_symbolic(value) and any(isinstance(x, str) for x in np.asarray(value, object).flat):
         raise TypeError(f"`{name}` holds labels, but indices are needed. {advice}")
-    members = as_vector(value, name)
-    if (known := current_value(members)) is not None:
-        is_valid = (known == np.floor(known)) & (known >= 0) & (known < (n_members or np.inf))
+    subjects = as_vector(value, name)
+    if (known := current_value(subjects)) is not None:
+        is_valid = (known == np.floor(known)) & (known >= 0) & (known < (n_subjects or np.inf))
         if not is_valid.all():
             raise ValueError(
-                f"`{name}` holds {known[~is_valid][0]:g}, but `y0` has {n_members} subjects. "
+                f"`{name}` holds {known[~is_valid][0]:g}, but `y0` has {n_subjects} subjects. "
                 + advice
             )
         if current_shape(times) not in (None, known.shape):
             raise ValueError(
                 f"`{name}` has {len(known)} entries, but there are {current_shape(times)} times."
             )
-    return members
+    return subjects
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Jumps:
 
     times: TensorVariable
     increments: TensorVariable
-    members: TensorVariable
+    subjects: TensorVariable
 
 
 def _as_increments(value: Any, times: TensorVariable, shape: tuple[int, ...]) -> TensorVariable:
@@ -83,11 +83,11 @@ def _as_increments(value: Any, times: TensorVariable, shape: tuple[int, ...]) ->
     )
 
 
-def _for_everyone(times: TensorVariable, increments: TensorVariable, n_members: Any) -> Jumps:
-    """`times` is shared, or has a row for each member."""
-    table = pt.broadcast_to(times, (n_members, times.shape[-1]))
-    members = pt.broadcast_to(pt.arange(n_members, dtype="float64")[:, None], table.shape)
-    return Jumps(table.ravel(), pt.tile(increments, (n_members, 1)), members.ravel())
+def _for_everyone(times: TensorVariable, increments: TensorVariable, n_subjects: Any) -> Jumps:
+    """`times` is shared, or has a row for each subject."""
+    table = pt.broadcast_to(times, (n_subjects, times.shape[-1]))
+    subjects = pt.broadcast_to(pt.arange(n_subjects, dtype="float64")[:, None], table.shape)
+    return Jumps(table.ravel(), pt.tile(increments, (n_subjects, 1)), subjects.ravel())
 
 
 def gather_jumps(
@@ -108,8 +108,10 @@ def gather_jumps(
         times = as_vector(jumps[0], "jumps")
         increments = _as_increments(jumps[1], times, shape)
         if len(jumps) == 3:
-            n_members = (current_shape(y0) or (None,))[0]
-            parts.append(Jumps(times, increments, as_members(jumps[2], "jumps", times, n_members)))
+            n_subjects = (current_shape(y0) or (None,))[0]
+            parts.append(
+                Jumps(times, increments, as_subjects(jumps[2], "jumps", times, n_subjects))
+            )
         else:
             add(times, increments)
     doses = parts[0] if parts else None
@@ -121,28 +123,28 @@ def gather_jumps(
         add(stops, pt.zeros((stops.shape[-1], n), dtype="float64"))
     if len(parts) < 2:
         return doses, parts[0] if parts else None
-    columns = zip(*((part.times, part.increments, part.members) for part in parts), strict=True)
+    columns = zip(*((part.times, part.increments, part.subjects) for part in parts), strict=True)
     return doses, Jumps(*map(pt.concatenate, columns))
 
 
 @dataclass(frozen=True)
-class Timetable:
-    """The start and the output times. `n_members` is None unless this is a batch."""
+class Schedule:
+    """The start and the output times. `n_subjects` is None unless this is a batch."""
 
     t0: TensorVariable
     times: TensorVariable
-    members: TensorVariable
-    n_members: TensorVariable | None
+    subjects: TensorVariable
+    n_subjects: TensorVariable | None
 
     @cached_property
     def today(self) -> tuple[np.ndarray, np.ndarray] | None:
         """Each row's start and time, with today's data; None if they have no value yet."""
-        return self._starts_and(self.times, self.members)
+        return self._starts_and(self.times, self.subjects)
 
-    def _starts_and(self, times: TensorVariable, members: TensorVariable) -> Any:
+    def _starts_and(self, times: TensorVariable, subjects: TensorVariable) -> Any:
         t0, known = current_value(self.t0), current_value(with_whole_data(times))
         if t0 is not None and t0.ndim:
-            owners = current_value(with_whole_data(members))
+            owners = current_value(with_whole_data(subjects))
             t0 = None if owners is None else t0[owners.astype(int)]
         return None if t0 is None or known is None else (np.broadcast_to(t0, known.shape), known)
 
@@ -152,7 +154,7 @@ class Timetable:
 
     def check(self, method: Method, doses: Jumps | None) -> None:
         if doses is not None:
-            _require_ordered(self._starts_and(doses.times, doses.members), "jumps")
+            _require_ordered(self._starts_and(doses.times, doses.subjects), "jumps")
         _require_ordered(self.today, "times")
         if self.today is None or not isinstance(method, FixedStep) or not self.today[1].size:
             return
@@ -198,16 +200,16 @@ class Timetable:
         return frozen(self.span(pt.constant(True)))
 
     def span(self, has_data: TensorVariable) -> TensorVariable:
-        """From each member's start to its last row with data."""
-        owners = self.members.astype("int64")
+        """From each subject's start to its last row with data."""
+        owners = self.subjects.astype("int64")
         elapsed = self.times - (self.t0[owners] if self.t0.ndim else self.t0)
         elapsed = pt.switch(has_data, elapsed, 0.0)
-        if self.n_members is None:
+        if self.n_subjects is None:
             span = pt.max(pt.concatenate([elapsed, [0.0]]))
         else:
             # The last write wins, so write in order of time.
             order = pt.argsort(elapsed)
-            span = pt.zeros((self.n_members,), "float64")[owners[order]].set(elapsed[order])
+            span = pt.zeros((self.n_subjects,), "float64")[owners[order]].set(elapsed[order])
         return pt.maximum(span, _SHORTEST_SPAN)
 
 

@@ -16,7 +16,7 @@ from pytensor.tensor.blockwise import Blockwise
 from pymc_probnum.backends.kernel_op import KernelOp, Layout, export
 from pymc_probnum.compiler import flow, ir, jit
 from pymc_probnum.compiler.memory import Block
-from pymc_probnum.ode.loop.build import fill, scheme_for
+from pymc_probnum.ode.loop.build import fill, graphs_for
 from pymc_probnum.ode.loop.forward import Sweep, layouts, rewind
 from pymc_probnum.ode.methods.base import FixedStep
 
@@ -43,7 +43,7 @@ def _group(block: Block, first: Any) -> Block:
 def _kernel(op: "Ensemble", inputs: tuple[Layout, ...]) -> int:
     program = op.program
     single = [layout[varies:] for layout, varies in zip(inputs, op.varies, strict=True)]
-    scheme = scheme_for(program, single)
+    graphs = graphs_for(program, single)
 
     def body(*blocks: Block) -> None:
         *given, values = blocks
@@ -55,11 +55,11 @@ def _kernel(op: "Ensemble", inputs: tuple[Layout, ...]) -> int:
                 for name, block, varies in zip(program.names, given, op.varies, strict=True)
             }
             cursor, report = (
-                ir.allocate(layouts(scheme)[0].size),
+                ir.allocate(layouts(graphs)[0].size),
                 Block.over(ir.allocate(3), (3,)),
             )
-            rewind(scheme, cursor, named, capacity=0)
-            Sweep(scheme, named, (_group(values, group * lanes), report), cursor, None).write()
+            rewind(graphs, cursor, named, capacity=0)
+            Sweep(graphs, named, (_group(values, group * lanes), report), cursor, None).write()
 
     try:
         export(module := ir.Module(_LANES), "solve", inputs, op.output_layouts, body)

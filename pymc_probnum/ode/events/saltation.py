@@ -13,7 +13,7 @@ from pytensor.tensor import TensorVariable
 from pymc_probnum.compiler.functions import Function, placeholder, shaped
 from pymc_probnum.inputs import current_shape
 from pymc_probnum.ode.methods.base import stage_time
-from pymc_probnum.ode.step.vector_field import Field
+from pymc_probnum.ode.step.vector_field import VectorField
 
 from .time_switches import thresholds
 
@@ -44,7 +44,7 @@ def _split(function: Function) -> tuple[Function, Function, Function] | None:
 
 
 def with_saltation(
-    f: Field, t: TensorVariable, h: TensorVariable, z: TensorVariable, result: TensorVariable
+    f: VectorField, t: TensorVariable, h: TensorVariable, z: TensorVariable, result: TensorVariable
 ) -> TensorVariable:
     """`result`, plus a term that is zero but has the derivative that the step lacks."""
     if (parts := _split(f.function)) is None:

@@ -22,7 +22,7 @@ from pymc_probnum.ode.methods.base import Adaptive
 from pymc_probnum.ode.program import Status
 
 from .forward import Sweep
-from .tape import Event
+from .tape import Record
 
 _DEFAULT_ATOL = 1e-6  # times rtol, times the largest size that any state has had
 
@@ -35,25 +35,25 @@ class AdaptiveSweep(Sweep):
 
     @property
     def method(self) -> Adaptive:
-        assert isinstance(self.scheme.program.method, Adaptive)
-        return self.scheme.program.method
+        assert isinstance(self.graphs.program.method, Adaptive)
+        return self.graphs.program.method
 
     def _start(self) -> None:
         super()._start()
-        place, last = flow.Variable(self["row"]), flow.Variable(self.course.t0)
+        place, last = flow.Variable(self["row"]), flow.Variable(self.view.t0)
         with flow.loop() as leave_if:
             time = self._time_at("row", place.value)
             leave_if(~(time < math.inf))
             last.value = time
             place.value += 1
         # A solution at rest shows no error, but its sensitivities still need resolving.
-        self["longest"] = longest = (last.value - self.course.t0) / 16
+        self["longest"] = longest = (last.value - self.view.t0) / 16
         self["h"], self["peak"], self["last_error"] = longest / 16, 0.0, 0.0
 
     def _next_event(self) -> None:
         t, time = self["t"], self["row_time"]
         end, event = self._next_stop(larger(time, t))
-        is_due = (time <= t + self.course.slack(t)) & compare("eq", event, Event.TO_NODE)
+        is_due = (time <= t + self.view.slack(t)) & compare("eq", event, Record.TO_NODE)
         with when(is_due):
             self._read(time - t)
         with when(~is_due):
@@ -83,13 +83,13 @@ class AdaptiveSweep(Sweep):
         arrives = remaining <= 1.05 * proposed
         # Two even steps err less than a full one and a sliver.
         h = select(arrives, remaining, smaller(proposed, remaining / 2))
-        event = select(arrives, event, Event.TO_NODE)
+        event = select(arrives, event, Record.TO_NODE)
         *results, error = self._advanced(h, event)
         squared = self._squared_error(results[0], error)
         log_error, gain = rough_log2(squared), 0.5 / self.method.order
 
         # The smallest step may cross a discontinuity of unknown place, but not twice running.
-        smallest = 4 * self.course.slack(t) + 1e-300
+        smallest = 4 * self.view.slack(t) + 1e-300
         is_smallest = h <= 1.05 * smallest
         is_accepted = (squared <= 1) | (
             is_smallest & is_finite(squared) & compare("eq", self["forced"], 0)
@@ -109,6 +109,6 @@ class AdaptiveSweep(Sweep):
             with when(is_smallest):
                 self._fail_unless(is_finite(squared), Status.NOT_FINITE)
                 self._fail_unless(False, Status.STEP_UNDERFLOW)
-        is_free = arrives & is_accepted & compare("ne", event, Event.TO_SWITCH)
+        is_free = arrives & is_accepted & compare("ne", event, Record.TO_SWITCH)
         self["steps"] += ir.index(~is_free)
         self._fail_unless(self["steps"] <= self.method.max_steps, Status.TOO_MANY_STEPS)

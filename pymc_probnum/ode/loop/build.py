@@ -12,8 +12,8 @@ from pymc_probnum.compiler.ir import NULL, POINTER, Module, Routine, Value
 from pymc_probnum.compiler.memory import Block
 from pymc_probnum.ode.methods.base import Adaptive
 from pymc_probnum.ode.program import Program
-from pymc_probnum.ode.step.graphs import Scheme
-from pymc_probnum.ode.step.kalman import Filter
+from pymc_probnum.ode.step.graphs import StepGraphs
+from pymc_probnum.ode.step.kalman import KalmanFilter
 from pymc_probnum.ode.tracing import in_float64
 
 from .adaptive import AdaptiveSweep
@@ -37,19 +37,19 @@ def _copy(target: Value, source: Value, doubles: int) -> None:
     ir.call(POINTER, "memcpy", target, source, 8 * doubles)
 
 
-def scheme_for(program: Program, input_layouts: Sequence[Layout]) -> Scheme:
+def graphs_for(program: Program, input_layouts: Sequence[Layout]) -> StepGraphs:
     shapes: dict[str, Any] = {
-        name: layout[name in program.per_member :]
+        name: layout[name in program.per_subject :]
         for name, layout in zip(program.names, input_layouts, strict=True)
     }
-    return (Scheme if program.observe is None else Filter)(program, shapes)
+    return (StepGraphs if program.observe is None else KalmanFilter)(program, shapes)
 
 
 class _Writer:
     def __init__(self, program: Program, input_layouts: Sequence[Layout], taped: bool) -> None:
         self.program = program
-        self.scheme = scheme_for(program, input_layouts)
-        self.cursor, self.record = layouts(self.scheme)
+        self.graphs = graphs_for(program, input_layouts)
+        self.cursor, self.record = layouts(self.graphs)
         self.module = Module()
         all_layouts = [*input_layouts, *program.output_layouts]
         with Routine(self.module, len(all_layouts) + 2) as self.sweep:
@@ -58,7 +58,7 @@ class _Writer:
             *inputs, values, report = map(Block.over, pointers, shapes_only)
             kind = AdaptiveSweep if isinstance(program.method, Adaptive) else Sweep
             sweep = kind(
-                self.scheme, self.named(inputs), (values, report), cursor, tape if taped else None
+                self.graphs, self.named(inputs), (values, report), cursor, tape if taped else None
             )
             sweep.write()
             flow.finish(sweep.written.value)
@@ -70,7 +70,7 @@ class _Writer:
         return self.sweep(*(block.pointer for block in inputs.values()), *pointers)
 
     def has_ended(self, cursor: Value) -> Any:
-        return self.cursor.get(cursor, "member") >= self.cursor.get(cursor, "n_members")
+        return self.cursor.get(cursor, "subject") >= self.cursor.get(cursor, "n_subjects")
 
     def solve(self, *blocks: Block) -> None:
         """The tape begins with its number of records, which is negative if they did not fit."""
@@ -78,7 +78,7 @@ class _Writer:
         fill(values, math.nan)
         cursor = ir.allocate(self.cursor.size)
         capacity = (self.program.tape_size - 1) // self.record.size
-        rewind(self.scheme, cursor, inputs, capacity)
+        rewind(self.graphs, cursor, inputs, capacity)
         records = ir.offset(tape[0].pointer, 1) if tape else NULL
         n_pieces = Variable(0)
         with flow.loop() as leave_if:
@@ -108,8 +108,8 @@ class _Writer:
 
         with when(n_records.value < 0):
             cursor = ir.allocate(self.cursor.size)
-            rewind(self.scheme, cursor, inputs, capacity)
-            outputs = _n_entries(cotangent) + 3 * self.cursor.get(cursor, "n_members")
+            rewind(self.graphs, cursor, inputs, capacity)
+            outputs = _n_entries(cotangent) + 3 * self.cursor.get(cursor, "n_subjects")
             records.value = memory.value = reserve(capacity * self.record.size + outputs)
             with flow.loop() as leave_if:
                 checkpoints.value = reserve(
@@ -120,7 +120,7 @@ class _Writer:
                 leave_if(self.has_ended(cursor))
                 n_checkpoints.value += 1
 
-        reverse = Reverse(self.scheme, inputs, cotangent, gradients)
+        reverse = Reverse(self.graphs, inputs, cotangent, gradients)
         with flow.loop() as leave_if:
             reverse.write(records.value, n_records.value)
             leave_if(n_checkpoints.value <= 0)

@@ -1,4 +1,4 @@
-"""One member's inputs and grid, as both directions of the time loop see them."""
+"""One subject's inputs and grid, as both directions of the time loop see them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from pymc_probnum.compiler.arrays import Array
 from pymc_probnum.compiler.memory import Block, table
 from pymc_probnum.compiler.scalars import absolute
 from pymc_probnum.ode.methods.base import MAX_STEPS, TIME_RESOLUTION, FixedStep
-from pymc_probnum.ode.step.graphs import Scheme
+from pymc_probnum.ode.step.graphs import StepGraphs
 
 
 def flat(block: Block) -> Block:
@@ -19,9 +19,9 @@ def flat(block: Block) -> Block:
     return Block(block.pointer, (math.prod(block.shape),), (1,), block.lanes)
 
 
-class Course:
-    def __init__(self, scheme: Scheme, inputs: Mapping[str, Block], member: Any) -> None:
-        self.scheme, self.program, self.member = scheme, scheme.program, member
+class SubjectView:
+    def __init__(self, graphs: StepGraphs, inputs: Mapping[str, Block], subject: Any) -> None:
+        self.graphs, self.program, self.subject = graphs, graphs.program, subject
         self.inputs = self.share(inputs)
         self.t0 = self.inputs["t0"].at()
         self.parameters = [arrays.snapshot(self.inputs[name]) for name in self.program.parameters]
@@ -33,14 +33,14 @@ class Course:
             self.nodes = table(np.array([*self.grid, 2 * self.grid[-1] - self.grid[-2]]))
 
     def share(self, blocks: Mapping[str, Block]) -> dict[str, Block]:
-        """This member's part of the inputs, or of their gradients."""
-        per_member = self.program.per_member
-        return {name: x[self.member] if name in per_member else x for name, x in blocks.items()}
+        """This subject's part of the inputs, or of their gradients."""
+        per_subject = self.program.per_subject
+        return {name: x[self.subject] if name in per_subject else x for name, x in blocks.items()}
 
     @property
     def has_stops(self) -> bool:
         """Whether a step can end inside a cell."""
-        return "jumps" in self.inputs or self.scheme.next_switch is not None
+        return "jumps" in self.inputs or self.graphs.next_switch is not None
 
     @property
     def last_time(self) -> Any:
@@ -61,26 +61,26 @@ class Course:
 
     def knots(self, cell: Any) -> list[tuple[Any, Any]]:
         """The index and weight of each knot that makes up a cell's noise."""
-        if self.scheme.locate is None:
+        if self.graphs.locate is None:
             return []
         if self.grid is None:
             elapsed = (cell + 0.5) * self.step
         else:
             elapsed = self.node(cell) + self.width(cell) / 2 - self.t0
         place = [arrays.settled(ir.real(cell)), arrays.settled(elapsed)]
-        knot, *weights = map(arrays.scalar, self.scheme.locate.inline([*place, *self.parameters]))
+        knot, *weights = map(arrays.scalar, self.graphs.locate.inline([*place, *self.parameters]))
         knot = ir.index(ir.select(knot > 0, knot, 0.0))
         return [(knot + i, arrays.settled(weight)) for i, weight in enumerate(weights)]
 
     def arguments(
-        self, t: Any, h: Any, cell: Any, renew: Any, state: Sequence[Array]
+        self, t: Any, h: Any, cell: Any, completes_cell: Any, state: Sequence[Array]
     ) -> list[Array]:
-        """What the scheme's functions take."""
-        zeta: Array = np.zeros(self.scheme.zeta.type.shape)
+        """What the graphs's functions take."""
+        zeta: Array = np.zeros(self.graphs.zeta.type.shape)
         for knot, weight in self.knots(cell):
             values = self.inputs["knots"][knot]
             zeta = arrays.elementwise(lambda sum_, w, x: sum_ + w * x, zeta, weight, values)
-        scalars = map(arrays.settled, (t, h, self.width(cell), renew))
+        scalars = map(arrays.settled, (t, h, self.width(cell), completes_cell))
         return [*scalars, zeta, *state, *self.parameters]
 
     def row_inputs(self, position: Any) -> list[Array]:

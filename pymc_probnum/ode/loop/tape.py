@@ -11,7 +11,7 @@ from pymc_probnum.compiler.ir import INDEX, REAL, Value
 from pymc_probnum.compiler.memory import Block
 
 
-class Event(IntEnum):
+class Record(IntEnum):
     """A step is named after what ended it."""
 
     TO_NODE = 0
@@ -50,5 +50,5 @@ class Struct:
 def record_layout(shapes: Sequence[tuple[int, ...]]) -> Struct:
     """`index` is the place in "rows" or "jumps". The arrays are the state before the event, then
     the step's stages."""
-    integers = dict.fromkeys(("event", "member", "index", "cell"), INDEX)
+    integers = dict.fromkeys(("event", "subject", "index", "cell"), INDEX)
     return Struct({**integers, "t": REAL, "h": REAL}, shapes)

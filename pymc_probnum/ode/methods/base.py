@@ -14,7 +14,7 @@ from pytensor.gradient import disconnected_grad
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.inputs import as_array, is_symbolic
-from pymc_probnum.ode.step.vector_field import Field
+from pymc_probnum.ode.step.vector_field import VectorField
 
 from . import tableaus
 
@@ -36,7 +36,9 @@ def _combine(start: Any, h: Any, weights: Sequence[float], slopes: Sequence[Any]
     return reduce(operator.add, terms, start)
 
 
-def _slopes(tableau: tableaus.Tableau, f: Field, t: Any, h: Any, z: Any) -> list[TensorVariable]:
+def _slopes(
+    tableau: tableaus.Tableau, f: VectorField, t: Any, h: Any, z: Any
+) -> list[TensorVariable]:
     slopes: list[TensorVariable] = []
     for row, share in zip(tableau.a, tableau.c, strict=True):
         slopes.append(f(stage_time(t, h, share), _combine(z, h, row, slopes)))
@@ -57,7 +59,9 @@ class Method(ABC):
     is_implicit: ClassVar[bool] = False
 
     @abstractmethod
-    def advance(self, f: Field, t: TensorVariable, h: Any, z: TensorVariable) -> TensorVariable:
+    def advance(
+        self, f: VectorField, t: TensorVariable, h: Any, z: TensorVariable
+    ) -> TensorVariable:
         """The state one step later."""
 
     @abstractmethod
@@ -102,7 +106,7 @@ class FixedStep(Method):
         spacing = f"step={self.step}" if self.grid is None else f"grid=<{len(self.grid)} nodes>"
         return f"{type(self).__name__}({spacing})"
 
-    def local_error(self, f: Field, t: Any, h: Any, z: Any, result: Any) -> TensorVariable:
+    def local_error(self, f: VectorField, t: Any, h: Any, z: Any, result: Any) -> TensorVariable:
         """The exact step minus `result`, estimated by step doubling."""
         halved = self.advance(f, t + h / 2, h / 2, self.advance(f, t, h / 2, z))
         return (halved - result) / (1 - 0.5**self.order)
@@ -115,10 +119,12 @@ class _Explicit(FixedStep):
     tableau: ClassVar[tableaus.Tableau]
     better: ClassVar[tableaus.Tableau | None] = None
 
-    def advance(self, f: Field, t: TensorVariable, h: Any, z: TensorVariable) -> TensorVariable:
+    def advance(
+        self, f: VectorField, t: TensorVariable, h: Any, z: TensorVariable
+    ) -> TensorVariable:
         return _combine(z, h, self.tableau.b, _slopes(self.tableau, f, t, h, z))
 
-    def local_error(self, f: Field, t: Any, h: Any, z: Any, result: Any) -> TensorVariable:
+    def local_error(self, f: VectorField, t: Any, h: Any, z: Any, result: Any) -> TensorVariable:
         if self.better is None:
             return super().local_error(f, t, h, z, result)
         # A step of a higher order costs about as much as step doubling, and misses less.
@@ -152,10 +158,12 @@ class ImplicitEuler(FixedStep):
 
     order, is_implicit, theta = 1, True, 1.0
 
-    def advance(self, f: Field, t: TensorVariable, h: Any, z: TensorVariable) -> TensorVariable:
+    def advance(
+        self, f: VectorField, t: TensorVariable, h: Any, z: TensorVariable
+    ) -> TensorVariable:
         return f.implicit(stage_time(t, h, 1), z, h)
 
-    def local_error(self, f: Field, t: Any, h: Any, z: Any, result: Any) -> TensorVariable:
+    def local_error(self, f: VectorField, t: Any, h: Any, z: Any, result: Any) -> TensorVariable:
         # The defect of the straight line, by Radau's rule, whose node at the end has none. The
         # resolvents carry it to the end of the step, and damp its stiff part.
         node = (stage_time(t, h, 1 / 3), (2 * z + result) / 3)
@@ -169,7 +177,9 @@ class ImplicitMidpoint(FixedStep):
 
     order, is_implicit, theta, splits_from = 2, True, 0.5, 0.8
 
-    def advance(self, f: Field, t: TensorVariable, h: Any, z: TensorVariable) -> TensorVariable:
+    def advance(
+        self, f: VectorField, t: TensorVariable, h: Any, z: TensorVariable
+    ) -> TensorVariable:
         return 2 * f.implicit(stage_time(t, h, 1 / 2), z, h / 2) - z
 
 
@@ -199,10 +209,14 @@ class Adaptive(Method):
         object.__setattr__(self, "max_steps", int(self.max_steps))
 
     @abstractmethod
-    def attempt(self, f: Field, t: Any, h: Any, z: Any) -> tuple[TensorVariable, TensorVariable]:
+    def attempt(
+        self, f: VectorField, t: Any, h: Any, z: Any
+    ) -> tuple[TensorVariable, TensorVariable]:
         """The state one step later, and an estimate of its error."""
 
-    def advance(self, f: Field, t: TensorVariable, h: Any, z: TensorVariable) -> TensorVariable:
+    def advance(
+        self, f: VectorField, t: TensorVariable, h: Any, z: TensorVariable
+    ) -> TensorVariable:
         return self.attempt(f, t, h, z)[0]
 
     def refined(self) -> "Adaptive":
@@ -219,7 +233,9 @@ class Tsit5(Adaptive):
 
     order = 5
 
-    def attempt(self, f: Field, t: Any, h: Any, z: Any) -> tuple[TensorVariable, TensorVariable]:
+    def attempt(
+        self, f: VectorField, t: Any, h: Any, z: Any
+    ) -> tuple[TensorVariable, TensorVariable]:
         slopes = _slopes(tableaus.TSIT5, f, t, h, z)
         return _combine(z, h, tableaus.TSIT5.b, slopes), _combine(
             0, h, tableaus.TSIT5.error, slopes
@@ -234,7 +250,9 @@ class Rosenbrock(Adaptive):
 
     order, is_implicit = 5, True
 
-    def attempt(self, f: Field, t: Any, h: Any, z: Any) -> tuple[TensorVariable, TensorVariable]:
+    def attempt(
+        self, f: VectorField, t: Any, h: Any, z: Any
+    ) -> tuple[TensorVariable, TensorVariable]:
         gamma, start = tableaus.RODAS_GAMMA, stage_time(t, h, 0)
         resolvent, drift = f.resolvent(start, z, gamma * h), f.time_derivative(start, z)
         stages: list[TensorVariable] = []

@@ -20,28 +20,29 @@ from pymc_probnum.ode.methods.base import Adaptive, FixedStep, stage_time
 from pymc_probnum.ode.program import Program
 
 from .halving import Graphs, either, split, stiffness
-from .vector_field import Field, ImplicitStage
+from .vector_field import ImplicitStage, VectorField
 
 _TAPE_STAGES_UP_TO = 12  # states
 
 
-class Scheme:
+class StepGraphs:
     """The plain or randomised solve, whose state is the ODE's.
 
-    `advance`, `on_node` and `between` all take `t, h, cell, renew, zeta`, the parts of the state,
+    `advance`, `on_node` and `between` all take `t, h, cell, completes_cell, zeta`, the parts of
+    the state,
     and the parameters; the two readings then take the row's inputs. `cell` is the length of the
-    grid's cell, and `renew` whether the step completes it. All return the new state first.
+    grid's cell, and `completes_cell` whether the step completes it. All return the new state first.
     """
 
     def __init__(self, program: Program, shapes: Mapping[str, tuple[int, ...]]) -> None:
         self.program = program
         self.parameters = {name: placeholder(*shapes[name]) for name in program.parameters}
-        self.t, self.h, self.cell, self.renew = (placeholder() for _ in range(4))
+        self.t, self.h, self.cell, self.completes_cell = (placeholder() for _ in range(4))
         self.zeta = placeholder(program.noise.size if program.noise else 1)
         self.z = placeholder(program.n_states)
         self.state = [self.z, *(placeholder(*part.shape) for part in self.initial_extras)]
         self.row = [placeholder() for _ in program.row_inputs]
-        self.field = Field(*self.user_function(program.field, "field", self.t, self.z))
+        self.field = VectorField(*self.user_function(program.field, "field", self.t, self.z))
         self.error: TensorVariable | None = None
 
     @property
@@ -51,7 +52,7 @@ class Scheme:
 
     @property
     def inputs(self) -> list[TensorVariable]:
-        step = [self.t, self.h, self.cell, self.renew, self.zeta]
+        step = [self.t, self.h, self.cell, self.completes_cell, self.zeta]
         return [*step, *self.state, *self.parameters.values()]
 
     def own(self, prefix: str) -> list[TensorVariable]:
@@ -151,7 +152,7 @@ class Scheme:
         return Function(self.inputs, [*self._step[0], *self.stages, *self._step[1]])
 
     @cached_property
-    def retreat(self) -> Function:
+    def step_vjp(self) -> Function:
         """The pullback of `advance`: from its inputs, its stages and the state's cotangent."""
         cotangents = [like(part) for part in self.state]
         results = [part.copy() for part in self._step[0]]

@@ -20,7 +20,7 @@ from pymc_probnum.compiler.functions import Function, like, shaped, with_zeros
 from pymc_probnum.compiler.lowering import GeneratedOp
 from pymc_probnum.compiler.memory import Block
 
-from .vector_field import Field
+from .vector_field import VectorField
 
 DEPTH = 3  # a step is halved at most this often
 _BLEND = 1.6  # the split is complete at this multiple of the stiffness at which it begins
@@ -29,7 +29,9 @@ _JACOBIAN_UP_TO = 16  # states
 type Graphs = list[TensorVariable]
 
 
-def stiffness(f: Field, t: Any, h: Any, z: TensorVariable, probe: TensorVariable) -> TensorVariable:
+def stiffness(
+    f: VectorField, t: Any, h: Any, z: TensorVariable, probe: TensorVariable
+) -> TensorVariable:
     """About the fourth power of `h` times the Jacobian's largest eigenvalue.
 
     For a small system it does not depend on the states' units. For a large one, whose Jacobian

@@ -10,14 +10,14 @@ from pytensor.tensor import TensorVariable
 
 from pymc_probnum.compiler.functions import like, pull_back, shaped
 
-from .graphs import Scheme
+from .graphs import StepGraphs
 from .halving import Graphs
 
 # An update keeps this share of the variance it removes, to outweigh its own rounding errors.
 _ROUNDING = 4e-15
 
 
-class Filter(Scheme):
+class KalmanFilter(StepGraphs):
     """The state is the mean of `z` and of the noise, then the three blocks of their covariance.
 
     Each row is one measured number. It is read as its log-density given the rows before it, and
@@ -80,7 +80,7 @@ class Filter(Scheme):
         with_z = pt.dot(by_z, zz) + pt.dot(by_noise, zn.T)
         with_noise = pt.dot(by_z, zn) + pt.dot(by_noise, nn)
         zz = _symmetric(pt.dot(with_z, by_z.T) + pt.dot(with_noise, by_noise.T), zz.type.shape[0])
-        kept = pt.switch(self.renew, self._memory, 1.0)
+        kept = pt.switch(self.completes_cell, self._memory, 1.0)
         nn = kept**2 * nn + (1 - kept**2) * np.eye(nn.type.shape[0])
         return [z, kept * mean, zz, kept * with_noise, nn]
 

@@ -21,7 +21,7 @@ _NEWTON_TOLERANCE = 1e-7  # on the last correction, which leaves an error of abo
 
 
 @dataclass(frozen=True)
-class Field:
+class VectorField:
     """`function(t, z, *parameters)`, for a flat state `z`."""
 
     function: Function
@@ -63,10 +63,10 @@ class ImplicitStage(GeneratedOp):
 
     def pullback(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
         (t, _, weight, *parameters), (z,) = inputs, outputs
-        f = Field(self.function, parameters)
+        f = VectorField(self.function, parameters)
         adjoint = f.resolvent(t, z, weight, transposed=True)(cotangents[0])
-        of_t, _, *of_parameters = self.function.adjoint(t, z, *parameters, weight * adjoint)
-        return [of_t, adjoint, (adjoint * f(t, z)).sum(), *of_parameters]
+        t_bar, _, *parameters_bar = self.function.adjoint(t, z, *parameters, weight * adjoint)
+        return [t_bar, adjoint, (adjoint * f(t, z)).sum(), *parameters_bar]
 
     def lower(self, arguments: Sequence[Array], used: Sequence[bool]) -> list[Array]:
         t, base, weight, *parameters = map(arrays.snapshot, arguments)
