@@ -120,7 +120,7 @@ class ODE(Randomisable):
         shape: tuple[int, ...],
         schedule: Schedule,
         arguments: list[Any],
-        per_subject: dict[TensorVariable, TensorVariable],
+        stand_ins: dict[TensorVariable, TensorVariable],
         method: Method,
         breakpoints: Any,
         jumps: Any,
@@ -132,7 +132,7 @@ class ODE(Randomisable):
         per_subject = {"y0"} if y0.ndim > len(shape) else set()
         per_subject |= {"t0"} if schedule.t0.ndim else set()
         for i, parameter in enumerate(field.parameters):
-            if own := {x: per_subject[x] for x in ancestors([parameter]) if x in per_subject}:
+            if own := {x: stand_ins[x] for x in ancestors([parameter]) if x in stand_ins}:
                 parameter = vectorize_graph(parameter, own)
                 per_subject.add(f"field{i}")
             parameters[f"field{i}"] = parameter
