@@ -21,9 +21,18 @@ type Layout = tuple[int | str, ...]
 
 
 def export(
-    module: Module, name: str, inputs: Sequence[Layout], outputs: Sequence[Layout], body: Callable
+    module: Module,
+    name: str,
+    inputs: Sequence[Layout],
+    outputs: Sequence[Layout],
+    body: Callable,
+    otherwise: Callable[[], int] | None = None,
 ) -> None:
-    """Write a kernel, whose work `body` writes given a Block for each input and output."""
+    """Write a kernel, whose work `body` writes given a Block for each input and output.
+
+    If that ends with `Outcome.DECLINED`, the kernel at the address `otherwise()` does the work.
+    It is compiled on first need.
+    """
     axes = [axis for layout in inputs for axis in layout]
     with Routine(module, 1 + len(inputs) + len(outputs)) as work:
         lengths, *pointers = work.arguments
@@ -47,7 +56,33 @@ def export(
         if work.scratch:
             ir.call("void", "free", memory)
         polled = interrupts.watch_outcome()
-        flow.finish(ir.select(ir.compare("eq", polled, Outcome.DONE), outcome, polled))
+        outcome = ir.select(ir.compare("eq", polled, Outcome.DONE), outcome, polled)
+        if otherwise is not None:
+            with flow.when(ir.compare("eq", outcome, Outcome.DECLINED)):
+                _Deferred(otherwise).finish_with(buffers, lengths)
+        flow.finish(outcome)
+
+
+class _Deferred:
+    """A kernel that Python compiles when machine code first needs it."""
+
+    def __init__(self, build: Callable[[], int]) -> None:
+        self.build = build
+        self.table = np.array([0, runtime.address("call_python"), id(self)], np.uintp)
+        self.address = self.table.ctypes.data
+
+    def __call__(self, *unused: int) -> None:
+        with global_compiler_lock:
+            self.table[0] = self.table[0] or self.build()
+
+    def finish_with(self, buffers: ir.Value, lengths: ir.Value) -> None:
+        table = ir.external_data(self)
+        kernel, call_python, this = (ir.load(ir.offset(table, i), POINTER) for i in range(3))
+        with flow.when(~ir.is_nonzero(kernel)):
+            outcome = runtime.call_kernel(call_python, this, ir.NULL, ir.NULL)
+            with flow.when(ir.compare("ne", outcome, Outcome.DONE)):
+                flow.finish(outcome)
+        flow.finish(runtime.call_kernel(ir.load(table, POINTER), ir.NULL, buffers, lengths))
 
 
 def _check_lengths(axes: Sequence[int | str], lengths: ir.Value) -> None:

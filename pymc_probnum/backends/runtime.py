@@ -24,6 +24,7 @@ class Outcome(IntEnum):
     OTHER_SHAPES = 1  # it is specialised to other shapes, and did nothing
     REFUSED = 2
     RAISED = 3  # it called Python, and left the exception set for its caller to raise
+    DECLINED = 4  # never leaves a kernel: see `export`
 
 
 @contextmanager

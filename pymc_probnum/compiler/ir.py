@@ -125,7 +125,7 @@ class Value:
 
     def __init__(self, name: str, kind: str, wide: bool = False) -> None:
         self.name, self.kind, self.wide = name, kind, wide
-        self.masked: tuple[Any, Any, Any] | None = None  # a selection between a value and zero
+        self.masked: tuple[Any, Any, Any] | None = None  # a selection that can give a zero
 
     def __bool__(self) -> bool:
         raise TypeError("A Value is not known until the code runs; use `when` or `select`.")
@@ -145,20 +145,24 @@ class Value:
     def __mul__(self, other: Any) -> Any:
         if is_number(other, 0) or is_number(other, 1):
             return self if other else other
-        if isinstance(other, Value) and other.masked and not self.masked:
-            return other * self
-        return self._scale(lambda x: _arithmetic("mul", x, other))
+        if self.masked:
+            return self._in_branches(lambda x: x * other)
+        return other * self if _is_masked(other) else _arithmetic("mul", self, other)
 
     def __truediv__(self, other: Any) -> Any:
-        return self._scale(lambda x: _arithmetic("div", real(x), other))
+        if self.masked:
+            return self._in_branches(lambda x: divide(x, other))
+        return _arithmetic("div", real(self), other)
 
     def __rtruediv__(self, other: Any) -> Any:
         return 0.0 if is_number(other, 0) else _arithmetic("div", other, real(self))
 
-    def _scale(self, scale: Callable[[Any], Any]) -> Any:
-        # The gradient of a switch is zero on the branch not taken, even where that branch is NaN.
-        if self.masked is None:
-            return scale(self)
+    def _in_branches(self, scale: Callable[[Any], Any]) -> Any:
+        """select(c, x, 0) * y is select(c, x * y, 0), so that zero times inf or NaN is zero.
+
+        The gradient of a switch is then zero on the branch not taken, whatever that branch holds.
+        """
+        assert self.masked is not None
         condition, *branches = self.masked
         return select(condition, *(0.0 if is_number(x, 0) else scale(x) for x in branches))
 
@@ -185,6 +189,10 @@ NULL = Value("null", POINTER)
 
 def is_number(x: Any, number: float) -> bool:
     return not isinstance(x, Value) and x == number
+
+
+def _is_masked(x: Any) -> bool:
+    return isinstance(x, Value) and x.masked is not None
 
 
 def kind_of(x: Any) -> str:
@@ -275,6 +283,14 @@ def _arithmetic(name: str, a: Any, b: Any) -> Value:
     return instruction(kind_of(a), opcode + " {t} {0}, {1}", a, b)
 
 
+def divide(a: Any, b: Any) -> Any:
+    """`a / b`, but two numbers give inf or NaN where Python would raise."""
+    if isinstance(a, Value) or isinstance(b, Value):
+        return a / b
+    with np.errstate(all="ignore"):
+        return float(np.divide(a, b))
+
+
 def compare(name: str, a: Any, b: Any) -> Any:
     if not (isinstance(a, Value) or isinstance(b, Value)):
         return bool(getattr(operator, name)(a, b))
@@ -299,7 +315,7 @@ def select(condition: Any, a: Any, b: Any) -> Any:
     wide = any(map(is_wide, (condition, a, b)))
     operands = f"{typed(flag(condition))}, {typed(a, wide)}, {typed(b, wide)}"
     result = emit(kind_of(a), f"select {operands}", wide)
-    if result.kind == REAL and (is_number(a, 0) or is_number(b, 0)):
+    if result.kind == REAL and any(is_number(x, 0) or _is_masked(x) for x in (a, b)):
         result.masked = (condition, a, b)
     return result
 
@@ -358,6 +374,13 @@ def string(message: str) -> Value:
     escaped = "".join(f"\\{byte:02X}" for byte in data)
     declarations[name] = f'{name} = private constant [{len(data)} x i8] c"{escaped}"'
     return Value(name, POINTER)
+
+
+def external_data(thing: Any) -> Value:
+    """A pointer to memory outside the module, which may change while the code runs."""
+    name = external(thing)
+    active().module.declarations[name] = f"@{name} = external global [0 x i64]"
+    return Value(f"@{name}", POINTER)
 
 
 def external(thing: Any) -> str:
