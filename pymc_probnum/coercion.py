@@ -4,6 +4,7 @@ The estimators share this module, so it imports neither PyTensor nor PyMC.
 """
 
 import datetime
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ _DATES = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
 
 def as_array(value: Any, name: str) -> np.ndarray:
     """Return `value` as float64, with NaN wherever an entry is masked, None or pandas' NA."""
+    if isinstance(value, list | tuple) and any(map(np.ma.isMaskedArray, value)):
+        value = [as_array(row, name) for row in value]  # stacking them would drop their masks
     try:
         array = np.asanyarray(value)
     except ValueError as error:
@@ -22,7 +25,7 @@ def as_array(value: Any, name: str) -> np.ndarray:
         import pandas as pd  # slow to import, and plain numbers do not need it
 
         holds_dates = any(isinstance(entry, (*_DATES, pd.Period)) for entry in array.flat)
-        array = np.where(pd.isna(array), np.nan, array)
+        array = np.where(pd.isna(array) | np.ma.getmaskarray(array), np.nan, array)
     if holds_dates:
         raise TypeError(
             f"`{name}` holds dates or durations, but numbers are needed. Convert them to the "
@@ -34,3 +37,19 @@ def as_array(value: Any, name: str) -> np.ndarray:
         return np.array(np.ma.filled(array.astype(float), np.nan), order="C")
     except (TypeError, ValueError) as error:
         raise TypeError(f"`{name}` must hold numbers, but {error}.") from error
+
+
+def holds_numbers(value: Any) -> bool:
+    """Whether `value` is a rectangular array, or nested lists, of real numbers and gaps."""
+    if not (isinstance(value, list | range) or hasattr(value, "__array__")):
+        return False
+    try:
+        array = np.asarray(value)
+    except ValueError:  # its rows differ in length
+        return False
+    if array.dtype != object:
+        return array.dtype.kind in "iubf"
+    import pandas as pd
+
+    present = array[~np.asarray(pd.isna(array))]
+    return all(isinstance(entry, Real | np.bool_) for entry in present)

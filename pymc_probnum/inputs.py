@@ -19,7 +19,8 @@ from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.xtensor.shape import Transpose
 from pytensor.xtensor.type import XTensorVariable, as_xtensor
 
-from pymc_probnum.coercion import as_array
+from pymc_probnum.alignment import require_order
+from pymc_probnum.coercion import as_array, holds_numbers
 
 
 def model_in_context() -> pm.Model | None:
@@ -37,12 +38,30 @@ def is_symbolic(value: Any) -> bool:
 def as_tensor(value: Any, name: str) -> TensorVariable:
     """Return numbers, a tensor, or nested lists of both, as one float64 tensor."""
     if not is_symbolic(value):
+        _require_model_order(value, name)
         return pt.constant(as_array(value, name), dtype="float64")
     if isinstance(value, XTensorVariable):
         value = value.values
     if isinstance(value, list | tuple):
         return pt.stack([as_tensor(entry, name) for entry in value])
     return pt.as_tensor(value).astype("float64")
+
+
+def as_numbers(value: Any, name: str) -> np.ndarray | None:
+    """`value` as an array, or None if it holds anything but numbers and gaps.
+
+    Integers and booleans keep their type, so that they can index, unless a gap makes them floats.
+    """
+    if not holds_numbers(value):
+        return None
+    _require_model_order(value, name)
+    floats, exact = as_array(value, name), np.asarray(value)
+    return exact if exact.dtype.kind in "iub" and not np.isnan(floats).any() else floats
+
+
+def _require_model_order(value: Any, name: str) -> None:
+    if (model := model_in_context()) is not None:
+        require_order(value, name, model.coords)
 
 
 def is_fixed(tensor: Variable) -> bool:

@@ -21,7 +21,7 @@ from scipy import sparse
 from pymc_probnum.compiler.capture import Captured, capture
 from pymc_probnum.compiler.functions import placeholder, shaped
 from pymc_probnum.forward import Observe
-from pymc_probnum.inputs import as_array, as_tensor, current_shape, is_symbolic
+from pymc_probnum.inputs import as_numbers, as_tensor, current_shape, is_symbolic
 from pymc_probnum.noise import Noise, Step
 
 _STATE_NAMES, _TIME_NAMES = {"y", "z", "u", "x", "state", "states"}, {"t", "time"}
@@ -47,14 +47,9 @@ def as_argument(value: Any) -> Any:
         return value.values
     if sparse.issparse(value):
         return as_sparse_variable(sparse.csr_matrix(value, dtype=float))
-    if is_symbolic(value) or not (isinstance(value, list | range) or hasattr(value, "__array__")):
+    if is_symbolic(value) or (array := as_numbers(value, "args")) is None:
         return value
-    if isinstance(value, list) and not all(np.shape(row) == np.shape(value[0]) for row in value):
-        return value
-    array = np.asarray(value)
-    if array.dtype.kind in "iub":
-        return pt.constant(array) if array.ndim else array.item()
-    return pt.constant(as_array(value, "args")) if array.dtype.kind == "f" else value
+    return pt.constant(array) if array.ndim or array.dtype.kind == "f" else array.item()
 
 
 def _with_static_shape(value: Any) -> Any:
