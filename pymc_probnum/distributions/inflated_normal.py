@@ -1,31 +1,30 @@
 """Gaussian data, with the solver's noise integrated out."""
 
-from types import MethodType
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-import xarray as xr
 from pymc.distributions.shape_utils import convert_dims
-from pymc.printing import str_for_dist
-from pytensor.graph import Constant
+from pytensor.graph import Constant, Variable
 from pytensor.tensor import TensorVariable
 
+from pymc_probnum.alignment import Labelling, aligned
 from pymc_probnum.forward import Observe, Randomisable
-from pymc_probnum.inputs import as_tensor, current_shape, current_value
+from pymc_probnum.inputs import as_tensor, current_shape, current_value, minibatches
 from pymc_probnum.noise import Noise
 
-from .forward_rv import DEFAULT_NOISE, as_size, require_kinds
-from .inflated_rv import random_variable
+from .forward_rv import DEFAULT_NOISE, Size, known_length, replicates, require_kinds
+from .inflated_rv import InflatedNormalRV
 from .observation import Observation
 
 
-class InflatedNormal:
+class InflatedNormal(pm.Continuous):
     """Gaussian observations of a forward model, with the solver's error integrated out.
 
-    A PyMC distribution. It adds no free variables, and its log-density has one term for each
-    entry of the data: the density of that entry given those before it.
+    A multivariate PyMC distribution, which adds no free variables. Its log-density has one term
+    for each entry of the data: the density of that entry given those before it.
 
     Args:
         name: The variable's name in the model.
@@ -35,10 +34,13 @@ class InflatedNormal:
         noise: The randomisation.
         observe: Maps a state to what is measured, such as `lambda z: z[0]` or `pt.log`.
         observed: The data. NaN, None and masked entries are left out of the likelihood.
-        dims: Names for the data's dimensions.
-        shape: As for any distribution, but never needed: the shape follows the forward model's.
-        initval: Where sampling starts, if the variable is not observed.
+        dims: Names for the data's dimensions. Labelled data and `sigma` are aligned with them.
+        size: The lengths of further axes in front, which hold replicates with independent noise.
+        shape: Those lengths, and then the shape of what the forward model measures.
+        **options: As for any distribution, such as `initval`.
     """
+
+    rv_type = InflatedNormalRV
 
     def __new__(
         cls,
@@ -50,22 +52,28 @@ class InflatedNormal:
         observe: Observe | None = None,
         observed: Any = None,
         dims: Any = None,
+        size: Any = None,
         shape: Any = None,
-        initval: Any = None,
+        **options: Any,
     ) -> TensorVariable:
         require_kinds(forward, noise)
-        model, dims = pm.modelcontext(None), convert_dims(dims)
+        mean, dims = forward.measured(forward.solution(), observe), convert_dims(dims)
+        if minibatches(mean) or options.get("total_size") is not None:
+            raise ValueError(
+                "InflatedNormal cannot take a minibatch: the solver's error ties its entries "
+                "together, so scaling up a few would be overconfident. Give a RandomSolution to "
+                "pm.Normal instead."
+            )
+        size = replicates(mean, size, shape, dims)
+        labelling = _labelling(forward, dims or (), len(size))
+        sigma = aligned(sigma, "sigma", labelling)
         if observed is not None:
-            if isinstance(observed, xr.DataArray) and set(observed.dims) == set(dims or ()):
-                observed = observed.transpose(*dims)
-            mean = forward.measured(forward.solution(), observe)
-            observed = _as_data(observed, mean)
-            today = current_value(observed)
-            forward = forward.fitted_to(as_tensor(today, "observed"))
-        rv = cls.dist(forward, sigma=sigma, noise=noise, observe=observe, shape=shape)
-        rv = model.register_rv(rv, name, observed=observed, dims=dims, initval=initval)
-        rv.str_repr = MethodType(str_for_dist, rv)
-        return rv
+            observed = aligned(observed, "observed", labelling)
+            observed = _as_data(observed, mean, size)
+            if not size:
+                forward = forward.fitted_to(as_tensor(current_value(observed), "observed"))
+        options |= {"sigma": sigma, "noise": noise, "observe": observe, "size": size}
+        return super().__new__(cls, name, forward, observed=observed, dims=dims, **options)
 
     @classmethod
     def dist(
@@ -77,18 +85,31 @@ class InflatedNormal:
         observe: Observe | None = None,
         size: Any = None,
         shape: Any = None,
+        rng: Variable | None = None,
     ) -> TensorVariable:
-        """The distribution outside any model, for `pm.draw` and `pm.logp`."""
+        """The distribution outside any model, for `pm.draw`, `pm.logp` and `pm.Mixture`."""
         require_kinds(forward, noise)
         mean = forward.measured(forward.solution(), observe)
-        size = as_size(size) or as_size(shape)[: -mean.ndim or None]
-        return random_variable(Observation(forward, noise, _as_sigma(sigma, mean), observe), size)
+        law = Observation(forward, noise, _as_sigma(sigma, mean), observe)
+        return InflatedNormalRV.build(law, replicates(mean, size, shape), rng)
 
 
-def _as_data(observed: Any, mean: TensorVariable) -> TensorVariable:
+def _labelling(forward: Randomisable, dims: Sequence[str], n_leading: int) -> Labelling:
+    times = forward.output_times()
+    return Labelling(
+        model=pm.modelcontext(None).root,
+        dims=dims,
+        rows=dims[n_leading] if n_leading < len(dims) else None,
+        times=None if times is None else current_value(times),
+    )
+
+
+def _as_data(observed: Any, mean: TensorVariable, size: Size) -> TensorVariable:
     """The data, shaped like their mean up to axes of length 1."""
     data = observed if isinstance(observed, TensorVariable) else as_tensor(observed, "observed")
     given, needed = current_shape(data), current_shape(mean)
+    if needed is not None:
+        needed = (*map(known_length, size), *needed)
     if given is not None and needed is not None and given != needed:
         same_entries = [n for n in given if n != 1] == [n for n in needed if n != 1]
         if not (same_entries and isinstance(data, Constant)):

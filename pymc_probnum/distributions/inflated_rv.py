@@ -1,94 +1,125 @@
-"""The random variable of `InflatedNormal`, and its log-density."""
+"""The random variable of `InflatedNormal`, and the log-density that PyMC gets from it."""
 
-from typing import Any
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
-from pymc.distributions.distribution import SymbolicRandomVariable, _support_point
-from pymc.distributions.shape_utils import _change_dist_size
-from pymc.logprob.abstract import _logprob
-from pytensor.graph import Apply, Constant, Variable, ancestors, vectorize_graph
+from pymc.distributions.shape_utils import maybe_resize
+from pymc.logprob.abstract import _logcdf, _logprob
+from pytensor.graph import Constant, Variable
 from pytensor.graph.fg import FrozenFunctionGraph
+from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.forward import Randomisable, parameters_of
-from pymc_probnum.inputs import model_in_context
-
-from .forward_rv import as_size
+from .forward_rv import ForwardRV
 from .observation import Observation
 
+# PyMC has one hook for a log-density, and takes its terms to be independent. Ours are not, so
+# the callers that use single terms need other ones, and the stack is the only sign of who calls.
+_MIXTURE = ("pymc.distributions.mixture", "mixture_logprob")
+_LOG_LIKELIHOOD = [
+    ("pymc.stats.log_density", "compute_log_likelihood"),
+    ("pymc.sampling.jax", "_get_log_likelihood"),
+]
 
-class InflatedNormalRV(SymbolicRandomVariable):
-    """The random variable of an `Observation`. Its inputs are a generator and the parameters."""
 
+class InflatedNormalRV(ForwardRV):
     name = "inflated_normal"
-    ndim_supp = 0  # the log-density has a term for each entry
-    default_output = 1
     _print_name = ("InflatedNormal", r"\operatorname{InflatedNormal}")
 
-    observation: Observation
-    parameters: tuple[Variable, ...]  # as `observation` knows them; the node's last inputs
-    log_terms: FrozenFunctionGraph  # of the value and the parameters
-    mean: FrozenFunctionGraph  # of the parameters
+    law: Observation
 
-    def __eq__(self, other: object) -> bool:
-        return self is other or (
-            isinstance(other, InflatedNormalRV)
-            and self.log_terms == other.log_terms
-            and super().__eq__(other)
-        )
+    @property
+    def observation(self) -> Observation:
+        return self.law
+
+    # Draws do not show all that the density depends on, such as the span of the data.
+    def __eq__(self, other: Any) -> bool:
+        return super().__eq__(other) and self.law.logp_graph == other.law.logp_graph
 
     def __hash__(self) -> int:
-        return hash(self.log_terms)
-
-    def update(self, node: Apply) -> dict[Variable, Variable]:
-        return {node.inputs[0]: node.outputs[0]}
-
-
-def _model_variables(forward: Randomisable, outputs: list[TensorVariable]) -> list[Variable]:
-    """The variables through which the rest of the model enters `outputs`."""
-    # `sigma` or the noise may read a Deterministic that is younger than the forward model.
-    model = model_in_context()
-    named = () if model is None else model.named_vars.values()
-    boundary = {*parameters_of(forward, outputs), *named}
-    reached = ancestors(outputs, blockers=boundary)
-    return [var for var in reached if var in boundary and not isinstance(var, Constant)]
-
-
-def random_variable(observation: Observation, size: tuple[int, ...]) -> TensorVariable:
-    mean = observation.mean()
-    value = pt.tensor(dtype="float64", shape=mean.type.shape)
-    log_terms = observation.logp(value)
-    parameters = [
-        var for var in _model_variables(observation.forward, [mean, log_terms]) if var is not value
-    ]
-    rng = pytensor.shared(np.random.default_rng())
-    next_rng, draw = observation.draw(rng, size)
-    op = InflatedNormalRV([rng, *parameters], [next_rng, draw.astype(pytensor.config.floatX)])
-    op.observation, op.parameters = observation, tuple(parameters)
-    op.log_terms = FrozenFunctionGraph.from_io([value, *parameters], [log_terms])
-    op.mean = FrozenFunctionGraph.from_io(parameters, [mean])
-    return op(rng, *parameters)
+        return hash(self.law.logp_graph)
 
 
 @_logprob.register(InflatedNormalRV)
 def _logp(
-    op: InflatedNormalRV, values: list[TensorVariable], rng: Variable, *parameters: Any, **_: Any
+    op: InflatedNormalRV,
+    values: Sequence[TensorVariable],
+    rng: Variable,
+    size: TensorVariable,
+    *inputs: Variable,
+    **options: Any,
 ) -> TensorVariable:
-    value, single = values[0].astype("float64"), op.log_terms.inputs[0].type()
-    (terms,) = op.log_terms.bind([single, *parameters])
-    return vectorize_graph(terms, {single: value}).astype(pytensor.config.floatX)
+    (value,), stack = values, _callers()
+    _require_measured_shape(op.law, value)
+    if _MIXTURE in stack:
+        terms = _sequential(op.law, value, inputs).sum(axis=tuple(range(-op.ndim_supp, 0)))
+    elif any(caller in stack for caller in _LOG_LIKELIHOOD):
+        # Only the model itself passes `use_jacobian`; a user's own logp may do anything with these.
+        terms = _held_out(op.law, value, inputs, is_direct="use_jacobian" in options)
+    else:
+        terms = _sequential(op.law, value, inputs)
+    if size.type.shape != (0,):
+        n_entry_axes = 0 if _MIXTURE in stack else op.ndim_supp
+        terms = maybe_resize(terms, pt.stack([*size, *terms.shape[terms.ndim - n_entry_axes :]]))
+    return terms.astype(pytensor.config.floatX)
 
 
-@_support_point.register(InflatedNormalRV)
-def _centre(
-    op: InflatedNormalRV, rv: TensorVariable, rng: Variable, *parameters: Any
+@_logcdf.register(InflatedNormalRV)
+def _no_logcdf(op: InflatedNormalRV, *inputs: Any) -> NoReturn:
+    raise NotImplementedError(
+        "InflatedNormal has no distribution function, since the solver's error ties its entries "
+        "together. To censor or truncate, give a RandomSolution to pm.Normal.dist."
+    )
+
+
+def _callers() -> set[tuple[str | None, str]]:
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return {(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in frames}
+
+
+def _require_measured_shape(law: Observation, value: TensorVariable) -> None:
+    given, needed = value.type.shape, law.mean.type.shape
+    pairs = zip(given[::-1], needed[::-1], strict=False)
+    if len(given) < len(needed) or any(None not in (n, m) and n != m for n, m in pairs):
+        raise ValueError(
+            f"The value has shape {given}, but must end in {needed}, which the model measures."
+        )
+
+
+def _sequential(
+    law: Observation, value: TensorVariable, inputs: Sequence[Variable]
 ) -> TensorVariable:
-    return pt.full_like(rv, op.mean.bind(parameters)[0])
+    if isinstance(value, Constant) and np.isnan(value.data).any():
+        # A forward model may have to know the gaps when its graph is built.
+        return _connected(law, law.logp, value, inputs)
+    return law.for_each_replicate(lambda one: law.logp_graph.bind([one, *inputs])[0], value)
 
 
-@_change_dist_size.register(InflatedNormalRV)
-def _resize(op: InflatedNormalRV, rv: TensorVariable, size: Any, expand: bool) -> TensorVariable:
-    batch = rv.type.shape[: rv.ndim - op.mean.outputs[0].ndim] if expand else ()
-    return random_variable(op.observation, (*as_size(size), *batch))
+def _held_out(
+    law: Observation, value: TensorVariable, inputs: Sequence[Variable], is_direct: bool
+) -> TensorVariable:
+    """PyMC derives every variable's terms, even for a few of them, so refusals wait until run."""
+    if is_direct:
+        terms, is_valid = _connected(law, law.held_out_logp, value, inputs), ~pt.isnan(value).any()
+        advice = "its data have gaps, which az.loo would count. Use pmp.compute_log_likelihood."
+    else:
+        terms, is_valid = _sequential(law, value, inputs), pt.constant(False)
+        advice = "it is inside another log-density. Observe the InflatedNormal itself."
+    message = f"pm.compute_log_likelihood cannot give this InflatedNormal's terms: {advice}"
+    return CheckAndRaise(ValueError, message)(pt.switch(is_valid, terms, np.nan), is_valid)
+
+
+def _connected(
+    law: Observation,
+    density: Callable[[TensorVariable], TensorVariable],
+    value: TensorVariable,
+    inputs: Sequence[Variable],
+) -> TensorVariable:
+    """`density(value)`, reading `inputs` in place of the law's parameters."""
+    data = value if isinstance(value, Constant) else value.type()
+    graph = FrozenFunctionGraph.from_io([data, *law.parameters], [density(data)])
+    return graph.bind([value, *inputs])[0]

@@ -1,42 +1,94 @@
 """The law of Gaussian measurements of a randomised solution."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
 
+import numpy as np
+import pytensor
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_parameters
 from pytensor.graph import Variable, vectorize_graph
+from pytensor.graph.fg import FrozenFunctionGraph
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.forward import Observe, Randomisable
 from pymc_probnum.noise import Noise
 
-from .forward_rv import ensemble
+from .forward_rv import Size, draw_solutions, model_variables
 
 
 @dataclass(frozen=True, eq=False)
 class Observation:
-    """Gaussian measurements of a randomised forward model."""
+    """Gaussian measurements of a randomised forward model.
+
+    Data may have further axes in front, along which they are independent replicates.
+    """
 
     forward: Randomisable
     noise: Noise
     sigma: TensorVariable
     observe: Observe | None
 
+    @cached_property
     def mean(self) -> TensorVariable:
         """The data's mean if the solver made no error."""
         return self.forward.measured(self.forward.solution(), self.observe)
 
     def logp(self, data: TensorVariable) -> TensorVariable:
+        """Each entry's log-density given those before it. The terms sum to the joint density."""
+        return self.for_each_replicate(self._given_earlier, data)
+
+    def held_out_logp(self, data: TensorVariable) -> TensorVariable:
+        """Each entry's log-density given all the others."""
+        return self.for_each_replicate(self._given_the_rest, data)
+
+    def draw(self, rng: Variable, size: Size) -> tuple[Variable, TensorVariable]:
+        rng, paths = draw_solutions(self.forward, self.noise, rng, size)
+        path = pt.tensor(dtype="float64", shape=paths.type.shape[len(size) :])
+        means = vectorize_graph(self.forward.measured(path, self.observe), {path: paths})
+        rng, errors = pt.random.normal(size=means.shape, rng=rng, return_next_rng=True)
+        return rng, (means + self.sigma * errors).astype(pytensor.config.floatX)
+
+    @cached_property
+    def parameters(self) -> tuple[Variable, ...]:
+        data, terms = self._traced
+        return model_variables(self.forward, [self.mean, terms], data)
+
+    @cached_property
+    def logp_graph(self) -> FrozenFunctionGraph:
+        """`logp`, as a function of one replicate and the parameters."""
+        data, terms = self._traced
+        return FrozenFunctionGraph.from_io([data, *self.parameters], [terms])
+
+    @cached_property
+    def _traced(self) -> tuple[TensorVariable, TensorVariable]:
+        data = pt.tensor(dtype="float64", shape=self.mean.type.shape)
+        return data, self.logp(data)
+
+    def for_each_replicate(
+        self, function: Callable[[TensorVariable], TensorVariable], data: TensorVariable
+    ) -> TensorVariable:
+        data = data.astype("float64")
+        if data.ndim == self.mean.ndim:
+            return function(data)
+        one = pt.tensor(dtype="float64", shape=self.mean.type.shape)
+        return vectorize_graph(function(one), {one: data})
+
+    def _given_earlier(self, data: TensorVariable) -> TensorVariable:
         sigma = pt.broadcast_to(self.sigma, data.shape)
         terms = self.forward.fitted_to(data).marginal_logp(self.noise, data, sigma, self.observe)
         return check_parameters(terms, pt.isnan(data) | (sigma > 0), msg="sigma > 0")
 
-    def draw(self, rng: Variable, size: tuple[Any, ...]) -> tuple[Variable, TensorVariable]:
-        shape = (*size, *self.forward.noise_shape(self.noise))
-        rng, normals = pt.random.normal(size=shape, rng=rng, return_next_rng=True)
-        paths = ensemble(self.forward, self.noise, normals)
-        path = pt.tensor(dtype="float64", shape=paths.type.shape[len(size) :])
-        means = vectorize_graph(self.forward.measured(path, self.observe), {path: paths})
-        rng, errors = pt.random.normal(size=means.shape, rng=rng, return_next_rng=True)
-        return rng, means + self.sigma * errors
+    def _given_the_rest(self, data: TensorVariable) -> TensorVariable:
+        """Every leave-one-out density of a Gaussian, from one gradient of its log-density.
+
+        With precision P, the gradient in the data is g = -P (data - mean), and that in an entry's
+        `sigma` is sigma (g^2 - P_ii).
+        """
+        forward = self.forward.fitted_to(data)
+        data, sigma = data.copy(), pt.broadcast_to(self.sigma, data.shape).copy()
+        logp = forward.linearised_logp(self.noise, data, sigma, self.observe).sum()
+        score, by_sigma = pt.grad(logp, [data, sigma])
+        precision = score**2 - by_sigma / sigma
+        return (pt.log(precision / (2 * np.pi)) - score**2 / precision) / 2
