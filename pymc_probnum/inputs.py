@@ -85,6 +85,15 @@ def with_whole_data(tensor: TensorVariable) -> TensorVariable:
     return vectorize_graph(tensor, whole) if whole else tensor
 
 
+def first_batch(tensor: TensorVariable) -> TensorVariable:
+    """`tensor`, computed from the first rows in place of each random minibatch of them."""
+    first_rows = {
+        batch: whole[pt.arange(batch.type.shape[0]) % whole.shape[0]]
+        for batch, whole in minibatches(tensor).items()
+    }
+    return _replaced(tensor, first_rows)
+
+
 def frozen(tensor: TensorVariable) -> TensorVariable:
     """`tensor` as a constant, from the whole of today's data; itself if it has no value."""
     known = current_value(with_whole_data(tensor))
@@ -101,12 +110,7 @@ def current_value(
     """
     if isinstance(tensor, Constant):
         return np.asarray(tensor.data)
-    tensor = _at_start(tensor) if point is None else _at_point(tensor, point)
-    first_rows = {
-        batch: whole[pt.arange(batch.type.shape[0]) % whole.shape[0]]
-        for batch, whole in minibatches(tensor).items()
-    }
-    tensor = _replaced(tensor, first_rows)
+    tensor = first_batch(_at_start(tensor) if point is None else _at_point(tensor, point))
     if list(explicit_graph_inputs([tensor])):
         return None
     return np.asarray(pytensor.function([], tensor, mode=Mode("py", None))())

@@ -282,7 +282,8 @@ def test_variables_of_pymc_dims_may_be_any_argument():
             "y", forward, sigma=sigma, noise=ADDITIVE, observed=data, dims="time"
         )
     assert logp(model, k=0.2, sigma=np.full(5, 0.02)) == pytest.approx(exact(0.4).logpdf(DATA))
-    assert pm.draw(y).shape == (5,)
+    first, second = pm.draw(pm.do(model, {"k": 0.2})[y.name], 2, random_seed=0)
+    assert (first != second).all()
 
 
 def posterior(**draws):
