@@ -66,9 +66,22 @@ def rows(chains):
             yield method, sigma, likelihood, *(f"{n}/{chains}" for n in cells), f"{seconds:.1f} s"
 
 
+def jitter_rows(chains):
+    """From one mode, with the jitter that `find_start` narrows and with the samplers' own."""
+    for method, sigma in CASES:
+        model = build(method, sigma, inflated=False)
+        narrow = pmp.find_start(model)["initvals"]
+        plain = {name: np.array(value) for name, value in narrow.items()}
+        for sampler in ("nutpie", "pymc"):
+            counts = [arrivals(model, sampler, chains, 0, initvals=x) for x in (narrow, plain)]
+            yield method, sampler, *(f"{n}/{chains}" for n in counts)
+
+
 if __name__ == "__main__":
     logging.getLogger("pymc").setLevel(logging.ERROR)
     warnings.simplefilter("ignore", RuntimeWarning)
     samplers = ["nutpie", "with `find_start`", "PyMC's NUTS", "with `find_start`"]
     header = ["method", "noise sd", "likelihood", *samplers, "search (CPU)"]
-    print_table(header, rows(int(sys.argv[1]) if sys.argv[1:] else 50))
+    n_chains = int(sys.argv[1]) if sys.argv[1:] else 50
+    print_table(header, rows(n_chains))
+    print_table(["method", "sampler", "narrow jitter", "PyMC's jitter"], jitter_rows(n_chains))

@@ -1,14 +1,25 @@
 """A Gaussian fitted at a mode of a log-density."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from .lbfgs import Density, Optimum, lbfgs
 
 # Lengths and slopes are in standard deviations.
-_MAX_STEP, _MAX_ROUGH_STEP = 30, 3
+_MAX_ROUGH_STEP = 3
 _SLOPE_TOLERANCE, _ROUGH_SLOPE_TOLERANCE = 0.05, 0.2
 _ROUNDS, _ROUGH_ROUNDS = 5, 8
 _MAX_ROUGH_FALL = 10  # in log-density, from the highest point found
+
+
+class Laplace(NamedTuple):
+    """A Gaussian about `x`, whose covariance is `axes @ axes.T`."""
+
+    x: np.ndarray
+    logp: float
+    axes: np.ndarray
+    converged: bool
 
 
 def principal_axes(
@@ -26,19 +37,19 @@ def principal_axes(
     return axes @ vectors / np.sqrt(abs(values).clip(1e-14)), bool(values[0] > 0)
 
 
-def laplace(density: Density, x: np.ndarray) -> tuple[Optimum, np.ndarray]:
-    """The mode reached from `x`, and a square root of the covariance there."""
+def laplace(density: Density, x: np.ndarray) -> Laplace:
+    """Laplace's approximation at the mode that is reached from `x`."""
     axes, _ = principal_axes(density, x, np.diag(1e-3 * abs(x) + 1e-5))
     for _ in range(_ROUNDS):
-        top = lbfgs(density, x, axes, _MAX_STEP, max_iterations=60)
+        top = lbfgs(density, x, axes, max_iterations=60)
         x = top.x
         axes, is_concave = principal_axes(density, x, axes)
         if is_concave and np.linalg.norm(density(x)[1] @ axes) < _SLOPE_TOLERANCE:
-            return Optimum(x, top.logp, True), axes
+            return Laplace(x, top.logp, axes, True)
     return _rough_laplace(density, top, axes)
 
 
-def _rough_laplace(density: Density, top: Optimum, axes: np.ndarray) -> tuple[Optimum, np.ndarray]:
+def _rough_laplace(density: Density, top: Optimum, axes: np.ndarray) -> Laplace:
     """Newton's method on gradients taken a whole standard deviation apart.
 
     An adaptive solver or a kink can leave a density rough, but such slopes still show its bulk.
@@ -53,5 +64,5 @@ def _rough_laplace(density: Density, top: Optimum, axes: np.ndarray) -> tuple[Op
         if not logp > top.logp - _MAX_ROUGH_FALL:
             break
         if is_concave and length < _ROUGH_SLOPE_TOLERANCE:
-            return Optimum(x, logp, True), axes
-    return Optimum(top.x, top.logp, False), axes
+            return Laplace(x, logp, axes, True)
+    return Laplace(top.x, top.logp, axes, False)

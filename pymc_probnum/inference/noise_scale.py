@@ -14,6 +14,9 @@ from pymc_probnum.forward import Randomisable
 from pymc_probnum.inputs import current_value
 from pymc_probnum.noise import Noise
 
+_DECADES = 8  # scales from 1e-8 to 1e8 are tried
+_NO_FIT = 1e9  # the distance of an ensemble that failed; SciPy needs a finite one
+
 
 def calibrate_noise[N: Noise](
     forward: Randomisable,
@@ -64,9 +67,11 @@ def calibrate_noise[N: Noise](
         terms = shift**2 / (4 * total) + np.log(total**2 / (4 * variance * target)) / 4
         # Where the solver is exact, or the noise cannot reach, no scale fits better than another.
         counted = (target > 0) & (np.ptp(ensemble, axis=0) != 0)
-        return float(np.nan_to_num(terms[counted].mean() if counted.any() else 1e9, nan=1e9))
+        return float(
+            np.nan_to_num(terms[counted].mean() if counted.any() else _NO_FIT, nan=_NO_FIT)
+        )
 
-    grid = np.log(10) * np.arange(-8, 9) - np.log(scale.max())
+    grid = np.log(10) * np.arange(-_DECADES, _DECADES + 1) - np.log(scale.max())
     best = grid[np.argmin([distance(x) for x in grid])]
     found = optimize.minimize_scalar(
         distance, bounds=best + np.log([0.1, 10]), options={"xatol": 0.01}

@@ -141,11 +141,11 @@ class _Search:
     def climb(self, x: np.ndarray, schedule: tuple[tuple[float, float], ...]) -> Optimum:
         lower, upper = self.scales * ~self.is_upper, self.scales * self.is_upper
         for stage in schedule:
-            x = lbfgs(self.tempered(*stage), x, lower, max_step=1, max_iterations=40).x
+            x = lbfgs(self.tempered(*stage), x, lower, max_iterations=40).x
         density = self.tempered()
         for _ in range(_DISCRETE_ROUNDS):
             for axes in (lower, upper, lower) if self.is_upper.any() else (lower,):
-                optimum = lbfgs(density, x, axes, max_step=1)
+                optimum = lbfgs(density, x, axes)
                 x = optimum.x
             x = self._best_counts(density, optimum)
             if np.array_equal(x, optimum.x):

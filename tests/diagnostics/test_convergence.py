@@ -126,6 +126,13 @@ def test_a_scale_is_calibrated_to_the_indicator():
     assert noise.scale == pytest.approx(0.03, rel=0.1)
 
 
+@pytest.mark.parametrize("method", [pmp.Euler(0.25), pmp.ImplicitEuler(0.25), pmp.Heun(0.25)])
+def test_the_default_noise_as_it_stands_is_within_twice_the_true_error(method):
+    ode = pmp.ODE(decay, 2.0, FEW, args=(0.5,), method=method)
+    error = 2 * np.exp(-0.5 * FEW) - value(ode.solve())
+    assert 1 / 2 < pmp.calibrate_noise(ode, pmp.LocalErrorNoise(), indicator=error).scale < 2
+
+
 def test_a_constant_factor_is_calibrated_to_unit_variance():
     ode = pmp.ODE(decay, 2.0, FEW, args=(0.5,), method=pmp.Euler(0.25))
     zeta = np.random.default_rng(0).normal(size=10_000)

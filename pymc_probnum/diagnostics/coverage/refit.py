@@ -60,14 +60,14 @@ class Refit:
     def __call__(self, task: Task) -> dict[str, Any]:
         truth, data, seed = task
         density = with_data(self.density, *data)
-        top, axes = laplace(density, truth)
-        if self.draws is None or top.logp == -np.inf:
-            draws, converged = top.x + _normal_points(len(truth)) @ axes.T, top.converged
-            cov = axes[self.judged] @ axes[self.judged].T
-            distance = _squared_distances((truth - top.x)[None, self.judged], cov)[0]
-            level = stats.chi2.cdf(distance, len(cov))
+        fit = laplace(density, truth)
+        if self.draws is None or fit.logp == -np.inf:
+            draws, converged = fit.x + _normal_points(len(truth)) @ fit.axes.T, fit.converged
+            root = fit.axes[self.judged]
+            distance = _squared_distances((truth - fit.x)[None, self.judged], root @ root.T)[0]
+            level = stats.chi2.cdf(distance, len(root))
         else:
-            draws = top.x + _nuts(density, top.x, axes, self.draws, seed) @ axes.T
+            draws = fit.x + _nuts(density, fit.x, fit.axes, self.draws, seed) @ fit.axes.T
             offsets = (np.vstack([truth, draws]) - draws.mean(0))[:, self.judged]
             distances = _squared_distances(offsets, np.atleast_2d(np.cov(offsets[1:].T)))
             level, converged = np.mean(distances[1:] <= distances[0]), bool(np.ptp(draws, 0).all())
