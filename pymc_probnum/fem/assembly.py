@@ -7,6 +7,7 @@ import pytensor.tensor as pt
 import skfem
 from pytensor.graph import Constant
 from pytensor.tensor import TensorVariable
+from skfem.element import DiscreteField
 from skfem.helpers import dot, grad
 
 from pymc_probnum.linalg.sparse_ops import by_element, product, spreading, summed
@@ -52,14 +53,15 @@ class Assembler:
     def matrix(self, values: TensorVariable, form: Form) -> TensorVariable:
         """The entries, in the space's pattern, of a symmetric bilinear form."""
         functions = [function for (function,) in self.region.basis]
-        pairs = [(i, j) for i in range(len(functions)) for j in range(i + 1)]
+        pairs = np.transpose(np.tril_indices(len(functions)))
+        one = DiscreteField(np.ones(self.region.dx.shape), np.zeros(functions[0].grad.shape))
 
         def integrand(k: int) -> np.ndarray:
-            i, j = pairs[k]
-            return form(functions[i], functions[j]) / (2 if i == j else 1)
+            i, j = pairs[k]  # the basis functions sum to one, so `one` gives a row's sum
+            return form(one if i == j else functions[j], functions[i])
 
         slots = self.space.slots if self.region.tind is None else self.space.slots[self.region.tind]
-        return self._integrate(values, integrand, slots, len(self.space.pattern.rows))[0]
+        return self._integrate(values, integrand, slots, self.space.pattern.n_entries)[0]
 
     def vector(self, values: TensorVariable, form: Form) -> TensorVariable:
         """A linear form, with a row for each row of `values`."""
@@ -80,6 +82,8 @@ class Assembler:
         weights = np.empty((dx.shape[1] if is_pointwise else 1, n_slots, n_elements))
         for k in range(n_slots):
             weights[:, k] = np.einsum("eq,eq->qe" if is_pointwise else "eq,eq->e", integrand(k), dx)
+        if (matters := weights.any(axis=(0, 2))).any():  # diffusion's row sums do not
+            weights, slots = weights.compress(matters, axis=1), slots[:, matters]
 
         if is_pointwise:
             return summed(by_element(values, weights), slots.T, size)

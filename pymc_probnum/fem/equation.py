@@ -62,9 +62,7 @@ class Equation:
 
     @cached_property
     def system(self) -> System:
-        free, locations = np.flatnonzero(self.free), self.space.basis.doflocs
-        unsigned = self.reaction, *(condition.transfer for condition in self.conditions)
-        return System(self.space.pattern, free, locations, all(f.is_zero for f in unsigned))
+        return self.space.system(self.free)
 
     @cached_property
     def readout(self) -> sparse.csr_array:

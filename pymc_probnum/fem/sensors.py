@@ -80,6 +80,7 @@ def _as_weights(matrix: Any, n: int) -> sparse.csr_array:
             f"column for each of the basis's {n} degrees of freedom."
         )
     weights = sparse.csr_array(matrix, dtype=float)
+    weights.check_format()  # SciPy builds a matrix without looking at its indices
     if not np.isfinite(weights.data).all():
         raise ValueError("`functionals` holds NaN or an infinite value; weights must be finite.")
     return weights

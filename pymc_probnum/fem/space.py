@@ -12,6 +12,7 @@ from scipy import sparse
 from skfem.quadrature import get_quadrature
 
 from pymc_probnum.linalg.sparse_ops import Pattern, product, spreading
+from pymc_probnum.linalg.sparse_solve import System
 
 from . import refine
 from .coefficient import Coefficient
@@ -97,8 +98,10 @@ class Space:
     def _numbering(self) -> tuple[Pattern, np.ndarray]:
         n, dofs = int(self.basis.N), self.basis.element_dofs.T.astype("int64")
         i, j = (dofs[:, end] for end in np.tril_indices(self.basis.Nbfun))
-        keys, slots = np.unique(np.maximum(i, j) * n + np.minimum(i, j), return_inverse=True)
-        return Pattern(n, *np.divmod(keys, n)), slots.astype("int32")
+        rows, columns, slots = np.maximum(i, j), np.minimum(i, j), i.astype("int32")
+        keys, numbers = np.unique((rows * n + columns)[i != j], return_inverse=True)
+        slots[i != j] = n + numbers
+        return Pattern(n, *np.divmod(keys, n)), slots
 
     @property
     def pattern(self) -> Pattern:
@@ -108,6 +111,16 @@ class Space:
     def slots(self) -> np.ndarray:
         """Where in the pattern each element's pairs of basis functions lie."""
         return self._numbering[1]
+
+    def system(self, is_free: np.ndarray) -> System:
+        """The linear system for these unknowns. Variants of one equation share its ordering."""
+        if (key := is_free.tobytes()) not in self._systems:
+            self._systems[key] = System(self.pattern, np.flatnonzero(is_free), self.basis.doflocs)
+        return self._systems[key]
+
+    @cached_property
+    def _systems(self) -> dict[bytes, System]:
+        return {}
 
     def with_dense_rule(self) -> skfem.CellBasis:
         """The basis, with enough quadrature points to find the edge of a patch in an element."""

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from numba.extending import register_jitable
 from pytensor.graph import Constant
 from pytensor.tensor import TensorVariable
 from scipy import sparse
 
-from pymc_probnum.backends.numba_op import NumbaOp
+from pymc_probnum.backends.interrupts import new_watch, raise_if_interrupted
+from pymc_probnum.backends.numba_op import NUMBA_OPTIONS, NumbaOp
 
 
 def indices(array: Any) -> TensorVariable:
@@ -20,11 +22,23 @@ def indices(array: Any) -> TensorVariable:
     return pt.constant(np.ascontiguousarray(array, dtype="uint32"))
 
 
+@register_jitable
+def require_length(given: int, needed: int) -> None:
+    """Kernels check no index, so each first checks the lengths on which its indices rely."""
+    if given != needed:
+        raise ValueError(
+            "An array no longer has the length that the model was built for. After pm.set_data "
+            "changes a shape, build the model again."
+        )
+
+
 def _gather(
     width: np.ndarray, starts: np.ndarray, columns: np.ndarray, weights: np.ndarray, x: np.ndarray
 ) -> np.ndarray:
-    out = np.empty((len(x), len(starts) - 1))
+    require_length(x.shape[1], width[0])
+    out, watch = np.empty((len(x), len(starts) - 1)), new_watch()
     for row in range(len(x)):
+        raise_if_interrupted(watch, len(weights))
         for i in range(len(starts) - 1):
             total = 0.0
             for k in range(starts[i], starts[i + 1]):
@@ -36,8 +50,10 @@ def _gather(
 def _scatter(
     width: np.ndarray, starts: np.ndarray, columns: np.ndarray, weights: np.ndarray, x: np.ndarray
 ) -> np.ndarray:
-    out = np.zeros((len(x), np.int64(width[0])))
+    require_length(x.shape[1], len(starts) - 1)
+    out, watch = np.zeros((len(x), np.int64(width[0]))), new_watch()
     for row in range(len(x)):
+        raise_if_interrupted(watch, len(weights))
         for i in range(len(starts) - 1):
             value = x[row, i]
             for k in range(starts[i], starts[i + 1]):
@@ -82,7 +98,7 @@ def product(x: TensorVariable, matrix: sparse.sparray) -> TensorVariable:
     """`x @ matrix`, for a fixed matrix in compressed rows or columns."""
     if isinstance(x, Constant):
         return pt.constant(np.ascontiguousarray(x.data @ matrix))
-    x = pt.specify_shape(x, (None, matrix.shape[0]))  # kernels do not check bounds
+    x = pt.specify_shape(x, (None, matrix.shape[0]))
     op = Scatter(matrix.shape) if matrix.format == "csr" else Gather(matrix.shape[::-1])
     layout = (indices(array) for array in ([op.shape[1]], matrix.indptr, matrix.indices))
     return op(*layout, pt.constant(matrix.data.copy()), x)  # SciPy may sort its own in place
@@ -101,8 +117,10 @@ def summed(x: TensorVariable, slots: np.ndarray, size: int) -> TensorVariable:
 
 def _blocks(weights: np.ndarray, x: np.ndarray) -> np.ndarray:
     n_in, n_out, n = weights.shape
-    out = np.zeros((len(x), n_out * n))
+    require_length(x.shape[1], n_in * n)
+    out, watch = np.zeros((len(x), n_out * n)), new_watch()
     for row in range(len(x)):
+        raise_if_interrupted(watch, weights.size)
         for a in range(n_in):
             # Elements run fastest, and these copy nothing: they let the last loop vectorise.
             source = np.ascontiguousarray(x[row, a * n : (a + 1) * n])
@@ -138,31 +156,52 @@ def by_element(x: TensorVariable, weights: np.ndarray) -> TensorVariable:
     return Blocks()(weights, pt.specify_shape(x, (None, len(weights) * weights.shape[2])))
 
 
+@register_jitable(**NUMBA_OPTIONS)
+def add_product(
+    rows: np.ndarray, columns: np.ndarray, entries: np.ndarray, x: np.ndarray, out: np.ndarray
+) -> None:
+    """`out += A @ x`, for the entries of a `Pattern`."""
+    for i in range(len(x)):
+        out[i] += entries[i] * x[i]
+    couplings = entries[len(x) :]
+    for k in range(len(rows)):
+        i, j = rows[k], columns[k]
+        flux = couplings[k] * (x[j] - x[i])
+        out[i] += flux
+        out[j] -= flux
+
+
 def _multiply(
     rows: np.ndarray, columns: np.ndarray, entries: np.ndarray, x: np.ndarray
 ) -> np.ndarray:
-    out = np.zeros(x.shape)
+    require_length(len(entries), x.shape[1] + len(rows))
+    out, watch = np.zeros(x.shape), new_watch()
     for row in range(len(x)):
-        for k in range(len(entries)):
-            i, j = rows[k], columns[k]
-            out[row, i] += entries[k] * x[row, j]
-            out[row, j] += entries[k] * x[row, i]
+        raise_if_interrupted(watch, 4 * len(entries))
+        add_product(rows, columns, entries, x[row], out[row])
     return out
 
 
 def _outer(rows: np.ndarray, columns: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    out = np.zeros(len(rows))
+    size = x.shape[1]
+    require_length(len(y), len(x))
+    require_length(y.shape[1], size)
+    out, watch = np.zeros(size + len(rows)), new_watch()
+    couplings = out[size:]
     for row in range(len(x)):
+        raise_if_interrupted(watch, 4 * len(out))
+        for i in range(size):
+            out[i] += x[row, i] * y[row, i]
         for k in range(len(rows)):
             i, j = rows[k], columns[k]
-            out[k] += x[row, i] * y[row, j] + x[row, j] * y[row, i]
+            couplings[k] -= (x[row, i] - x[row, j]) * (y[row, i] - y[row, j])
     return out
 
 
 class Multiply(NumbaOp):
     """A symmetric matrix times each row of `x`."""
 
-    gufunc_signature = "(e),(e),(e),(k,n)->(k,n)"
+    gufunc_signature = "(p),(p),(e),(k,n)->(k,n)"
     kernel = _multiply
     n_differentiable = 2
 
@@ -175,14 +214,15 @@ class Multiply(NumbaOp):
 
 
 class Outer(NumbaOp):
-    """The entries of `x.T @ y + y.T @ x` that lie in a pattern."""
+    """The derivative of `sum(x * (y @ A))` with respect to the entries of `A`."""
 
-    gufunc_signature = "(e),(e),(k,n),(k,n)->(e)"
+    gufunc_signature = "(p),(p),(k,n),(k,n)->(e)"
     kernel = _outer
     n_differentiable = 2
 
     def output_shape(self, *shapes: Any) -> tuple[Any, ...]:
-        return tuple(shapes[0])
+        (n_pairs,), size = shapes[0], shapes[2][1]
+        return (None if size is None or n_pairs is None else size + n_pairs,)
 
     def gradients(self, inputs: Any, output: Any, cotangent: Any) -> list[TensorVariable]:
         rows, columns, x, y = inputs
@@ -193,13 +233,19 @@ class Outer(NumbaOp):
 class Pattern:
     """Where the symmetric matrices of one finite element space are not zero.
 
-    Such a matrix is held as the entries of a triangle `B`, and equals `B + B.T`. The diagonal is
-    therefore stored halved, and needs no special case.
+    Such a matrix is held as its `size` row sums `s`, and then its entries `a` below the diagonal:
+    `(A x)[i] = s[i] x[i] + sum(a[i, j] (x[j] - x[i]))`. Diffusion's rows then sum to exactly zero.
+    With the diagonal stored, its rounding error would act as a reaction, which outweighs the true
+    terms when the coefficient has a high contrast.
     """
 
     size: int
     rows: np.ndarray
     columns: np.ndarray
+
+    @property
+    def n_entries(self) -> int:
+        return self.size + len(self.rows)
 
     def graph(self) -> sparse.csr_array:
         ends = np.r_[self.rows, self.columns], np.r_[self.columns, self.rows]

@@ -12,8 +12,7 @@ from pytensor.graph import vectorize_graph
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.inputs import current_shape, current_value
-
-from .sequential_logp import SequentialLogp
+from pymc_probnum.linalg.sequential_logp import SequentialLogp
 
 MAX_COVARIANCE_ENTRIES = 50_000_000
 # Past this rank a dense Cholesky factor is faster than the filter, unless data far outnumber it.

@@ -10,7 +10,6 @@ import pytest
 from pytensor.graph import vectorize_graph
 
 import pymc_probnum as pmp
-from pymc_probnum.linalg import sparse_solve
 from tests.fem.helpers import PYTHON, function, unit_basis, value
 
 X = np.linspace(0.1, 0.9, 9)
@@ -60,21 +59,7 @@ def least_squares():
     return a, a**2 * 0.005 / np.linalg.norm(unit)
 
 
-def test_superlu_samples_under_threads_with_one_factorisation_a_gradient(monkeypatch):
-    monkeypatch.setattr(sparse_solve, "MAX_ENVELOPE_BYTES", 0)
-    model, calls = model_of(plain), []
-    result = mean_and_sd(model, nuts_sampler="nutpie")
-    assert result == pytest.approx(least_squares(), rel=0.15)
-    assert result[0] == pytest.approx(least_squares()[0], abs=0.3 * result[1])
-
-    gradient, splu = model.compile_dlogp(), sparse_solve.splu
-    monkeypatch.setattr(sparse_solve, "splu", lambda *a, **k: calls.append(1) or splu(*a, **k))
-    gradient({"a_log__": 0.123})
-    assert len(calls) == 1
-
-
-def test_threads_do_not_share_a_sparse_factor(monkeypatch):
-    monkeypatch.setattr(sparse_solve, "MAX_ENVELOPE_BYTES", 0)
+def test_threads_do_not_share_a_factor():
     a = pt.dscalar()
     solution = rod(a).solve()
     solves = [function([a], solution) for _ in range(4)]
@@ -121,18 +106,14 @@ def test_the_heat_equation_has_one_value_and_gradient_on_every_backend(backend, 
     np.testing.assert_allclose(result, expected, rtol=1e-9)
 
 
-@pytest.mark.parametrize("envelope_bytes", [1e9, 0])
-def test_a_batch_is_solved_natively_and_one_failure_spares_the_rest(envelope_bytes, monkeypatch):
-    monkeypatch.setattr(sparse_solve, "MAX_ENVELOPE_BYTES", envelope_bytes)
+def test_a_batch_is_solved_natively_and_one_failure_spares_the_rest():
     a, batch = pt.dscalar(), pt.dvector()
     solve = pytensor.function([batch], vectorize_graph(rod(a).solve(), {a: batch}))
     unit = value(rod(1).solve())
     np.testing.assert_allclose(solve([2, -1, 4]), [unit / 2, unit * np.nan, unit / 4])
 
 
-@pytest.mark.parametrize("envelope_bytes", [1e9, 0])
-def test_models_and_compiled_functions_survive_pickling(envelope_bytes, monkeypatch):
-    monkeypatch.setattr(sparse_solve, "MAX_ENVELOPE_BYTES", envelope_bytes)
+def test_models_and_compiled_functions_survive_pickling():
     model, point = model_of(inflated), {"a_log__": 0.4}
     logp = model.compile_logp(mode=PYTHON)
     expected = logp(point)

@@ -25,12 +25,6 @@ from tests.fem.helpers import (
 )
 
 
-@pytest.fixture(params=["envelope", "superlu"])
-def either_factorisation(request, monkeypatch):
-    if request.param == "superlu":
-        monkeypatch.setattr(sparse_solve, "MAX_ENVELOPE_BYTES", 0)
-
-
 def aristoff_bangerth(theta):
     basis = unit_basis("Quad1", 32)
     column, row = (8 * basis.mesh.p[:, basis.mesh.t].mean(axis=1)).astype(int)
@@ -38,7 +32,7 @@ def aristoff_bangerth(theta):
     return pmp.Diffusion(basis, coefficient=theta[column + 8 * row], source=10, points=points)
 
 
-def test_aristoff_bangerth_test_vectors(shared_data, either_factorisation):
+def test_aristoff_bangerth_test_vectors(shared_data):
     theta = pt.dvector()
     solve = function([theta], aristoff_bangerth(theta).solve())
     for vector in json.loads((shared_data / "aristoff_bangerth/test_vectors.json").read_text()):
@@ -75,7 +69,9 @@ def test_the_mlmc_papers_model_matches_its_closed_form(n):
     a = (resistance / 64).reshape(2, 32).sum(axis=1)
     b = (resistance * 50 * np.diff(np.linspace(0, 1, 65) ** 3) / 3).reshape(2, 32).sum(axis=1)
     np.testing.assert_allclose(value(model.solve()), (a[0] * b[1] - a[1] * b[0]) / a.sum(), 1e-8)
-    assert model.equation.system.length < 20 * n + 200  # the factor, and so the work, is linear
+    assert (
+        model.equation.system.tiling.length < 20 * n + 200
+    )  # the factor, and so the work, is linear
 
 
 @pytest.mark.parametrize(
@@ -119,7 +115,7 @@ def test_convergence_order_with_every_kind_of_term(element, order, sizes):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_an_unstructured_mesh_agrees_with_scikit_fem(seed, either_factorisation):
+def test_an_unstructured_mesh_agrees_with_scikit_fem(seed):
     basis = skfem.Basis(unstructured_square(7 + seed, seed), skfem.ElementTriP2())
     a, f = np.exp(3 * np.random.default_rng(seed).normal(size=(2, basis.nelems, 1)))
     matrix = skfem.BilinearForm(lambda u, v, w: a * dot(grad(u), grad(v))).assemble(basis)
@@ -153,7 +149,7 @@ def every_term_random(theta, basis):
     )
 
 
-def test_gradients_and_hessians_agree_with_finite_differences(either_factorisation):
+def test_gradients_and_hessians_agree_with_finite_differences():
     theta, at = pt.dvector(), np.linspace(0.3, 1.2, 10)
     solution = every_term_random(theta, unit_basis("TriP1", 5)).solve()
     assert_gradient(solution, theta, at)
@@ -215,7 +211,7 @@ def test_meshes_with_no_unknowns_or_with_unused_nodes():
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (4,)])
-def test_a_bad_coefficient_rejects_the_proposal(shape, either_factorisation):
+def test_a_bad_coefficient_rejects_the_proposal(shape):
     with pm.Model() as model:
         a = pm.Flat("a", shape=shape)
         forward = pmp.Diffusion(unit_basis("LineP1", 4), coefficient=a, source=1, points=[[0.5]])
@@ -228,13 +224,66 @@ def test_a_bad_coefficient_rejects_the_proposal(shape, either_factorisation):
         assert logp({"a": point}) == -np.inf
 
 
-def test_a_matrix_that_is_not_positive_definite_gives_nan(either_factorisation):
+def test_a_matrix_that_is_not_positive_definite_gives_nan():
     c = pt.dscalar()
     model = pmp.Diffusion(unit_basis("TriP1", 5), reaction=c, source=1, neumann=0)
     solve = pytensor.function([c], model.solve(), mode=PYTHON)
     np.testing.assert_allclose(solve(2), 0.5)
     assert np.isnan(solve(0)).all()
     assert np.isnan(solve(-1)).all()
+
+
+def island(element, n, contrast, **terms):
+    """u = 0 on the left and 1 on the right, with a good conductor in the middle half."""
+    basis = unit_basis(element, n)
+    inside = np.abs(basis.mesh.p[0, basis.mesh.t].mean(axis=0) - 0.5) < 0.25
+    return {
+        "basis": basis,
+        "coefficient": contrast**inside,
+        "dirichlet": {"left": 0, "right": 1},
+        "neumann": 0,
+        "points": np.tile([0.2, 0.5], (basis.mesh.dim(), 1)),
+    } | terms
+
+
+@pytest.mark.parametrize(
+    ("element", "n"), [("LineP1", 100), ("TriP1", 20), ("Quad2", 12), ("TetP1", 4)]
+)
+def test_a_high_contrast_gives_the_right_value_and_gradient_or_fails(element, n):
+    log_contrast = pt.dscalar()
+    solution = pmp.Diffusion(**island(element, n, pt.exp(log_contrast))).solve()
+    solve = function([log_contrast], [solution, pt.grad(solution[0], log_contrast)])
+    for power in np.arange(-40, 40, 0.5):
+        u, gradient = solve(np.log(10) * power)
+        if power <= 12 or not np.isnan(u).all():
+            share = 1 / (1 + 10**-power)
+            np.testing.assert_allclose(u, [0.4 * share, 0.5], atol=2e-6)
+            assert gradient == pytest.approx(0.4 * share * (1 - share), abs=2e-6)
+
+
+def test_a_smooth_coefficient_or_a_faint_reaction_cannot_spoil_the_solve_unnoticed():
+    basis, size = unit_basis("LineP1", 200), pt.dscalar()
+    bump = pt.exp(size * np.sin(np.pi * basis.mesh.p[0, basis.mesh.t].mean(axis=0)))
+    models = [
+        pmp.Diffusion(basis, coefficient=bump, dirichlet={"right": 1}, points=0.5),
+        pmp.Diffusion(
+            basis, reaction=pt.exp(-size), source=pt.exp(-size) / 2, neumann=0, points=0.5
+        ),
+    ]
+    solve = function([size], pt.concatenate([model.solve() for model in models]))
+    results = np.array([solve(size) for size in range(60)])
+    assert np.isfinite(results[:20]).all()
+    np.testing.assert_allclose(results[np.isfinite(results)], 0.5, atol=1e-6)
+
+
+@pytest.mark.parametrize("method", [pmp.ImplicitEuler, pmp.ImplicitMidpoint])
+def test_steps_in_time_at_a_high_contrast_are_right_or_fail(method):
+    contrast = pt.dscalar()
+    terms = island("LineP1", 20, contrast, initial=0, times=[0.1, 0.5], method=method(step=1e-3))
+    solve = function([contrast], pmp.Heat(**terms).solve())
+    for power in range(8, 20):
+        if power <= 12 or np.isfinite(solve(10.0**power)).any():
+            np.testing.assert_allclose(solve(10.0**power), solve(1e7), atol=2e-6)
 
 
 TWO_PIECES = skfem.MeshLine1(np.array([[0.0, 1, 2, 3]]), np.array([[0, 2], [1, 3]]))

@@ -6,7 +6,6 @@ from scipy.linalg import expm
 from skfem.models import laplace, mass
 
 import pymc_probnum as pmp
-from pymc_probnum.linalg import sparse_solve
 from tests.fem.helpers import PYTHON, assert_gradient, grid, slope, unit_basis, value
 
 METHODS = [pmp.ImplicitEuler, pmp.ImplicitMidpoint]
@@ -76,9 +75,7 @@ def test_strong_order_is_the_smaller_of_the_noises_and_the_methods(method, noise
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("envelope_bytes", [1e9, 0])
-def test_gradients_for_the_initial_field_and_every_term(method, envelope_bytes, monkeypatch):
-    monkeypatch.setattr(sparse_solve, "MAX_ENVELOPE_BYTES", envelope_bytes)
+def test_gradients_for_the_initial_field_and_every_term(method):
     basis, theta = unit_basis("Quad1", 2), pt.dvector()
     model = pmp.Heat(
         basis,

@@ -9,7 +9,10 @@ import numpy as np
 from numba.extending import register_jitable
 from pytensor.tensor import TensorVariable
 
+from pymc_probnum.backends.interrupts import new_watch, raise_if_interrupted
 from pymc_probnum.backends.numba_op import NUMBA_OPTIONS, NumbaOp
+
+from .sparse_ops import require_length
 
 
 @register_jitable(**NUMBA_OPTIONS)
@@ -21,11 +24,15 @@ def _forward(
     The state is `z` in `data = mean + z @ loadings + noise`, with covariance `root @ root.T`.
     """
     rank, size = loadings.shape
+    for length in len(data), len(mean), len(variances):
+        require_length(length, size)
+    watch = new_watch()
     gains, innovations = np.zeros((size, rank)), np.zeros((size, 2))  # each with its variance
     root, state, projected = np.zeros((rank, rank)), np.zeros(rank), np.zeros(rank)
     for a in range(rank):
         root[a, a] = 1.0
     for i in range(size):
+        raise_if_interrupted(watch, 6 * rank * rank)
         if np.isnan(data[i]):
             continue
         innovation, variance = data[i] - mean[i], variances[i]
@@ -70,13 +77,17 @@ def _log_terms_vjp(
     """Runs the filter backwards, undoing each update to recover the state before it."""
     rank, size = loadings.shape
     gains, innovations, state, root = _forward(data, mean, variances, loadings)
+    require_length(len(cotangent), size)
+    watch = new_watch()
     cov, cov_bar = np.zeros((rank, rank)), np.zeros((rank, rank))
     for a in range(rank):
+        raise_if_interrupted(watch, 2 * rank * rank)
         for b in range(rank):
             for c in range(rank):
                 cov[a, b] += root[a, c] * root[b, c]
     result, state_bar, gain_bar = np.zeros((rank + 2, size)), np.zeros(rank), np.zeros(rank)
     for i in range(size - 1, -1, -1):
+        raise_if_interrupted(watch, 12 * rank * rank)
         if np.isnan(data[i]):
             continue
         precision = 1 / innovations[i, 1]
