@@ -1,6 +1,7 @@
 """The data of an equation: its coefficients, sources, and boundary and initial values."""
 
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,10 @@ from pytensor.graph import Constant
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.inputs import as_tensor, current_shape
+
+# Only its name tells what a function's argument is meant to be. A capital T is a temperature.
+_TIME = re.compile(r"t[st]?([_\d].*)?|tau|.*[Tt]ime.*|(second|minute|hour|day|week|year)s?")
+_SOLUTION = re.compile(r"[uU]([h\d]|_.*)?|T|temp(erature)?|conc(entration)?|head|state|sol(ution)?")
 
 
 class Coefficient:
@@ -28,6 +33,8 @@ class Coefficient:
     ) -> None:
         self.name, self.positive = name, positive
         self.function: Callable | None = value if callable(value) else None
+        self.requirement = "finite and positive" if positive else "finite"
+        self.takes_time = self.function is not None and _takes_time(self.function, name)
         if self.function is None:
             values = as_tensor(value, name)
             shape = current_shape(values) or (length,) * values.ndim
@@ -45,21 +52,22 @@ class Coefficient:
             not self.function and isinstance(self.values, Constant) and not self.values.data.any()
         )
 
-    @property
-    def takes_time(self) -> bool:
-        if self.function is None:
-            return False
-        parameters = inspect.signature(self.function).parameters.values()
-        return sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters) == 2
-
     def at(self, x: Any, times: np.ndarray | None = None) -> TensorVariable:
         """The function at `x`, `(dim, n)`: one row or one for each time, of one value or `n`."""
         assert self.function is not None
         if self.takes_time and times is None:
-            raise TypeError(f"`{self.name}` takes two arguments, but must take only `x`.")
+            raise TypeError(
+                f"`{self.name}` takes the time, but must take only `x`. Only the sources and the "
+                "boundary values of a Heat may change in time."
+            )
+        if times is not None and not self.takes_time and _has_default_time(self.function):
+            raise TypeError(
+                f"`{self.name}` has a default value for the time, which would hold at all times. "
+                "Remove the default, or rename the argument if it is not the time."
+            )
         n = x.shape[1] if isinstance(x, np.ndarray) else x.type.shape[1]
         x = x.copy() if isinstance(x, np.ndarray) else x
-        clock = [times[:, None]] if times is not None and self.takes_time else []
+        clock = [times[:, None].copy()] if times is not None and self.takes_time else []
         result = self.function(x, *clock)
         if result is None:
             raise TypeError(f"The function `{self.name}` returned None; it must return its values.")
@@ -78,9 +86,41 @@ class Coefficient:
             valid = np.isfinite(values.data) & (values.data > 0 if self.positive else True)
             if not valid.all():
                 raise ValueError(
-                    f"`{self.name}` must be finite{' and positive' * self.positive} everywhere, "
+                    f"`{self.name}` must be {self.requirement} everywhere, "
                     f"but takes the value {values.data[~valid].flat[0]}."
                 )
             return pt.constant(np.atleast_2d(values.data))
         values = pt.atleast_2d(pt.specify_shape(values, shape))
         return pt.switch(values > 0, values, np.nan) if self.positive else values
+
+
+def _positional(function: Callable) -> list[inspect.Parameter]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # some built-in functions have no signature
+        return []
+    return [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def _has_default_time(function: Callable) -> bool:
+    return any(p.name in ("t", "time") for p in _positional(function)[1:2])
+
+
+def _takes_time(function: Callable, name: str) -> bool:
+    """Whether `function` takes `(x, t)` rather than `x`. Any other arguments are refused."""
+    names = [p.name for p in _positional(function) if p.default is p.empty]
+    given = f"`{name}` is a function of ({', '.join(names)}), but it is given"
+    if any(_SOLUTION.fullmatch(argument) for argument in names):
+        raise TypeError(
+            f"{given} only `x`, or `(x, t)`: Diffusion and Heat are linear, so no term can depend "
+            "on the solution. Put a term that is linear in u in `reaction`. Write a nonlinear PDE "
+            "for pmp.ODE, by the method of lines, or for pmp.Simulator."
+        )
+    is_time = [bool(_TIME.fullmatch(argument)) for argument in names]
+    is_unused_time = len(names) == 2 and names[1].startswith("_")
+    if is_time not in ([], [False], [False, True]) and not is_unused_time:
+        raise TypeError(
+            f"{given} only `x`, or `(x, t)`, and never the solution. The coordinates are x[0], "
+            "x[1] and x[2]. If it depends on the time, write `lambda x, t: ...`, with that name."
+        )
+    return len(names) == 2

@@ -55,6 +55,9 @@ class Diffusion(FiniteElementModel):
         self._field = self.equation.steady_state()
         self._solution = self.equation.observed(self._field)[0]
 
+    def _matrix(self) -> TensorVariable:
+        return self.equation.operator()
+
     def __repr__(self) -> str:
         basis = self.basis
         return (

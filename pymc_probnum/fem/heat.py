@@ -4,15 +4,14 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-import pytensor
 import pytensor.tensor as pt
 import skfem
 from pytensor.graph import Constant, vectorize_graph
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.forward import Observe
-from pymc_probnum.inputs import as_array, as_tensor, is_symbolic
-from pymc_probnum.noise import LocalErrorNoise, Noise, Step
+from pymc_probnum.inputs import as_array, is_symbolic
+from pymc_probnum.noise import LocalErrorNoise, Noise
 from pymc_probnum.noise.low_rank import LowRankGaussian, require_room
 from pymc_probnum.noise.mesh import RandomMesh
 from pymc_probnum.noise.outputs import (
@@ -21,7 +20,7 @@ from pymc_probnum.noise.outputs import (
     richardson,
     smooth_root,
 )
-from pymc_probnum.noise.process import DEFAULT_MEMORY, MAX_INTERVALS, Process
+from pymc_probnum.noise.process import DEFAULT_MEMORY
 from pymc_probnum.ode.methods import FixedStep, ImplicitEuler, ImplicitMidpoint
 
 from .coefficient import Coefficient
@@ -29,10 +28,9 @@ from .equation import Equation
 from .mesh_error import mesh_error
 from .model import FiniteElementModel
 from .space import require_basis
+from .step_noise import StepNoise
 from .theta_method import Stepper, TimeGrid
 
-# Each knot of the noise costs a solve, so there are fewer than for an ODE.
-KNOTS_PER_MEMORY = 2
 STEP_REMAINDER = 0.1  # what the estimate of the steps' error misses, as a share of it
 REFINED_GAIN = 16  # how many times smaller that error is in `refined()`
 
@@ -85,9 +83,12 @@ class Heat(FiniteElementModel):
     def _discretise(self) -> None:
         h = self.method.step
         steps = max(int(np.ceil(np.round((self.times.max() - self.t0) / h, 9))), 1)
-        self.grid = TimeGrid(self.t0, h, steps, self.method.order)
-        self._stepper = Stepper(self.equation, self.capacity, self.initial, self.grid)
+        self.grid = TimeGrid(self.t0, h, steps)
+        self._stepper = self._stepper_for(self.equation, self.grid)
         self._solution = self._outputs(self._stepper.states)
+
+    def _stepper_for(self, equation: Equation, grid: TimeGrid) -> Stepper:
+        return Stepper(equation, self.capacity, self.initial, self.method, grid)
 
     def _refined(self) -> Self:
         step = self.method.step / REFINED_GAIN ** (1 / self.method.order)
@@ -103,6 +104,12 @@ class Heat(FiniteElementModel):
     def output_times(self) -> TensorVariable:
         return pt.constant(self.times)
 
+    def _matrix(self) -> TensorVariable:
+        return self._stepper.left
+
+    def _coefficients(self) -> list[Coefficient]:
+        return [*super()._coefficients(), self.capacity]
+
     def __repr__(self) -> str:
         basis = self.basis
         return f"Heat({basis.nelems} x {type(basis.elem).__name__}, {self.method})"
@@ -114,7 +121,7 @@ class Heat(FiniteElementModel):
     def _fields(self, equation: Equation) -> TensorVariable:
         stepper = self._stepper
         if equation is not self.equation:
-            stepper = Stepper(equation, self.capacity, self.initial, self.grid)
+            stepper = self._stepper_for(equation, self.grid)
         return self.grid.interpolated(stepper.states, self.times)
 
     def _outputs(self, states: TensorVariable, grid: TimeGrid | None = None) -> TensorVariable:
@@ -153,38 +160,23 @@ class Heat(FiniteElementModel):
         return outputs.draw_given(data, sigma, lambda x: self.measured(x[:n], observe))[rows]
 
     def noise_shape(self, noise: Noise) -> tuple[int, ...]:
-        rest = self._rest(noise)
-        return (int(np.prod(self._knots_shape(noise))) + (rest.rank + rest.size if rest else 0),)
+        n, rest = self._step_noise(noise).n_normals, self._rest(noise)
+        return (n + rest.rank + rest.size if rest else n,)
 
     def perturbed(self, noise: Noise, normals: TensorVariable) -> TensorVariable:
-        rest, n = self._rest(noise), int(np.prod(self._knots_shape(noise)))
-        return self._shift(noise, normals[:n]) + (rest.at(normals[n:]) if rest else self._solution)
+        steps, rest = self._step_noise(noise), self._rest(noise)
+        shift = self._outputs(steps.response(normals[: steps.n_normals]))
+        return shift + (rest.at(normals[steps.n_normals :]) if rest else self._solution)
 
     def _randomise(self, noise: Noise) -> LowRankGaussian:
-        n, shape = int(np.prod(self._knots_shape(noise))), self._solution.type.shape
-        size = int(np.prod(shape))
+        steps = self._step_noise(noise)
+        n, size = steps.n_normals, int(np.prod(self._solution.type.shape))
         require_room(min(n, size) * max(n, self.grid.steps * self.basis.N))
-        normals = pt.tensor(dtype="float64", shape=(n,))
-        shift = self._shift(noise, normals)
-        # The shift is affine in the normals. Its matrix is found by columns or by rows, whichever
-        # are fewer.
-        if n <= size:
-            shifts = vectorize_graph(shift, {normals: pt.constant(np.eye(n + 1, n))})
-            mean, loadings = shifts[-1], shifts[:-1] - shifts[-1]
-        else:
-            seed = shift.type()
-            row = pytensor.grad(None, normals, known_grads={shift: seed})
-            seeds = pt.constant(np.eye(size).reshape(size, *shape))
-            mean, rows = vectorize_graph(
-                [shift, row], {normals: pt.zeros(n, "float64"), seed: seeds}
-            )
-            loadings = rows.T.reshape((n, *shape))
-        loadings = pt.specify_shape(loadings, (n, *shape))
+        shift = LowRankGaussian.affine(lambda z: self._outputs(steps.linearised_response(z)), n)
         if rest := self._rest(noise):
-            return LowRankGaussian(
-                mean + rest.mean, pt.join(0, loadings, rest.loadings), rest.spread
-            )
-        return LowRankGaussian(mean + self._solution, loadings, pt.zeros_like(self._solution))
+            loadings = pt.concatenate([shift.loadings, rest.loadings])
+            return LowRankGaussian(shift.mean + rest.mean, loadings, rest.spread)
+        return replace(shift, mean=shift.mean + self._solution)
 
     @property
     def _span(self) -> float:
@@ -196,80 +188,44 @@ class Heat(FiniteElementModel):
         first, last = np.searchsorted(times, [self.times - reach, self.times + reach])
         return np.maximum(last - first, 1)[:, None]
 
-    def _process(self, noise: Noise) -> tuple[Process, float, TensorVariable]:
-        """The noise's process, the time that its knots cover, and its correlation time."""
-        if isinstance(noise, RandomMesh) or type(noise).length is not Noise.length:
-            raise self.unsupported(noise, "LocalErrorNoise or AdditiveNoise")
-        duration, span = self.grid.steps * self.grid.h, self._span
-        if noise.independent:
-            return Process(self.grid.steps, True, False), duration, pt.constant(0.0)
-        given = noise.correlation_time
-        memory = DEFAULT_MEMORY * span if given is None or is_symbolic(given) else float(given)
-        spacing = max(min(memory, DEFAULT_MEMORY * span) / KNOTS_PER_MEMORY, self.grid.h)
-        intervals = int(np.ceil(duration / spacing - 1e-9))
-        if intervals > MAX_INTERVALS:
-            raise ValueError(
-                f"The noise needs {intervals:,} knots, but the limit is {MAX_INTERVALS:,}. Pass a "
-                "longer `correlation_time`, or 0 for independent noise."
-            )
-        memory = as_tensor(memory if given is None else given, "correlation_time")
-        return Process(intervals, False, False), intervals * spacing, memory
-
-    def _knots_shape(self, noise: Noise) -> tuple[int, int]:
-        return self._process(noise)[0].n_knots, noise.size(int(self.basis.N))
-
     def _step_errors(self) -> tuple[TensorVariable, TensorVariable]:
         """The steps' error at the nodes and in the outputs, from a run with half the step."""
-        if "errors" not in self._built:
-            finer, order = self.grid.halved(), self.grid.order
-            states = Stepper(self.equation, self.capacity, self.initial, finer).states
-            self._built["errors"] = (
+
+        def estimate() -> tuple[TensorVariable, TensorVariable]:
+            finer, order = self.grid.halved(), self.method.order
+            states = self._stepper_for(self.equation, finer).states
+            return (
                 richardson(self._stepper.states, states[::2], order),
                 richardson(self._solution, self._outputs(states, finer), order),
             )
-        return self._built["errors"]
 
-    def _shift(self, noise: Noise, normals: TensorVariable) -> TensorVariable:
-        """How the outputs change when the noise is added after every step."""
-        (process, extent, memory), grid = self._process(noise), self.grid
-        knots = process.at_knots(normals.reshape(self._knots_shape(noise)), memory / extent)
-        cells = np.arange(grid.steps, dtype=float)
-        knot, left, right = process.locate(
-            pt.constant(cells), pt.constant((cells + 0.5) * grid.h / extent)
+        return self._once("step errors", estimate)
+
+    def _step_noise(self, noise: Noise) -> StepNoise:
+        if isinstance(noise, RandomMesh) or type(noise).length is not Noise.length:
+            raise self.unsupported(noise, "LocalErrorNoise or AdditiveNoise")
+        return self._once(
+            ("step noise", noise),
+            lambda: StepNoise(noise, self._stepper, self._step_errors()[0], self._span),
         )
-        knot = knot.astype("int64")
-        zetas = left[:, None] * knots[knot] + right[:, None] * knots[knot + 1]
-
-        t, h = pt.dscalar(), pt.constant(grid.h, dtype="float64")
-        state, error = (pt.tensor(dtype="float64", shape=(int(self.basis.N),)) for _ in range(2))
-        zeta = pt.tensor(dtype="float64", shape=self._knots_shape(noise)[1:])
-        along_the_path = {
-            t: pt.constant(grid.nodes[:-1]),
-            state: self._stepper.states[:-1],
-            error: self._stepper.local_errors(self._step_errors()[0]),
-            zeta: zetas,
-        }
-        kick = noise.increment(Step(t, h, h, state, error, grid.order), zeta)
-        kicks = pt.broadcast_to(vectorize_graph(kick, along_the_path), (grid.steps, self.basis.N))
-        return self._outputs(self._stepper.response(kicks))
 
     def _rest(self, noise: Noise) -> LowRankGaussian | None:
-        """The outputs, with those parts of `LocalErrorNoise` that are not added step by step."""
+        """The outputs, with those parts of the noise that are not added step by step."""
         if not isinstance(noise, LocalErrorNoise):
             return None
-        if ("rest", noise) not in self._built:
-            at_nodes, error = self._step_errors()
-            between_nodes = error - self._outputs(at_nodes)
-            variance = STEP_REMAINDER**2 * pooled(error, axis=1) * self.equation.computed
-            variance += between_nodes**2
-            rest = LowRankGaussian.independent(self._solution, pt.zeros_like(self._solution))
-            if self.randomise_mesh:
-                rest = mesh_error(self.equation, self._fields, noise)
-            spread = smooth_root(rest.spread**2 + one_scale(noise) ** 2 * variance)
-            self._built["rest", noise] = replace(
-                rest, spread=spread * np.sqrt(self._outputs_per_window())
-            )
-        return self._built["rest", noise]
+        return self._once(("rest", noise), lambda: self._mesh_error_and_remainder(noise))
+
+    def _mesh_error_and_remainder(self, noise: LocalErrorNoise) -> LowRankGaussian:
+        at_nodes, error = self._step_errors()
+        between_nodes = error - self._outputs(at_nodes)
+        variance = STEP_REMAINDER**2 * pooled(error, axis=1) * self.equation.computed
+        variance += between_nodes**2
+        if self.randomise_mesh:
+            outputs = mesh_error(self.equation, self._fields, noise)
+        else:
+            outputs = LowRankGaussian.independent(self._solution, pt.zeros_like(self._solution))
+        spread = smooth_root(outputs.spread**2 + one_scale(noise) ** 2 * variance)
+        return replace(outputs, spread=spread * np.sqrt(self._outputs_per_window()))
 
 
 def _as_times(value: Any, name: str, t0: float) -> np.ndarray:

@@ -3,11 +3,14 @@
 from abc import abstractmethod
 from typing import Any, Self
 
+import numpy as np
 import skfem
 from pytensor.tensor import TensorVariable
 
+from pymc_probnum.forward import Evaluate
 from pymc_probnum.noise.outputs import GaussianErrorModel
 
+from .assembly import Assembler
 from .boundary import conditions
 from .coefficient import Coefficient
 from .equation import Equation
@@ -49,6 +52,14 @@ class FiniteElementModel(GaussianErrorModel):
     def _discretise(self) -> None:
         """Builds `_solution`, and whatever else follows from the other attributes."""
 
+    @abstractmethod
+    def _matrix(self) -> TensorVariable:
+        """The entries of the matrix that is factorised."""
+
+    def _coefficients(self) -> list[Coefficient]:
+        """The terms over the domain of which that matrix is made."""
+        return [self.equation.coefficient, self.equation.reaction]
+
     def _with(self, **attributes: Any) -> Self:
         other = self._copy()
         vars(other).update(attributes)
@@ -61,6 +72,26 @@ class FiniteElementModel(GaussianErrorModel):
 
     def solution(self) -> TensorVariable:
         return self._solution
+
+    def failure(self, evaluate: Evaluate) -> str | None:
+        def is_finite(tensor: TensorVariable) -> bool:
+            return bool(np.isfinite(evaluate(tensor)).all())
+
+        if is_finite(self._solution):
+            return None
+        for term in self._coefficients():
+            if not is_finite(Assembler(self.equation.space).values(term)):
+                return f"`{term.name}` is not {term.requirement} everywhere."
+        if not is_finite(self.equation.system.solve(self._matrix(), np.ones((1, self.basis.N)))):
+            return (
+                "The matrix is not positive definite, or so nearly singular that rounding spoils "
+                "the solve. Check that `reaction` and `robin` are not negative, and bound the "
+                "contrast in `coefficient`."
+            )
+        return (
+            "A source, boundary value or initial value is not finite, or the contrast in "
+            "`coefficient` is so high that rounding spoils the solve."
+        )
 
 
 def _as_point_sources(pair: Any, dim: int) -> tuple[Any, Coefficient]:

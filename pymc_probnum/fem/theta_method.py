@@ -7,28 +7,31 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
+from pymc_probnum.ode.methods import ImplicitEuler, ImplicitMidpoint
+
 from .assembly import Assembler
 from .coefficient import Coefficient
 from .equation import Equation
 
 MAX_STORED_VALUES = 250_000_000
 
+type ThetaMethod = ImplicitEuler | ImplicitMidpoint
+
 
 @dataclass(frozen=True)
 class TimeGrid:
-    """`steps` steps of length `h` from `t0`, by implicit Euler (order 1) or midpoint (order 2)."""
+    """`steps` steps of length `h` from `t0`."""
 
     t0: float
     h: float
     steps: int
-    order: int
 
     @property
     def nodes(self) -> np.ndarray:
         return self.t0 + self.h * np.arange(self.steps + 1)
 
     def halved(self) -> "TimeGrid":
-        return TimeGrid(self.t0, self.h / 2, 2 * self.steps, self.order)
+        return TimeGrid(self.t0, self.h / 2, 2 * self.steps)
 
     def interpolated(self, states: TensorVariable, times: np.ndarray) -> TensorVariable:
         """The rows of `states`, one for each node, at `times`. Lines keep either method's order."""
@@ -41,24 +44,31 @@ class TimeGrid:
 
 
 class Stepper:
-    """The recurrence `A u[k] = B u[k - 1] + h f[k]` of an equation on a grid."""
+    """The recurrence `A u[k] = B u[k - 1] + h f[k]` of an equation on a grid.
+
+    `A = M + theta h K` is `left`, and `B = M - (1 - theta) h K` is `right`.
+    """
 
     def __init__(
-        self, equation: Equation, capacity: Coefficient, initial: Coefficient, grid: TimeGrid
+        self,
+        equation: Equation,
+        capacity: Coefficient,
+        initial: Coefficient,
+        method: ThetaMethod,
+        grid: TimeGrid,
     ) -> None:
-        self.equation, self.initial, self.grid = equation, initial, grid
+        self.equation, self.initial, self.method, self.grid = equation, initial, method, grid
         self.size = int(equation.space.basis.N)
         if grid.steps * self.size > MAX_STORED_VALUES:
             raise ValueError(
                 f"{grid.steps:,} steps of {self.size:,} unknowns are more than the "
                 f"{MAX_STORED_VALUES:,} values that can be stored. Use a longer step."
             )
-        self.implicitness = 1 / grid.order
         self.right = Assembler(equation.space).mass(capacity)
         stiffness = grid.h * equation.operator()
-        self.left = self.right + self.implicitness * stiffness
-        if self.implicitness < 1:
-            self.right -= (1 - self.implicitness) * stiffness
+        self.left = self.right + method.theta * stiffness
+        if method.theta < 1:
+            self.right -= (1 - method.theta) * stiffness
         self.multiply = equation.space.pattern.multiply
 
     @cached_property
@@ -66,7 +76,7 @@ class Stepper:
         """The field at every node of the grid."""
         equation, grid = self.equation, self.grid
         # Just inside the step, so that a source that switches at its end is not felt.
-        stages = grid.nodes[:-1] + grid.h * min(self.implicitness, 1 - 1e-9)
+        stages = grid.nodes[:-1] + grid.h * min(self.method.theta, 1 - 1e-9)
         loads = grid.h * equation.load(stages)
         start = equation.space.at_nodes(self.initial, np.arange(self.size)) * equation.free
         if (prescribed := equation.prescribed(grid.nodes)) is not None:
@@ -81,10 +91,13 @@ class Stepper:
     def _marched(self, loads: TensorVariable) -> TensorVariable:
         return self.equation.system.solve(self.left, loads, self.right)
 
+    def carried(self, changes: TensorVariable) -> TensorVariable:
+        """What one step makes of each row, a change in the state before it."""
+        return self.equation.system.solve(self.left, self.multiply(self.right, changes))
+
     def local_errors(self, errors: TensorVariable) -> TensorVariable:
         """What each step adds to `errors`, which has a row for each node."""
-        carried = self.equation.system.solve(self.left, self.multiply(self.right, errors[:-1]))
-        return errors[1:] - carried
+        return errors[1:] - self.carried(errors[:-1])
 
     def response(self, kicks: TensorVariable) -> TensorVariable:
         """How the field at every node changes when `kicks[k]` is added after step `k`."""

@@ -36,6 +36,26 @@ class LowRankGaussian:
     def independent(cls, mean: TensorVariable, spread: TensorVariable) -> "LowRankGaussian":
         return cls(mean, pt.constant(np.empty((0, *mean.type.shape))), spread)
 
+    @classmethod
+    def affine(cls, function: TensorFunction, n: int) -> "LowRankGaussian":
+        """The distribution of an affine `function` of `n` standard normal variables.
+
+        Its matrix is found by columns or by rows, whichever are fewer.
+        """
+        z = pt.tensor(dtype="float64", shape=(n,))
+        value = with_static_shape(function(z))
+        shape, size = value.type.shape, int(np.prod(value.type.shape))
+        if n <= size:
+            values = vectorize_graph(value, {z: pt.constant(np.eye(n + 1, n))})
+            values = pt.broadcast_to(values, (n + 1, *shape))  # in case it ignores `z`
+            mean, loadings = values[-1], values[:-1] - values[-1]
+        else:
+            seed, seeds = value.type(), pt.constant(np.eye(size).reshape(size, *shape))
+            row = pytensor.grad(None, z, known_grads={value: seed}, disconnected_inputs="ignore")
+            mean, rows = vectorize_graph([value, row], {z: pt.zeros(n, "float64"), seed: seeds})
+            loadings = pt.broadcast_to(rows, (size, n)).T.reshape((n, *shape))
+        return cls(mean, pt.specify_shape(loadings, (n, *shape)), pt.zeros_like(mean))
+
     @property
     def rank(self) -> int:
         return self.loadings.type.shape[0]

@@ -1,12 +1,14 @@
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.graph import vectorize_graph
 from scipy.linalg import expm
 from skfem.models import laplace, mass
 
 import pymc_probnum as pmp
-from tests.fem.helpers import PYTHON, assert_gradient, grid, slope, unit_basis, value
+from tests.fem.helpers import PYTHON, assert_gradient, function, grid, slope, unit_basis, value
 
 METHODS = [pmp.ImplicitEuler, pmp.ImplicitMidpoint]
 
@@ -136,6 +138,82 @@ def test_an_insulated_body_keeps_its_heat_under_the_default_noise_in_time():
     np.testing.assert_allclose(pm.draw(pmp.RandomSolution.dist(model, size=3), mode=PYTHON), 0.5)
 
 
+def test_the_time_may_go_by_its_usual_names():
+    sources = lambda x, time: time, lambda p, t_days, k=1: k * t_days, lambda _, tau: tau
+    for source in sources:
+        model = pmp.Heat(
+            unit_basis("LineP1", 2),
+            initial=0,
+            neumann=lambda x, _: 0,
+            source=source,
+            times=[2],
+            method=pmp.ImplicitMidpoint(step=0.5),
+        )
+        np.testing.assert_allclose(value(model.solve()), 2)
+
+
+class Telegraph(pmp.Noise):
+    """Not affine in zeta, bounded, and perhaps proportional to the state."""
+
+    limit = 1.5
+
+    def __init__(self, scale=0.3, multiplies=False):
+        self.scale, self.multiplies = scale, multiplies
+
+    def increment(self, step, zeta):
+        return (
+            self.scale
+            * step.h
+            * pt.tanh(3 * zeta[0] + 0.1 * zeta[0] ** 2)
+            * (step.state if self.multiplies else 1)
+        )
+
+
+def uniform_decay(times):
+    """A Heat whose field stays uniform, and the ODE that it then obeys."""
+    shared = {"times": times, "method": pmp.ImplicitEuler(step=0.125)}
+    basis = unit_basis("LineP1", 2)
+    heat = pmp.Heat(basis, initial=2, reaction=0.7, neumann=0, points=0.5, **shared)
+    return heat, pmp.ODE(lambda t, y: -0.7 * y, [2.0], **shared)
+
+
+@pytest.mark.parametrize("multiplies", [False, True])
+def test_a_users_noise_gives_the_paths_of_the_same_ode(multiplies):
+    x = pt.dvector()
+    noise, (heat, ode) = Telegraph(x[9], multiplies), uniform_decay([0.5, 1])
+    at = np.r_[np.random.default_rng(0).normal(size=9), 2]
+    paths = [m.perturbed(noise, x[:9].reshape(m.noise_shape(noise))) for m in (heat, ode)]
+    np.testing.assert_allclose(*function([x], paths)(at), rtol=1e-9)
+    used = pt.dvector()
+    assert_gradient(vectorize_graph(paths[0], {x: used[[*range(8), 0, 8]]}), used, at[1:])
+
+
+@pytest.mark.parametrize("multiplies", [False, True])
+@pytest.mark.parametrize("n_times", [1, 16])  # fewer outputs than normal variables, and more
+def test_a_users_noise_is_linearised_as_for_the_same_ode(multiplies, n_times):
+    noise, models = Telegraph(multiplies=multiplies), uniform_decay(np.ones(n_times))
+    data = value(models[0].solve())
+    logps = [pm.logp(pmp.InflatedNormal.dist(m, sigma=0.01, noise=noise), data) for m in models]
+    np.testing.assert_allclose(*map(value, logps), rtol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("terms", "reason"),
+    [
+        ({"capacity": -1}, "`capacity` is not finite and positive"),
+        ({"reaction": -1e3}, "not positive definite"),
+        ({"initial": np.nan}, "initial value is not finite"),
+        ({"source": 1}, None),
+    ],
+)
+def test_a_failed_solve_names_its_cause(terms, reason):
+    terms = {"initial": 1} | {name: pytensor.shared(float(x)) for name, x in terms.items()}
+    model = pmp.Heat(
+        unit_basis("LineP1", 4), times=[1], method=pmp.ImplicitEuler(step=0.1), **terms
+    )
+    assert model.failure(value) is None if reason is None else reason in model.failure(value)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -146,6 +224,14 @@ def test_an_insulated_body_keeps_its_heat_under_the_default_noise_in_time():
         ({"times": [np.nan]}, "finite"),
         ({"initial": np.ones(4)}, "each of the 5 nodes"),
         ({"coefficient": lambda x, t: 1 + t}, "only `x`"),
+        ({"source": lambda x, u: u * (1 - u)}, "no term can depend on the solution"),
+        ({"source": lambda u: u * (1 - u)}, "no term can depend on the solution"),
+        ({"source": lambda x, t, u: u * (1 - u)}, "no term can depend on the solution"),
+        ({"neumann": lambda x, T: -(T**4)}, "no term can depend on the solution"),
+        ({"source": lambda x, n: n * (1 - n)}, "never the solution"),
+        ({"source": lambda t, x: t}, "lambda x, t"),
+        ({"dirichlet": lambda t: np.sin(t)}, "lambda x, t"),
+        ({"source": lambda x, t=0: t}, "Remove the default"),
     ],
 )
 def test_misuse_raises_when_the_model_is_built(arguments, message):
