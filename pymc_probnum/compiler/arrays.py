@@ -22,12 +22,13 @@ from .memory import Block, Shape, table
 
 type Array = np.ndarray | Block | Lazy | Pieces | Scattered
 
+_MAX_SMALL_SIZE, _MAX_SMALL_LENGTH = 36, 12
 _MAX_JOINTS = 16
 _LONG = 128  # a shorter vector is quicker to copy than to loop over in pieces
 
 
 def is_small(shape: Shape) -> bool:
-    return math.prod(shape) <= 36 and max(shape, default=0) <= 12
+    return math.prod(shape) <= _MAX_SMALL_SIZE and max(shape, default=0) <= _MAX_SMALL_LENGTH
 
 
 @dataclass(frozen=True, eq=False)

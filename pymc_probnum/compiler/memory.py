@@ -17,6 +17,11 @@ def _row_major(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def _masked(verb: str) -> str:
+    lanes = active().module.lanes
+    return f"llvm.masked.{verb}.v{lanes}f64.v{lanes}p0"
+
+
 @dataclass(frozen=True, eq=False)
 class Block:
     """A strided view of memory. Its leading length may be a `Value`.
@@ -54,29 +59,24 @@ class Block:
         pointer, value = self[position].pointer, real(value)
         if isinstance(self.lanes, Value):
             wide = Value(ir.text(value, True), REAL, True)
-            self._each_lane("scatter", pointer, [wide], [])
+            ir.call("void", _masked("scatter"), wide, *self._in_each_lane(pointer))
         else:
             ir.store(pointer, value, wide=self.lanes is not None)
 
     def at(self, *position: Any) -> Value:
         pointer = self[position].pointer
         if isinstance(self.lanes, Value):
-            return self._each_lane("gather", pointer, [], [Value("poison", REAL, True)])
+            otherwise = Value("poison", REAL, True)
+            return ir.call(
+                REAL, _masked("gather"), *self._in_each_lane(pointer), otherwise, wide=True
+            )
         return ir.load(pointer, wide=self.lanes is not None)
 
-    def _each_lane(self, verb: str, pointer: Value, before: list, after: list) -> Any:
+    def _in_each_lane(self, pointer: Value) -> tuple[Value, Value, Value]:
+        """The addresses, alignment and mask that a gather or scatter takes."""
         source = f"getelementptr double, {ir.typed(pointer)}, {ir.typed(self.lanes)}"
         everywhere = Value("splat (i1 true)", ir.FLAG, True)
-        operands = [
-            *before,
-            ir.emit(POINTER, source, True),
-            Value("8", ir.INT32),
-            everywhere,
-            *after,
-        ]
-        n = active().module.lanes
-        name = f"llvm.masked.{verb}.v{n}f64.v{n}p0"
-        return ir.call(REAL if after else "void", name, *operands, wide=bool(after))
+        return ir.emit(POINTER, source, True), Value("8", ir.INT32), everywhere
 
     def offsets(self) -> np.ndarray:
         """Each entry's distance from the pointer."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from pymc_probnum.compiler import arrays, flow, ir
 from pymc_probnum.compiler.arrays import Array, elementwise, fold
+from pymc_probnum.compiler.fast_math import rough_exp2, rough_log2
 from pymc_probnum.compiler.flow import when
 from pymc_probnum.compiler.ir import compare, select
 from pymc_probnum.compiler.scalars import (
@@ -14,8 +15,6 @@ from pymc_probnum.compiler.scalars import (
     fast_maximum,
     is_finite,
     larger,
-    rough_exp2,
-    rough_log2,
     smaller,
 )
 from pymc_probnum.ode.methods.base import Adaptive
