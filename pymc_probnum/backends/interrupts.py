@@ -20,7 +20,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
 from pymc_probnum.compiler import flow, ir, jit
-from pymc_probnum.compiler.ir import INDEX, INT32, POINTER, Module, Routine, Value
+from pymc_probnum.compiler.ir import INDEX, POINTER, Module, Routine, Value
 
 from . import runtime
 from .runtime import Outcome
@@ -32,8 +32,8 @@ _LEFT, _SIGNALS, _OUTCOME = range(3)
 _WATCH_SIZE = 3
 
 # Each watch begins as a copy of the first three words. The others hold addresses for kernels.
-_POLL, _CALL_PYTHON, _MAIN_THREAD, _EXCEPTION = range(_WATCH_SIZE, _WATCH_SIZE + 4)
-_SHARED = np.array([_BUDGET, 0, Outcome.DONE, 0, 0, 0, id(KeyboardInterrupt)], np.uint64)
+_POLL, _CALL_PYTHON = 3, 4
+_SHARED = np.array([_BUDGET, 0, Outcome.DONE, 0, 0], np.int64)
 _SYMBOL = "pymc_probnum_interrupts"
 
 _earlier_exception: BaseException | None = None
@@ -45,7 +45,6 @@ def listen() -> None:
     if threading.current_thread() is threading.main_thread():
         _earlier_exception = sys.exception()  # work that a handler of Ctrl-C starts must go on
     _SHARED[_POLL], _SHARED[_CALL_PYTHON] = id(_poll), runtime.address("call_python")
-    _SHARED[_MAIN_THREAD] = threading.main_thread().ident
     llvm.add_symbol(_SYMBOL, _SHARED.ctypes.data)
 
 
@@ -121,19 +120,6 @@ def interrupted() -> Value:
         answer.value = is_over = ir.compare("ne", watch_outcome(), Outcome.DONE)
         ir.store(_watch(_LEFT), ir.select(is_over, 0, _BUDGET))
     return answer.value
-
-
-def postpone_exception() -> None:
-    """For a caller that cannot raise: clear the exception, and have Ctrl-C's raised again later."""
-    with runtime.holding_gil():
-        kind = ir.load(_shared(_EXCEPTION), POINTER)
-        is_interrupt = ir.is_nonzero(ir.call(INT32, "PyErr_ExceptionMatches", kind))
-        ir.call("void", "PyErr_Clear")
-        # The low half, because C's `long` has only 32 bits on Windows.
-        thread = ir.call(INT32, "PyThread_get_thread_ident")
-        main = ir.load(_shared(_MAIN_THREAD), INT32)
-        with flow.when(is_interrupt & ir.emit(ir.FLAG, f"icmp eq {ir.typed(thread)}, {main.name}")):
-            ir.call("void", "PyErr_SetInterrupt")
 
 
 # In Numba code, the watch is an array.

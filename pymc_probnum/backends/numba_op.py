@@ -3,12 +3,13 @@
 import hashlib
 import inspect
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numba
 import numpy as np
+import pytensor
 import pytensor.tensor as pt
 from pytensor.gradient import disconnected_type
 from pytensor.graph import Apply, Variable
@@ -85,7 +86,11 @@ def _compiled(kernel: Callable, signature: Signature) -> Callable:
         for dtype, ndim in signature
     )
     CACHED_SRC_FUNCTIONS[kernel] = _cache_key(kernel)  # PyTensor's folder, under our key
-    return numba.njit([types], cache=True, nogil=True, **NUMBA_OPTIONS)(kernel)
+    jit = partial(numba.njit, [types], nogil=True, **NUMBA_OPTIONS)
+    try:
+        return jit(cache=pytensor.config.numba__cache)(kernel)
+    except OSError:  # the disk is full, or the cache is someone else's
+        return jit()(kernel)
 
 
 @register_funcify_and_cache_key(NumbaOp)

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pymc_probnum.compiler import flow, ir, jit
+from pymc_probnum.compiler import flow, ir, jit, python_api
 from pymc_probnum.compiler.ir import INDEX, INT32, POINTER, Module, Routine, Value
 
 from . import interrupts, runtime
@@ -132,7 +132,7 @@ def handler_module() -> Module:
         kernel, slot = (ir.load(ir.offset(header, i), POINTER) for i in range(2))
         outcome = runtime.call_kernel(kernel, slot, ir.offset(buffers, 1), ir.offset(header, 2))
         with flow.when(ir.compare("eq", outcome, Outcome.RAISED)):
-            interrupts.postpone_exception()
+            python_api.clear_exception()
             _fail(frame, _RAISED)
         with flow.when(ir.compare("ne", outcome, Outcome.DONE)):
             _fail(frame, REFUSAL)

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import singledispatch
 from typing import Any
 
@@ -23,7 +23,7 @@ from . import arrays
 from .arrays import Array, Lazy, Pieces, Scattered, elementwise, is_constant, rearranged, settled
 from .fast_math import vector_exp
 from .flow import Variable as Mutable
-from .ir import Unsupported, real, select
+from .ir import Unsupported, compare, is_wide, negate, real, select
 from .memory import Block
 from .products import product
 from .scalar_rules import scalar_rule
@@ -72,10 +72,15 @@ def _elemwise(op: Any, node: Apply, *operands: Array) -> Array:
         return arrays.add(*operands)
     if isinstance(scalar_op, ps.Exp) and not arrays.is_small(operands[0].shape):
         return elementwise(vector_exp, *operands)
-    return elementwise(scalar_rule(scalar_op, dtype), *operands)
+    return elementwise(_scalar_rule(scalar_op, node), *operands)
+
+
+def _scalar_rule(op: ps.ScalarOp, node: Apply) -> Callable[..., Any]:
+    return scalar_rule(op, [var.type.dtype for var in node.inputs], node.outputs[0].type.dtype)
 
 
 def _broadcast(array: Any, full: tuple[int, ...]) -> Array:
+    arrays.require_fit(array.shape, full)
     if array.shape == full:
         return array
     if is_constant(array):
@@ -94,8 +99,8 @@ def _reduce(op: CAReduce, node: Apply, array: Array) -> Array:
     axes = range(len(array.shape)) if op.axis is None else op.axis
     if isinstance(op.scalar_op, ps.Add):
         return arrays.reduced(operator.add, 0.0, array, axes)
-    start = {ps.Maximum: -math.inf, ps.Minimum: math.inf, ps.OR: 0.0}.get(type(op.scalar_op), 1.0)
-    return arrays.reduced(scalar_rule(op.scalar_op, node.outputs[0].dtype), start, array, axes)
+    combine = _scalar_rule(op.scalar_op, node)
+    return arrays.reduced(combine, float(op.scalar_op.identity), array, axes)
 
 
 @array_rule.register(Dot)
@@ -117,10 +122,16 @@ def _length(op: Shape_i, node: Apply, array: Array) -> Array:
 
 @array_rule.register(TypeCastingOp)
 @array_rule.register(DeepCopyOp)
-@array_rule.register(SpecifyShape)
 @array_rule.register(basic.TensorFromScalar)
 @array_rule.register(basic.ScalarFromTensor)
 def _identity(op: Op, node: Apply, array: Array, *_: Any) -> Array:
+    return array
+
+
+@array_rule.register
+def _specify_shape(op: SpecifyShape, node: Apply, array: Array, *lengths: Any) -> Array:
+    stated = tuple(int(n) if is_constant(n) else None for n in lengths)
+    arrays.require_shape(array.shape, stated, node.inputs[0])
     return array
 
 
@@ -215,6 +226,7 @@ def _is_long_run(flat: Any, values: Array, array: Array) -> bool:
 @array_rule.register(subtensor.AdvancedIncSubtensor)
 def _put(op: Any, node: Apply, array: Array, values: Array, *indices: Any) -> Array:
     flat: Any = _flat_positions(op, array.shape, indices, node.inputs[2:])
+    arrays.require_fit(values.shape, flat.shape)
     if getattr(op, "ignore_duplicates", False) and not op.set_instead_of_inc:
         raise Unsupported("an increment that ignores duplicates")
     if not op.set_instead_of_inc:
@@ -233,21 +245,26 @@ def _put(op: Any, node: Apply, array: Array, values: Array, *indices: Any) -> Ar
     return block
 
 
+def _sorts_before(a: Any, b: Any) -> Any:
+    """NumPy's order, in which NaN comes last."""
+    return negate(compare("ge", a, b)) & compare("eq", a, a)
+
+
 @array_rule.register
 def _search(
     op: extra_ops.SearchsortedOp, node: Apply, knots: Array, x: Array, *sorter: Any
 ) -> Array:
     if sorter:
         raise Unsupported("searchsorted with a sorter")
-    block = arrays.in_memory(arrays.resolved(knots))
+    block, is_left = arrays.in_memory(arrays.resolved(knots)), op.side == "left"
 
     def bisect(x: Any) -> Any:
         below, remaining = Mutable(0), block.shape[0]
         while remaining:
             half = (remaining + 1) // 2
             knot = block.at(below.value + half - 1)
-            passed = knot < x if op.side == "left" else knot <= x
-            if passed.wide:
+            passed = _sorts_before(knot, x) if is_left else negate(_sorts_before(x, knot))
+            if is_wide(passed):
                 raise Unsupported("a search that differs between lanes")
             below.value = select(passed, below.value + half, below.value)
             remaining //= 2

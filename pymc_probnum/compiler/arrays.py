@@ -10,7 +10,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, zip_longest
 from typing import Any
 
 import numpy as np
@@ -25,10 +25,28 @@ type Array = np.ndarray | Block | Lazy | Pieces | Scattered
 _MAX_SMALL_SIZE, _MAX_SMALL_LENGTH = 36, 12
 _MAX_JOINTS = 16
 _LONG = 128  # a shorter vector is quicker to copy than to loop over in pieces
+_ADVICE = "Check the shapes of the parameters and data that the function uses."
 
 
 def is_small(shape: Shape) -> bool:
     return math.prod(shape) <= _MAX_SMALL_SIZE and max(shape, default=0) <= _MAX_SMALL_LENGTH
+
+
+# Generated code checks no bounds but those of a computed index. These two checks make that safe.
+
+
+def require_shape(shape: Shape, stated: Shape, what: Any) -> None:
+    """`stated` may hold None for any length."""
+    if len(shape) != len(stated) or any(
+        m not in (n, None) for n, m in zip(shape, stated, strict=True)
+    ):
+        raise ValueError(f"{what} has shape {shape}, but {stated} is needed. {_ADVICE}")
+
+
+def require_fit(shape: Shape, target: Shape) -> None:
+    """An array of this shape must broadcast to `target`."""
+    if any(n not in (1, m) for n, m in zip_longest(shape[::-1], target[::-1], fillvalue=1)):
+        raise ValueError(f"An array of shape {shape} cannot fill one of shape {target}. {_ADVICE}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -233,8 +251,12 @@ def add(*arrays: Array) -> Array:
 
 def assign(block: Block, array: Array, accumulate: bool = False) -> None:
     """Store `array` in `block`, or add it to what is there."""
+    require_fit(array.shape, block.shape)
     if isinstance(array, Scattered):
-        if block.strides != Block.new(block.shape, block.pointer).strides:
+        if (
+            array.shape != block.shape
+            or block.strides != Block.new(block.shape, block.pointer).strides
+        ):
             return assign(block, copied(array), accumulate)
         assign(block, array.base, accumulate)
         for at, values in array.terms:
@@ -313,6 +335,9 @@ def rearranged(array: Array, move: Callable[[np.ndarray], np.ndarray]) -> Array:
 
 
 def concatenated(arrays: Sequence[Array], axis: int) -> Array:
+    for array in arrays:
+        others = tuple(None if i == axis else n for i, n in enumerate(arrays[0].shape))
+        require_shape(array.shape, others, "A part of a concatenation")
     if all(isinstance(x, np.ndarray) and (x.dtype == object or is_small(x.shape)) for x in arrays):
         return settled(np.concatenate([unrolled(array) for array in arrays], axis))
     if len(arrays[0].shape) == 1 and sum(x.shape[0] for x in arrays) >= _LONG:

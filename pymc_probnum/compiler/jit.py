@@ -1,17 +1,18 @@
 """Turns a module into machine code, cached on disk."""
 
 import hashlib
-import os
-import tempfile
+import uuid
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
 import pytensor
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 
 from .ir import Module
 
@@ -19,21 +20,27 @@ from .ir import Module
 _LOADED: list[Any] = []
 
 
+class Target(NamedTuple):
+    """A system and its processor."""
+
+    triple: str
+    cpu: str
+    features: str
+
+    def machine(self) -> llvm.TargetMachine:
+        return llvm.Target.from_triple(self.triple).create_target_machine(
+            self.cpu, self.features, codemodel="jitdefault", jit=True
+        )
+
+
 @cache
-def _processor() -> dict[str, str]:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return {"cpu": llvm.get_host_cpu_name(), "features": llvm.get_host_cpu_features().flatten()}
+def host() -> Target:
+    """Whatever Numba compiles for, so that its settings, such as NUMBA_CPU_NAME, hold for us."""
+    return Target(*cpu_target.target_context.codegen().magic_tuple())
 
 
-def _target_machine() -> llvm.TargetMachine:
-    processor = _processor()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(**processor, codemodel="jitdefault", jit=True)
-
-
-def _machine_code(source: str) -> bytes:
-    machine = _target_machine()
+def machine_code(source: str, target: Target) -> bytes:
+    machine = target.machine()
     module = llvm.parse_assembly(source)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
@@ -45,30 +52,43 @@ def _machine_code(source: str) -> bytes:
     return machine.emit_object(module)
 
 
-def _cached_machine_code(source: str) -> bytes:
-    """The cache is keyed by the code itself, so it cannot go stale."""
-    recipe = [source, llvmlite.__version__, repr(_processor()), Path(__file__).read_text()]
+def cached_machine_code(source: str, target: Target) -> bytes:
+    """The cache is keyed by the code itself, so it cannot go stale. Trouble with it costs time."""
+    recipe = [source, *target, llvmlite.__version__, Path(__file__).read_text(encoding="utf-8")]
     key = hashlib.sha256("\0".join(recipe).encode()).hexdigest()
     path = Path(pytensor.config.base_compiledir) / "pymc_probnum" / f"{key}.o"
-    if path.exists():
-        checksum, code = (stored := path.read_bytes())[:32], stored[32:]
-        if hashlib.sha256(code).digest() == checksum:
+    with suppress(OSError):
+        checksum, _, code = path.read_bytes().partition(b"\n")
+        if checksum == _checksum(code):
             return code
-    code = _machine_code(source)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-        draft.write(hashlib.sha256(code).digest() + code)
-    os.replace(draft.name, path)  # other processes see the whole file or none
+    code = machine_code(source, target)
+    with suppress(OSError):
+        _write_whole(path, _checksum(code) + b"\n" + code)
     return code
+
+
+def _checksum(code: bytes) -> bytes:
+    return hashlib.sha256(code).hexdigest().encode()
+
+
+def _write_whole(path: Path, data: bytes) -> None:
+    """Other processes see all of the file or none. The umask says which other users may read it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 @global_compiler_lock
 def load(module: Module) -> dict[str, int]:
     """The addresses of the module's exported routines."""
-    code = _cached_machine_code(str(module))
+    code = cached_machine_code(str(module), host())
     for name, thing in module.externals.items():
         llvm.add_symbol(name, thing.ctypes.data if isinstance(thing, np.ndarray) else thing.address)
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), host().machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     _LOADED.append((engine, module.externals))

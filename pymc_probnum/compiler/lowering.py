@@ -9,6 +9,7 @@ import numpy as np
 from pytensor import scalar as ps
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph import Apply, Constant, Op, Variable
+from pytensor.tensor import TensorType
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.math import Dot
@@ -116,6 +117,8 @@ def lower(outputs: Sequence[Variable], given: dict[Variable, Any]) -> list[Any]:
         else:
             results = _lower_node(node.op, node, arguments)
         for var, result in zip(node.outputs, results, strict=True):
+            if result is not None and isinstance(var.type, TensorType):
+                arrays.require_shape(result.shape, var.type.shape, var)
             if readers[var] > 1 and isinstance(result, DEFERRED):
                 result = arrays.reusable(result)
             values.setdefault(var, result)
