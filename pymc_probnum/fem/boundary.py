@@ -8,7 +8,10 @@ import numpy as np
 import skfem
 
 from .coefficient import Coefficient
-from .geometry import facet_middles
+from .geometry import corners, facet_middles
+from .mesh_checks import require_no_seam
+
+SIDE_TOLERANCE = 1e-9  # as a share of the bounding box
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +44,7 @@ def conditions(mesh: skfem.Mesh, **arguments: Any) -> list[Condition]:
                 )
             rest = np.setdiff1d(rest, facets)
             named.append(_condition(kind, facets, value))
+    require_no_seam(mesh, rest)
     kind, value = defaults.popitem() if defaults else ("dirichlet", 0.0)
     return [_condition(kind, rest, value), *named] if len(rest) else named
 
@@ -65,9 +69,9 @@ def _facets(mesh: skfem.Mesh, where: Any) -> np.ndarray:
     boundary = mesh.boundary_facets()
     middles = facet_middles(mesh, boundary)
     if callable(where):
-        facets = boundary[np.asarray(where(middles), bool).reshape(len(boundary))]
+        facets = boundary[np.broadcast_to(np.ravel(where(middles)).astype(bool), len(boundary))]
     else:
-        names = _sides(boundary, middles) | (mesh.boundaries or {})
+        names = _box_sides(mesh, boundary, middles) | (mesh.boundaries or {})
         if where not in names:
             raise ValueError(
                 f"The mesh has no boundary named {where!r}. Use one of {list(names)}, or a "
@@ -76,17 +80,20 @@ def _facets(mesh: skfem.Mesh, where: Any) -> np.ndarray:
         facets = np.asarray(names[where])
     if not len(facets):
         raise ValueError(
-            f"The part {where!r} of the boundary is empty. A function is tested at the midpoints "
-            "of the boundary facets; compare coordinates with np.isclose."
+            f"The part {where!r} of the boundary is empty. A side such as 'left' must lie flat on "
+            "the bounding box. A function is tested at the midpoints of the boundary facets; "
+            "compare coordinates with np.isclose."
         )
     return facets
 
 
-def _sides(boundary: np.ndarray, middles: np.ndarray) -> dict[str, np.ndarray]:
-    """The sides of the bounding box, under the names that scikit-fem gives them."""
-    pairs = ("left", "right"), ("bottom", "top"), ("front", "back")
-    return {
-        name: boundary[np.abs(x - end) <= 1e-9 * np.ptp(x)]
-        for x, pair in zip(middles, pairs, strict=False)
-        for name, end in zip(pair, (x.min(), x.max()), strict=True)
-    }
+def _box_sides(
+    mesh: skfem.Mesh, boundary: np.ndarray, middles: np.ndarray
+) -> dict[str, np.ndarray]:
+    """The facets on each side of the bounding box, under the names that scikit-fem gives them."""
+    names = ("left", "right"), ("bottom", "top"), ("front", "back")
+    found = {}
+    for axis, x in enumerate(corners(mesh)):
+        for name, end in zip(names[axis], (x.min(), x.max()), strict=True):
+            found[name] = boundary[np.abs(middles[axis] - end) <= SIDE_TOLERANCE * np.ptp(x)]
+    return found

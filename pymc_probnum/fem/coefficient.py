@@ -47,10 +47,15 @@ class Coefficient:
             self.values = self._checked(values, shape)
 
     @property
+    def zeros(self) -> np.ndarray:
+        """Which of its values are known to be zero, whatever the parameters."""
+        if self.function or not isinstance(self.values, Constant):
+            return np.zeros(1, bool)
+        return self.values.data[0] == 0
+
+    @property
     def is_zero(self) -> bool:
-        return (
-            not self.function and isinstance(self.values, Constant) and not self.values.data.any()
-        )
+        return bool(self.zeros.all())
 
     def at(self, x: Any, times: np.ndarray | None = None) -> TensorVariable:
         """The function at `x`, `(dim, n)`: one row or one for each time, of one value or `n`."""

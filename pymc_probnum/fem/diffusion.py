@@ -14,7 +14,7 @@ from pymc_probnum.noise.mesh import RandomMesh
 from pymc_probnum.noise.outputs import additive, smooth_root
 
 from .equation import Equation
-from .geometry import longest_edge
+from .geometry import edge_lengths
 from .mesh_error import mesh_error
 from .model import FiniteElementModel
 from .random_mesh import MovedAssembler, movable, random_vertices
@@ -100,7 +100,7 @@ class Diffusion(FiniteElementModel):
             return mesh_error(self.equation, self._steady_state, noise).row(0)
         if isinstance(noise, AdditiveNoise):
             order = self.equation.space.degree + 1
-            return additive(self._solution, noise, longest_edge(self.basis.mesh), order)
+            return additive(self._solution, noise, edge_lengths(self.basis.mesh).max(), order)
         if isinstance(noise, RandomMesh):
             return self._moments(noise)
         raise self.unsupported(noise, "LocalErrorNoise, AdditiveNoise or RandomMesh")

@@ -7,7 +7,6 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 
 from pymc_probnum.linalg.sparse_ops import product
 from pymc_probnum.linalg.sparse_solve import System
@@ -15,6 +14,7 @@ from pymc_probnum.linalg.sparse_solve import System
 from .assembly import Assembler
 from .boundary import Condition
 from .coefficient import Coefficient
+from .geometry import pieces
 from .sensors import Sensors
 from .space import Space
 
@@ -80,18 +80,23 @@ class Equation:
         return product(fields, self.readout.T)
 
     def require_unique_steady_state(self) -> None:
-        if not self.reaction.is_zero:
-            return
-        anchored = ~self.free
+        """Each piece of the user's mesh needs some term that fixes the level of `u`."""
+        mesh = self.space.root.mesh
+        is_anchor = ~np.broadcast_to(self.reaction.zeros, mesh.nelements)
         for condition in self.conditions:
-            if not condition.transfer.is_zero:
-                anchored[self.space.boundary_dofs(condition.facets)] = True
-        _, piece = connected_components(self.space.pattern.graph(), directed=False)
-        if not np.isin(piece, piece[anchored]).all():
+            if condition.prescribed or not condition.transfer.is_zero:
+                is_anchor[mesh.f2t[0, condition.facets]] = True
+        piece = pieces(mesh)
+        if len(floating := np.flatnonzero(~np.isin(piece, piece[is_anchor]))):
+            where = (
+                f"the piece of the mesh that holds element {floating[0]}"
+                if piece.any()
+                else "the mesh"
+            )
             raise ValueError(
-                "The problem has no unique solution: with only Neumann conditions on the mesh, or "
-                "on a separate piece of it, any constant can be added. Give part of that boundary "
-                "a Dirichlet or Robin condition, or add a reaction term."
+                "The problem has no unique solution: with no Dirichlet or Robin condition on "
+                f"{where}, any constant can be added there. Give part of its boundary such a "
+                "condition, or add a reaction term."
             )
 
     def operator(self, interior: Assembler | None = None) -> TensorVariable:

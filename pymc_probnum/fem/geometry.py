@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import skfem
 from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
 from pymc_probnum.linalg.sparse_ops import spreading
@@ -47,10 +48,23 @@ def corners(mesh: skfem.Mesh) -> np.ndarray:
     return mesh.doflocs[:, mesh.dofs.element_dofs[: len(mesh.t)]]
 
 
-def longest_edge(mesh: skfem.Mesh) -> float:
+def is_periodic(mesh: skfem.Mesh) -> bool:
+    """scikit-fem then gives each element its own copy of its vertices' coordinates."""
+    return not mesh.elem.nodal_dofs
+
+
+def edge_lengths(mesh: skfem.Mesh) -> np.ndarray:
+    """Of shape `(edge, element)`."""
     edges = {1: [[0, 1]], 2: mesh.refdom.facets, 3: mesh.refdom.edges}[mesh.dim()]
     first, last = corners(mesh)[:, np.transpose(edges)].swapaxes(0, 1)
-    return float(np.linalg.norm(last - first, axis=0).max())
+    return np.linalg.norm(last - first, axis=0)
+
+
+def pieces(mesh: skfem.Mesh) -> np.ndarray:
+    """A label for each element, shared by all that facets join to it. A point carries no flux."""
+    pairs = mesh.f2t[:, mesh.f2t[1] >= 0]
+    graph = sparse.coo_array((np.ones(pairs.shape[1]), tuple(pairs)), shape=[mesh.nelements] * 2)
+    return connected_components(graph, directed=False)[1]
 
 
 def incidence(numbers: np.ndarray) -> sparse.csr_array:
@@ -92,7 +106,8 @@ def locate(mesh: skfem.Mesh, points: np.ndarray) -> tuple[np.ndarray, np.ndarray
         for part in np.array_split(lost, min(len(lost), 1 + len(lost) * tried // PAIRS_AT_ONCE)):
             distances, near = tree.query(points[:, part].T, k=ranks)
             which, near = np.repeat(part, len(ranks)), near.ravel()
-            found, inside = invert(element, shapes[:, :, near], points[:, which])
+            found, depths = invert(element, shapes[:, :, near], points[:, which])
+            inside = depths > -TOLERANCE
             cells[which[inside]], X[:, which[inside]] = near[inside], found[:, inside]
             outside = (cells[part] < 0) & ((distances[:, -1] > reach) | (tried == tree.n))
             if outside.any():
@@ -108,7 +123,10 @@ def locate(mesh: skfem.Mesh, points: np.ndarray) -> tuple[np.ndarray, np.ndarray
 def invert(
     element: skfem.Element, shapes: np.ndarray, points: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each point's reference coordinates in its own element, and whether it lies inside."""
+    """Each point's reference coordinates in its own element, and how deep it lies there.
+
+    The depth is a share of the element, and is negative outside it.
+    """
     shapes, points = shapes - shapes[:, :1], points - shapes[:, 0]  # exact, even far from 0
     X = np.tile(element.doflocs.mean(axis=0)[:, None], points.shape[1])
     step = np.zeros_like(X)
@@ -119,7 +137,7 @@ def invert(
         residual = points - np.einsum("abn,bn->an", shapes, values)
         step = np.linalg.solve(jacobian, residual.T[..., None])[..., 0].T
         previous, X = X, np.clip(X + step, -0.25, 1.25)
-        if np.abs(X - previous).max() < 1e-12:
+        if np.abs(X - previous).max(initial=0) < 1e-12:
             break
     weights, _ = shape_functions(LINEAR_ELEMENTS[element.refdom], X)
-    return X, (weights.min(axis=0) > -TOLERANCE) & (np.abs(step).max(axis=0) < TOLERANCE)
+    return X, np.where(np.abs(step).max(axis=0) < TOLERANCE, weights.min(axis=0), -np.inf)

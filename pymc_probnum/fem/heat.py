@@ -9,8 +9,9 @@ import skfem
 from pytensor.graph import Constant, vectorize_graph
 from pytensor.tensor import TensorVariable
 
+from pymc_probnum.coercion import as_array
 from pymc_probnum.forward import Observe
-from pymc_probnum.inputs import as_array, is_symbolic
+from pymc_probnum.inputs import is_symbolic
 from pymc_probnum.noise import LocalErrorNoise, Noise
 from pymc_probnum.noise.low_rank import LowRankGaussian, require_room
 from pymc_probnum.noise.mesh import RandomMesh

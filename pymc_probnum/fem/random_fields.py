@@ -12,7 +12,11 @@ from pytensor.compile.mode import Mode
 from pytensor.tensor import TensorVariable
 from scipy.linalg import eigh
 
-from pymc_probnum.inputs import as_array, as_tensor, current_shape, is_fixed, is_symbolic
+from pymc_probnum.coercion import as_array
+from pymc_probnum.inputs import as_tensor, current_shape, is_fixed, is_symbolic
+
+from .geometry import is_periodic
+from .refine import STRAIGHT_MESHES
 
 # The quadrature rule on which a covariance is diagonalised.
 MIN_NODES, NODES_PER_TERM, MAX_NODES = 600, 16, 1500
@@ -75,7 +79,8 @@ class AffineField:
     def __call__(self, x: Any) -> TensorVariable:
         x = x if is_symbolic(x) else as_array(x, "x")
         columns = _columns(x)
-        modes = as_tensor([mode(columns) + 0 * columns[0] for mode in self.modes], "modes")
+        zeros = 0 * columns[0]  # gives a constant mode a value at every point
+        modes = as_tensor([mode(columns) + zeros for mode in self.modes], "modes")
         mean = self.mean(columns) if callable(self.mean) else self.mean
         return _shaped_like(mean + self.weights @ modes, x)
 
@@ -119,6 +124,7 @@ class KarhunenLoeve:
         values, vectors = eigh(matrix, subset_by_index=(len(root) - terms, len(root) - 1))
         self.eigenvalues, vectors = values[::-1].clip(0), vectors[:, ::-1]
         self.explained = float(self.eigenvalues.sum() / np.trace(matrix))
+        # A mode's sign is arbitrary. Fix it by a projection that no symmetry makes zero.
         vectors *= np.sign(np.exp(np.linspace(0, -1, len(root))) @ vectors)
         # Nystrom's formula. Modes below rounding error would be noise, and are left at zero.
         kept = self.eigenvalues > 1e-13 * self.eigenvalues[0]
@@ -174,6 +180,8 @@ class KarhunenLoeve:
 
 def _even_rule(mesh: skfem.Mesh, limit: int) -> tuple[np.ndarray, np.ndarray]:
     """Nodes `(n, dim)` and weights: the domain's centroid and volume in each box of a grid."""
+    if is_periodic(mesh):  # which scikit-fem cannot refine; its elements, unjoined, will do
+        mesh = STRAIGHT_MESHES[mesh.refdom](mesh.doflocs, mesh.dofs.element_dofs)
     mesh = replace(mesh, _boundaries=None, _subdomains=None)
     while mesh.nelements < 4 * limit:
         mesh = mesh.refined()

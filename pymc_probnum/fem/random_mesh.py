@@ -20,7 +20,15 @@ from pymc_probnum.noise.mesh import RandomMesh
 
 from .assembly import Assembler
 from .coefficient import Coefficient
-from .geometry import LINEAR_ELEMENTS, incidence, locate, shape_functions
+from .geometry import (
+    LINEAR_ELEMENTS,
+    corners,
+    edge_lengths,
+    incidence,
+    is_periodic,
+    locate,
+    shape_functions,
+)
 from .space import Space
 
 type Matrix = list[list[TensorVariable]]  # small, with an array in each entry
@@ -30,12 +38,14 @@ def movable(mesh: skfem.Mesh) -> np.ndarray:
     """The interior vertices."""
     if len(mesh.elem.doflocs) > len(mesh.t):
         raise ValueError("RandomMesh needs straight elements; use LocalErrorNoise on curved ones.")
+    if is_periodic(mesh):
+        raise ValueError("RandomMesh cannot move a periodic mesh; use LocalErrorNoise.")
     return np.setdiff1d(mesh.t, mesh.boundary_nodes())
 
 
 def random_vertices(mesh: skfem.Mesh, noise: RandomMesh, normals: TensorVariable) -> TensorVariable:
     """The vertices, `(dim, n)`, from standard normal variables for those that move."""
-    linear = LINEAR_ELEMENTS[mesh.refdom]
+    moving, linear = movable(mesh), LINEAR_ELEMENTS[mesh.refdom]
     _, gradients = shape_functions(linear, linear.doflocs.T)
     jacobians = np.einsum("ave,vbq->eqab", mesh.p[:, mesh.t], gradients)
     slopes = np.einsum("vbq,eqba->veqa", gradients, np.linalg.inv(jacobians))
@@ -44,8 +54,7 @@ def random_vertices(mesh: skfem.Mesh, noise: RandomMesh, normals: TensorVariable
     steepest = np.max([np.linalg.norm(slopes[list({*p})].sum(0), axis=-1) for p in pairs], (0, 2))
     room = np.full(mesh.p.shape[1], np.inf)
     np.minimum.at(room, mesh.t, np.broadcast_to(1 / steepest, mesh.t.shape))
-    moving = movable(mesh)
-    fineness = mesh.param() / np.ptp(mesh.p, axis=1).max()
+    fineness = edge_lengths(mesh).max() / np.ptp(corners(mesh), axis=(1, 2)).max()
     reach = room[moving] / (2 * np.sqrt(mesh.dim())) * fineness ** (noise.exponent - 1)
     moves = as_tensor(noise.scale, "scale") * reach * pt.erf(normals / np.sqrt(2))
     return mesh.p + ops.product(moves, sparse.eye_array(mesh.p.shape[1], format="csr")[moving])
@@ -64,19 +73,19 @@ class MovedAssembler(Assembler):
         basis, mesh = space.basis, space.basis.mesh
         self.vertices, self.linear = vertices, LINEAR_ELEMENTS[mesh.refdom]
         self.is_affine = len(mesh.t) == mesh.dim() + 1
-        corners = [
+        moved = [
             [pt.specify_shape(vertices[axis][numbers], mesh.nelements) for numbers in mesh.t]
             for axis in range(mesh.dim())
         ]
         weights, _ = shape_functions(self.linear, basis.X)
         self.x = pt.stack(
-            [_combine(c, weights[..., None]).reshape((basis.dx.size,)) for c in corners]
+            [_combine(c, weights[..., None]).reshape((basis.dx.size,)) for c in moved]
         )
         X = basis.X[:, :1] if self.is_affine else basis.X
         slopes = np.einsum(
             "vcq,cbeq->bvqe", shape_functions(self.linear, X)[1], basis.mapping.invDF(X)
         )
-        self.adjugate, J = _adjugate([[_combine(c, slope) for slope in slopes] for c in corners])
+        self.adjugate, J = _adjugate([[_combine(c, slope) for slope in slopes] for c in moved])
         self.J = pt.switch(J > 0, J, np.nan)
 
     def stiffness(self, coefficient: Coefficient) -> TensorVariable:
@@ -133,9 +142,9 @@ class MovedAssembler(Assembler):
         X = self._newton(self.vertices, pt.constant(mesh.t.T)[cells], [x[best] for x in X], points)
         return pt.constant(basis.element_dofs.T)[cells], _evaluate(basis.elem, X, self.space.degree)
 
-    def _newton(self, vertices: Any, corners: Any, X: list[Any], points: np.ndarray) -> list[Any]:
+    def _newton(self, vertices: Any, numbers: Any, X: list[Any], points: np.ndarray) -> list[Any]:
         axes = range(len(X))
-        nodes = [vertices[axis][corners] for axis in axes]
+        nodes = [vertices[axis][numbers] for axis in axes]
         slopes = [_evaluate(self.linear, X, 1, derivative=axis) for axis in axes]
         weights = _evaluate(self.linear, X, 1)
         adjugate, determinant = _adjugate([[(n * s).sum(axis=-1) for s in slopes] for n in nodes])

@@ -7,7 +7,8 @@ import skfem
 from pytensor.graph import Constant
 from scipy import sparse
 
-from pymc_probnum.inputs import as_array, is_symbolic
+from pymc_probnum.coercion import as_array
+from pymc_probnum.inputs import is_symbolic
 
 from .assembly import Assembler
 from .coefficient import Coefficient

@@ -17,6 +17,7 @@ from pymc_probnum.linalg.sparse_solve import System
 from . import refine
 from .coefficient import Coefficient
 from .geometry import invert, locate, nodes, on_sides, shape_functions, sides
+from .mesh_checks import require_sound
 
 MAX_UNKNOWNS = 5_000_000
 DENSE_ORDERS = {1: 39, 2: 13, 3: 7}  # of quadrature rules, by dimension
@@ -44,6 +45,7 @@ class Space:
     @classmethod
     def of(cls, basis: Any) -> "Space":
         require_basis(basis)
+        require_sound(basis)
         return cls(basis, basis, np.arange(basis.nelems), np.arange(basis.mesh.facets.shape[1]))
 
     @cached_property

@@ -35,6 +35,12 @@ def test_the_log_of_the_field_has_the_covariance_on_an_l_shaped_domain():
     np.testing.assert_allclose(value(field(pt.constant(x))), expected)
 
 
+def test_a_periodic_mesh_has_the_modes_of_its_domain():
+    side, cov = np.linspace(0, 1, 5), pm.gp.cov.Matern52(1, ls=0.3)
+    meshes = skfem.MeshLine(side), skfem.MeshLine1DG.init_tensor(side, periodic=[0])
+    np.testing.assert_allclose(*(pmp.KarhunenLoeve(m, cov, 3).eigenvalues for m in meshes))
+
+
 def test_an_affine_field_is_its_mean_plus_its_modes():
     field = pmp.AffineField([2, 3], [lambda x: x[0], lambda x: 1], mean=lambda x: x[1])
     x = np.random.default_rng(0).uniform(size=(2, 3, 4))
