@@ -84,8 +84,6 @@ def convergence_study(
 
 
 def _at_step(forward: Any, step: float) -> Any:
-    if hasattr(forward, "with_method") and hasattr(forward.method, "step"):
-        return forward.with_method(type(forward.method)(step=step))
     if isinstance(forward, ForwardModel):
         return forward.with_step(step)
     if not callable(forward):

@@ -52,10 +52,7 @@ def _time_shares(model: pm.Model) -> dict[tuple[int, ...], TensorVariable]:
     """By the shape of a forward model's times: for each time, the share that come before it."""
     shares: dict[tuple[int, ...], TensorVariable] = {}
     for node in marks(model):
-        times = node.op.forward.output_times()
-        if times is None:
-            times = getattr(node.op.forward, "times", None)
-        if times is not None:
+        if (times := node.op.forward.output_times()) is not None:
             times = current_value(reconnected([times], node)[0])
         if times is not None and times.ndim == 1:
             earlier = np.searchsorted(np.sort(times), times)

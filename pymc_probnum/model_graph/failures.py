@@ -31,11 +31,6 @@ def failure_reason(model: pm.Model, swap: Swap, draw: Draws) -> str:
 
         if reason := node.op.forward.failure(partial(_value, constants)):
             return reason
-        if diagnose := getattr(node.op.forward, "diagnose", None):
-            reports = diagnose({rv.name: values[0] for rv, values in draw.items()})
-            for i, report in enumerate(reports if isinstance(reports, list) else [reports]):
-                if not report.ok:
-                    return f"Subject {i}: " * isinstance(reports, list) + str(report)
     return "A forward model, or its error model, gave a result that is not finite."
 
 

@@ -122,8 +122,6 @@ def _exposed(outputs: Iterable[Variable], blockers: Sequence[Variable] = ()) -> 
 def _solves(op: Op) -> bool:
     """Whether `op` solves an equation or marks a solution, or holds an Op that does."""
     op = getattr(op, "core_op", op)
-    if type(op).__name__ == "Integrate":
-        return True
     if isinstance(op, Solution) or getattr(op, "is_solver", False):
         return True
     return isinstance(op, HasInnerGraph) and any(_solves(x.op) for x in op.fgraph.apply_nodes)
