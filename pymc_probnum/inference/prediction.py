@@ -1,6 +1,5 @@
 """After an `InflatedNormal` fit: the solution given the data, forecasts, and held-out densities."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,9 @@ from pytensor.tensor import TensorVariable
 from pymc_probnum.coercion import as_array
 from pymc_probnum.distributions import Observation
 from pymc_probnum.forward import unlabelled
-from pymc_probnum.inputs import current_value
+from pymc_probnum.inputs import current_shape, current_value
 from pymc_probnum.model_graph.labels import axes_of, posterior_of
-from pymc_probnum.model_graph.minibatch import has_minibatch
+from pymc_probnum.model_graph.minibatch import refuse_minibatch
 from pymc_probnum.model_graph.posterior import at_posterior
 from pymc_probnum.model_graph.swap import inflated_variables, reconnected
 
@@ -52,27 +51,39 @@ def sample_solution(
         names = [rv.name for rv in _observed_inflated(model)]
         raise ValueError(f"`var_name` is {var_name!r}, but must be one of {names}.")
     (rv,) = candidates
-    seen, data, sigma = _observation(model, rv)
-    path = seen.forward.conditioned(seen.noise, data, sigma, seen.observe, times)
-    outputs = {"solution": path}
-    if times is None or seen.sigma.ndim < data.ndim or seen.sigma.type.shape[0] == 1:
-        outputs["predictions"] = pm.Normal.dist(
-            seen.forward.measured(path, seen.observe), seen.sigma
-        )
+    seen, data = rv.owner.op.observation, _data(model, rv)
+    replicates = (current_shape(data) or ())[: data.ndim - seen.mean.ndim]
+    each = [_given(seen, data[index] if index else data, times) for index in np.ndindex(replicates)]
+    outputs = {group: _arranged([x[group] for x in each], replicates) for group in each[0]}
     graphs = reconnected(outputs.values(), rv.owner)
     drawn = at_posterior(model, graphs, idata, random_seed=random_seed, mode=mode)
-    groups = {}
+    groups, row = {}, len(replicates)
     for group, values in zip(outputs, drawn, strict=True):
         dims, coords = axes_of(model, rv, values.ndim - 2)
         if group == "solution" and seen.observe is not None:  # shares only the data's rows
-            dims[1:] = [f"state_dim_{i}" for i in range(len(dims) - 1)]
+            dims[row + 1 :] = [f"state_dim_{i}" for i in range(len(dims) - row - 1)]
             coords = {dim: x for dim, x in coords.items() if dim in dims}
         if times is not None:
-            coords.pop(dims[0], None)
-            dims[0], labels = _rows(times)
+            coords.pop(dims[row], None)
+            dims[row], labels = _rows(times)
             coords |= labels
         groups[group] = _dataset(idata, rv, values, dims, coords)
     return xr.DataTree.from_dict(groups)
+
+
+def _given(seen: Observation, data: TensorVariable, times: Any) -> dict[str, TensorVariable]:
+    """A solution given one replicate's data, and measurements of it if their `sigma` is known."""
+    forward, sigma = seen.forward.fitted_to(data), pt.broadcast_to(seen.sigma, data.shape)
+    path = forward.conditioned(seen.noise, data, sigma, seen.observe, times)
+    varies_by_row = seen.sigma.ndim == data.ndim and seen.sigma.type.shape[0] != 1
+    if times is not None and varies_by_row:
+        return {"solution": path}
+    measured = forward.measured(path, seen.observe)
+    return {"solution": path, "predictions": pm.Normal.dist(measured, seen.sigma)}
+
+
+def _arranged(parts: list[TensorVariable], replicates: tuple[int, ...]) -> TensorVariable:
+    return pt.split_dims(pt.stack(parts), replicates, axis=0) if replicates else parts[0]
 
 
 def _rows(times: Any) -> tuple[str, dict[str, Any]]:
@@ -90,24 +101,26 @@ def compute_log_likelihood(
     """Add the `log_likelihood` group with which `az.loo` leaves out one measurement at a time.
 
     For an `InflatedNormal`, each term is the density of one entry given the parameters and all
-    its other entries. `pm.compute_log_likelihood` gives it only those before, which sum to the
-    joint density but are not what `az.loo` assumes. Other variables get PyMC's terms.
+    its other entries. Other variables get PyMC's terms.
 
-    If entries are missing, the rest are listed along one dimension, `{name}_entry`.
+    Unlike `pm.compute_log_likelihood`, this takes data with missing entries. The rest are then
+    listed along one dimension, `{name}_entry`.
 
     Returns:
         `idata` itself.
     """
     model = pm.modelcontext(model)
     inflated = _observed_inflated(model)
+    refuse_minibatch(model, "leaving one out")
     terms = [
-        reconnected([_given_the_rest(*_observation(model, rv))], rv.owner)[0] for rv in inflated
+        reconnected([rv.owner.op.observation.held_out_logp(_data(model, rv))], rv.owner)[0]
+        for rv in inflated
     ]
     datasets = []
     for rv, values in zip(inflated, at_posterior(model, terms, idata, mode=mode), strict=True):
         dims, coords = axes_of(model, rv, rv.ndim)
         dataset = _dataset(idata, rv, values, dims, coords)
-        if (gaps := np.isnan(np.asarray(current_value(model.rvs_to_values[rv])))).any():
+        if (gaps := np.isnan(np.asarray(current_value(_data(model, rv))))).any():
             entry = f"{rv.name}_entry"
             listed = dataset.stack({entry: dims}).reset_index(entry).isel({entry: ~gaps.ravel()})
             dataset = listed.rename({dim: f"{entry}_{dim}" for dim in dims})
@@ -119,43 +132,19 @@ def compute_log_likelihood(
     return idata
 
 
-def _given_the_rest(
-    seen: Observation, data: TensorVariable, sigma: TensorVariable
-) -> TensorVariable:
-    """Every leave-one-out density of a Gaussian, from one gradient of its log-density.
-
-    With precision P, the gradient in the data is g = -P (data - mean), and that in an entry's
-    `sigma` is sigma (g^2 - P_ii).
-    """
-    data, sigma = data.copy(), sigma.copy()
-    logp = seen.forward.linearised_logp(seen.noise, data, sigma, seen.observe).sum()
-    score, by_sigma = pt.grad(logp, [data, sigma])
-    precision = score**2 - by_sigma / sigma
-    return (pt.log(precision / (2 * np.pi)) - score**2 / precision) / 2
-
-
 def _observed_inflated(model: pm.Model) -> list[TensorVariable]:
-    if has_minibatch(model.observed_RVs + [model.rvs_to_values[rv] for rv in model.observed_RVs]):
-        raise ValueError(
-            "The model sees random rows of its data, through pm.Minibatch, but this needs them "
-            "all. Build the model again with the whole data, and pass that with the same fit."
-        )
     found = [rv for rv in inflated_variables(model) if rv in model.observed_RVs]
     if not found:
         raise ValueError(
-            "The model has no observed InflatedNormal. For solve() and RandomSolution, use "
-            "pm.sample_posterior_predictive and pm.compute_log_likelihood."
+            "The model has no observed InflatedNormal, outside a mixture or the like. For those, "
+            "solve() and RandomSolution, use pm.sample_posterior_predictive and "
+            "pm.compute_log_likelihood."
         )
     return found
 
 
-def _observation(
-    model: pm.Model, rv: TensorVariable
-) -> tuple[Observation, TensorVariable, TensorVariable]:
-    """What `rv` observes, its data, and a `sigma` for each entry."""
-    seen, data = rv.owner.op.observation, unlabelled(model.rvs_to_values[rv]).astype("float64")
-    seen = replace(seen, forward=seen.forward.fitted_to(data))
-    return seen, data, pt.broadcast_to(seen.sigma, data.shape)
+def _data(model: pm.Model, rv: TensorVariable) -> TensorVariable:
+    return unlabelled(model.rvs_to_values[rv]).astype("float64")
 
 
 def _dataset(

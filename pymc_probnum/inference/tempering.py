@@ -29,11 +29,11 @@ class Tempered:
         for rv in model.observed_RVs:
             data = unlabelled(model.rvs_to_values[rv])
             term = terms[rv] / widening**2
-            if not has_minibatch([rv, data]):
-                if rv in inflated_variables(model):
-                    term = _widened(rv, data, widening)
-                if term.ndim and (share := shares.get((current_shape(data) or ())[:1])) is not None:
-                    term = pt.switch(pt.shape_padright(share, term.ndim - 1) <= horizon, term, 0.0)
+            if rv in inflated_variables(model):
+                term = _widened(rv, data, widening)
+            share = shares.get((current_shape(data) or ())[:1])
+            if share is not None and term.ndim and not has_minibatch([rv, data]):
+                term = pt.switch(pt.shape_padright(share, term.ndim - 1) <= horizon, term, 0.0)
             logp += term.sum()
         self._function = compile_gradient(coordinates, logp, [stage], mode)
 

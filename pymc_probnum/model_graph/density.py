@@ -31,7 +31,8 @@ def log_densities(
 
     Args:
         model: Any model. Its minibatches give way to the whole data.
-        swap: If given, solver noise is switched off and the forward models are swapped.
+        swap: If given, solver noise is switched off and the forward models are swapped. An
+            `InflatedNormal` then has one term for all its entries.
         data: New values for observed variables.
     """
     keys = model.basic_RVs + model.potentials
@@ -44,21 +45,17 @@ def log_densities(
         *conditional_logp(values, warn_rvs=False).values(),
         *substituted([graphs[x] for x in model.potentials], values),
     ]
+    logps = substituted(
+        map(unlabelled, logps), {x: data.get(rv, rv) for rv, x in stand_ins.items()}
+    )
     if swap is not None:
-        # The forward model that `swap` returns may read the model's variables afresh.
-        logps = substituted(swapped(logps, swap), stand_ins)
-    terms = {key: unlabelled(logp) for key, logp in zip(keys, logps, strict=True)}
-    for rv in model.observed_RVs:
-        if swap is not None and is_inflated(model, rv) and terms[rv].ndim == rv.ndim:
-            terms[rv] = pt.switch(pt.isnan(unlabelled(stand_ins[rv])), 0.0, terms[rv])
-    observed = {stand_ins[rv]: x for rv, x in data.items()}
-    for key, term in zip(keys, substituted(terms.values(), observed), strict=True):
+        logps = swapped(logps, swap, model.basic_RVs)
+    terms = dict(zip(keys, logps, strict=True))
+    for key, term in terms.items():
         if has_minibatch([term]):
             is_by_row = key in data and term.ndim > 0 and has_minibatch([data[key]])
-            term = over_all_batches(term, is_by_row)
-        terms[key] = term
-    free = {stand_ins[rv]: rv for rv in model.free_RVs}
-    return dict(zip(keys, substituted(terms.values(), free), strict=True))
+            terms[key] = over_all_batches(model, term, is_by_row)
+    return terms
 
 
 def is_inflated(model: pm.Model, rv: Variable) -> bool:

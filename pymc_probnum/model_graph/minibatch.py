@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 import numpy as np
+import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph import Variable, vectorize_graph
 from pytensor.tensor import TensorVariable
@@ -16,25 +17,28 @@ def has_minibatch(outputs: Iterable[Variable]) -> bool:
     return any(map(minibatches, outputs))
 
 
-def first_batch(output: TensorVariable) -> TensorVariable:
-    """`output` for the first rows of the data, instead of random ones."""
-    if not has_minibatch([output]):
-        return output
-    batches, _ = _in_turn(output)
-    return substituted([output], {x: stack[0] for x, stack in batches.items()})[0]
+def refuse_minibatch(model: pm.Model, purpose: str) -> None:
+    if has_minibatch(model.observed_RVs + [model.rvs_to_values[rv] for rv in model.observed_RVs]):
+        raise ValueError(
+            f"The model sees random rows of its data, through pm.Minibatch, but {purpose} needs "
+            "them all. Build the model again with the whole data, and pass that."
+        )
 
 
-def over_all_batches(term: TensorVariable, is_by_row: bool) -> TensorVariable:
+def over_all_batches(model: pm.Model, term: TensorVariable, is_by_row: bool) -> TensorVariable:
     """What a log-density of random batches estimates, from batches that take the rows in turn.
 
     Args:
+        model: Whose variables `term` reads.
         term: The log-density of one batch.
         is_by_row: Whether it has an entry for each row. The result then has one for each row of
             the data; otherwise it is the mean over the batches.
     """
-    (term,) = lowered([term])
+    # Only plain tensors can be vectorised, and lowering would copy the variables.
+    stand_ins = {rv: rv.type() for rv in model.free_RVs}
+    (term,) = lowered(substituted([term], stand_ins))
     batches, rows = _in_turn(term)
-    terms = vectorize_graph(term, batches)
+    (terms,) = substituted([vectorize_graph(term, batches)], {x: rv for rv, x in stand_ins.items()})
     if not is_by_row:
         return terms.mean(axis=0)
     n_rows, batch_size = rows.max() + 1, rows.shape[1]

@@ -5,7 +5,6 @@ from typing import Any
 
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.shape_utils import change_dist_size
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.rewriting import inline_ofg_node
 from pytensor.graph import Apply, Op, Variable, ancestors, vectorize_graph
@@ -17,6 +16,7 @@ from pymc_probnum.distributions import InflatedNormalRV
 from pymc_probnum.forward import ForwardModel, Solution
 from pymc_probnum.inputs import current_shape
 
+from .plain_normal import plain_normal
 from .rewrite import rebuilt, substituted
 
 type Swap = Callable[[ForwardModel], ForwardModel]
@@ -81,9 +81,12 @@ def swapped(
     outermost = _outermost_marks(outputs, blockers)
 
     def rule(node: Apply) -> list[TensorVariable] | None:
-        if node.op in outermost:
-            return reconnected([swap(node.op.forward).solve()], node)
-        return None
+        if node.op not in outermost:
+            return None
+        (old,), (new,) = node.outputs, reconnected([swap(node.op.forward).solve()], node)
+        if node.op.normals is not None and old.ndim > node.op.ndim:  # replicates of the noise
+            new = pt.broadcast_to(new, current_shape(old))
+        return [new]
 
     return rebuilt(outputs, rule, {x: x for x in blockers})
 
@@ -98,11 +101,8 @@ def without_inflation(
             return None
         old, seen = node.default_output(), node.op.observation
         mean = seen.forward.measured(seen.forward.solve(), seen.observe)
-        # Where data are missing, `sigma` may be too.
-        sigma = pt.switch(pt.isnan(seen.sigma) | pt.eq(seen.sigma, 0), 1.0, seen.sigma)
-        new = pm.Normal.dist(*reconnected([mean, sigma], node))
-        if n_batch := old.ndim - new.ndim:
-            new = change_dist_size(new, (current_shape(old) or ())[:n_batch], expand=True)
+        size = node.op.size_param(node)
+        new = plain_normal(*reconnected([mean, seen.sigma], node), size, old.dtype)
         return [new if x is old else x for x in node.outputs]
 
     return rebuilt(outputs, rule, {x: x for x in blockers})

@@ -61,6 +61,12 @@ def test_a_partial_truth_is_aligned_by_its_labels(k):
     assert table["covered"].tolist() == [pd.NA, True, True]
 
 
+def test_labels_that_repeat_give_way_to_positions():
+    fits = {"a": fit(0, 1).posterior.dataset.assign_coords(site=["n", "n"])}
+    table = pmp.compare_posteriors(fits, truth={"k": [1, 5]}, var_names="k").xs("a", level="fit")
+    assert table["truth"].to_dict() == {"k[0]": 1, "k[1]": 5}
+
+
 def test_constants_and_lopsided_fits_are_tabulated():
     fits = {"all": fit(0, 1, c=0 * NORMALS), "few": fit(0, 1, c=0 * NORMALS).isel(draw=[0, 9, 99])}
     table = pmp.compare_posteriors(fits, reference="all")
@@ -75,6 +81,7 @@ def test_constants_and_lopsided_fits_are_tabulated():
         ({}, {}, "at least one fit"),
         (FITS, {"truth": {"A": 1}}, r"`truth` has \['A'\]"),
         (FITS, {"truth": {"k": [1, 2, 3]}}, r"shape \(3,\)"),
+        (FITS, {"truth": {"k": pd.Series({"s": 5, "north": 1})}}, "north"),
         (FITS, {"truth": [1, 2]}, "pass a dict"),
         (FITS, {"prob": 95}, "between 0 and 1"),
         (FITS, {"reference": "exact"}, "one of"),

@@ -2,13 +2,15 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytest
 import xarray as xr
 
 import pymc_probnum as pmp
 from tests.fits import FEW, TRUTH, decay_model, oscillator_model
-from tests.support import PYTHON, decay
+from tests.model_graph.zoo import MODELS
+from tests.support import PYTHON, TIGHT, decay
 
 QUIET = {"progressbar": False, "random_seed": 0}
 
@@ -83,6 +85,33 @@ def test_sampled_noise_is_not_judged_and_gaps_are_kept():
     empty = pmp.coverage_study(decay_model("inflated", data=np.r_[[np.nan] * 6]), **options)
     prior_sd = np.exp(-0.5 + 0.045) * np.sqrt(np.expm1(0.09))
     np.testing.assert_allclose(empty.table.sd, prior_sd, rtol=0.02)
+
+
+def test_a_labelled_truth_is_aligned_and_the_others_are_drawn_anew():
+    model, truth = MODELS["labelled"](TIGHT), {"k": pd.Series({"s": 0.3, "n": 0.5})}
+    fits = pmp.coverage_study(model, truth, n_datasets=3, mode=PYTHON, **QUIET).fits
+    np.testing.assert_allclose(fits["truth"].sel(parameter=["k[n]", "k[s]"]), [[0.5, 0.3]] * 3)
+    assert len(set(fits["truth"].sel(parameter="sigma").values)) == 3
+
+
+def test_an_ordered_prior_is_drawn_in_order():
+    study = pmp.coverage_study(MODELS["in_order"](TIGHT), n_datasets=200, mode=PYTHON, **QUIET)
+    # The mean of the larger of two standard normal variables is 1 / sqrt(pi).
+    expected = 0.5 + np.array([-0.1, 0.1]) / np.sqrt(np.pi)
+    np.testing.assert_allclose(study.fits["truth"].mean("dataset"), expected, atol=0.015)
+
+
+@pytest.mark.parametrize(
+    ("name", "truth"),
+    [
+        ("simplex", {"shares": [1, 1, 1]}),
+        ("zero_sum", {"effects": 1}),
+        ("in_order", {"ks": [2, 1]}),
+    ],
+)
+def test_a_truth_that_breaks_a_constraint_is_refused(name, truth):
+    with pytest.raises(ValueError, match="support"):
+        pmp.coverage_study(MODELS[name](TIGHT), truth)
 
 
 @pytest.mark.parametrize(

@@ -313,6 +313,44 @@ def test_a_solve_that_cannot_be_refined_is_not_passed_over(hidden):
             pmp.check_solver(normal_fit(2, 0.1))
 
 
+@pytest.mark.parametrize("kind", ["simulator", "ode"])
+def test_a_coarse_model_is_found_under_vectorisation_beside_an_accurate_one(kind):
+    def solve(x):
+        if kind == "ode":
+            return pmp.ODE(decay, x, TIMES, args=(0.5,), method=pmp.Euler(0.1)).solve()
+        return pmp.Simulator(lambda step: x * euler(step), step=0.1, order=1).solve()
+
+    with pm.Model():
+        x = pm.Normal("x", 0, 10, shape=2)
+        pm.Normal("y", pt.vectorize(solve, "()->(n)")(x), 0.001, observed=[2 * EXACT, EXACT])
+        pm.Normal("more", pmp.ODE(decay, x[0], TIMES, args=(0.5,)).solve(), 100, observed=EXACT)
+        mean, sd = conjugate(euler(0.1), np.array([2 * EXACT, EXACT]), 0.001**2)
+        report = pmp.check_solver(normal_fit(mean, sd))
+    assert not report.reliable
+    np.testing.assert_allclose(report.table["shift"], ([2, 1] - mean) / sd, rtol=0.05)
+
+
+def test_a_failure_is_explained_for_the_member_that_fails():
+    draws = stats.truncnorm(-0.5, np.inf, 0.05, 0.1).rvs(2000, random_state=0)
+    with pm.Model():
+        k = pm.Normal("k", 0.05, 0.1)
+        solve = pt.vectorize(
+            lambda k: pmp.ODE(lambda t, y: -pt.sqrt(k) * y, 1, TIMES).solve(), "()->(n)"
+        )
+        pm.Normal("y", solve(k + np.array([1, 0])), 100, observed=[EXACT, EXACT])
+        assert "Failed at t = 0" in pmp.check_solver(as_fit(k=draws), draws=100).verdict
+
+
+def test_a_fit_whose_labels_were_sorted_is_read_by_them():
+    with pm.Model(coords={"site": ["s", "n"]}):
+        ode = pmp.ODE(decay, pm.Normal("x", 0, 10, dims="site"), TIMES, args=(0.5,))
+        pm.Normal("y", ode.solve(), 0.02, observed=np.outer(EXACT, [2, 1]))
+        draws = np.random.default_rng(0).normal([2, 1], 0.02, (1, 100, 2))
+        fit = xr.Dataset({"x": (("chain", "draw", "site"), draws)}, {"site": ["s", "n"]})
+        shuffled = fit.sortby("site").transpose("site", ...)
+        assert str(pmp.check_solver(shuffled)) == str(pmp.check_solver(fit))
+
+
 def test_chains_that_disagree_are_pointed_out():
     x = np.random.default_rng(0).normal(2, 0.01, (2, 200)) + np.array([[0], [1]])
     assert "chains disagree" in pmp.check_solver(as_fit(x=x.ravel()), decay_model(0.1, 1)).verdict

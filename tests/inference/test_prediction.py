@@ -114,6 +114,17 @@ def test_a_batch_gives_each_subject_its_own_path():
     assert paths.subject.values.tolist() == [1, 0]
 
 
+def test_each_replicate_has_its_own_path():
+    data = np.outer([2, 2.02], np.exp(-0.5 * FEW))
+    with pm.Model(coords={"site": ["n", "s"], "day": FEW}) as model:
+        ode = pmp.ODE(decay, 2.0, FEW, args=(pm.Normal("k"),), method=pmp.Euler(0.5))
+        noise = pmp.AdditiveNoise(0.1)
+        pmp.InflatedNormal("y", ode, sigma=1e-4, noise=noise, observed=data, dims=("site", "day"))
+    drawn = pmp.sample_solution(fit_of(k=[0.5]), model, times=FEW[:2], random_seed=0, mode=PYTHON)
+    assert drawn.solution["y"].dims == ("chain", "draw", "site", "time")
+    np.testing.assert_allclose(drawn.solution["y"][0, 0], data[:, :2], atol=5e-4)
+
+
 def test_an_intervention_reaches_the_forward_model():
     model = pm.do(decay_model("inflated", step=0.01, sigma=1.0), {"k": 2.0})
     paths = pmp.sample_solution(fit_of(unused=[0.0]), model, mode=PYTHON).solution["y"]

@@ -3,12 +3,14 @@ import pickle
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 import pytest
+import skfem
 from pymc.initial_point import make_initial_point_fn
 
 import pymc_probnum as pmp
 from tests.fits import FEW, TRUTH, oscillator_model
-from tests.support import PYTHON, decay
+from tests.support import PYTHON, decay, value
 
 QUIET = {"progressbar": False, "compute_convergence_checks": False, "cores": 1, "random_seed": 0}
 
@@ -63,6 +65,20 @@ def test_a_hierarchy_does_not_collapse():
         start = pmp.find_start(n_starts=4)["initvals"]
     np.testing.assert_allclose(start["k"], rates, rtol=0.03)
     assert start["spread"] == pytest.approx(np.log(rates).std(), rel=0.2)
+
+
+def test_an_inflated_plate_whose_graph_has_several_tensors_called_mean():
+    basis = skfem.Basis(skfem.MeshTri().refined(2), skfem.ElementTriP1())
+    points = np.array([[0.3, 0.5, 0.8], [0.4, 0.7, 0.2]])
+
+    def plate(x):
+        return pmp.Diffusion(basis, coefficient=lambda z: pt.exp(x * z[0]), source=1, points=points)
+
+    with pm.Model():
+        data = value(plate(0.7).refined().solve())
+        pmp.InflatedNormal("y", plate(pm.Normal("mean")), sigma=1e-4, observed=data)
+        start = pmp.find_start(n_starts=2, mode=PYTHON)["initvals"]
+    assert start["mean"] == pytest.approx(0.7, abs=0.2)
 
 
 def test_misuse_is_named():

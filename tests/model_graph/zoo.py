@@ -201,3 +201,36 @@ def chained(ode):
 def latent(ode):
     state = pm.Normal("state", ode(pm.Deterministic("rate", rate())).solve(), SIGMA)
     pm.Normal("y", state, SIGMA, observed=DATA)
+
+
+@model
+def replicated(ode):
+    forward = ode(pm.Deterministic("rate", rate()))
+    pmp.InflatedNormal("y", forward, sigma=SIGMA, observed=[DATA, DATA], dims=("site", "time"))
+
+
+@model
+def replicated_noise(ode):
+    z = pmp.RandomSolution("z", ode(pm.Deterministic("rate", rate())), dims=("site", "time"))
+    pm.Normal("y", z[1], SIGMA, observed=DATA)
+
+
+@model
+def inflated_mixture(ode):
+    forward = ode(pm.Deterministic("rate", rate()))
+    parts = [pmp.InflatedNormal.dist(forward, sigma=sigma) for sigma in (SIGMA, 10 * SIGMA)]
+    pm.Mixture("y", [0.7, 0.3], parts, observed=DATA)
+
+
+@model
+def censored(ode):
+    measured = pm.Normal.dist(ode(pm.Deterministic("rate", rate())).solve(), SIGMA)
+    pm.Censored("y", measured, lower=0.2, observed=DATA.clip(0.2))
+
+
+@model
+def own_density(ode):
+    def logp(value, k):
+        return pm.logp(pm.Normal.dist(ode(k).solve(), SIGMA), value)
+
+    pm.CustomDist("y", pm.Deterministic("rate", rate()), logp=logp, observed=DATA)

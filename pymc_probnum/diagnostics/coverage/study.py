@@ -15,7 +15,7 @@ from pymc_probnum.diagnostics.compare import require_probability
 from pymc_probnum.model_graph.coordinates import Coordinates, is_discrete
 from pymc_probnum.model_graph.density import Terms, informed_variables, log_densities
 from pymc_probnum.model_graph.labels import variable_labels
-from pymc_probnum.model_graph.minibatch import has_minibatch
+from pymc_probnum.model_graph.minibatch import refuse_minibatch
 from pymc_probnum.model_graph.rewrite import free_parents
 from pymc_probnum.model_graph.swap import Swap, marks, solver_noise
 from pymc_probnum.workers import PerThread, checked_executor
@@ -99,13 +99,10 @@ def _require_settings(model: pm.Model, n_datasets: int, prob: float, draws: int 
     if not model.observed_RVs or not marks(model):
         raise ValueError(
             "coverage_study simulates the model's observed variables from its forward models, so "
-            "it needs one of each. A likelihood written as a Potential cannot be simulated."
+            "it needs one of each. A Potential, or a CustomDist with only a log-density, cannot be "
+            "simulated."
         )
-    if has_minibatch(model.observed_RVs + [model.rvs_to_values[rv] for rv in model.observed_RVs]):
-        raise ValueError(
-            "The model sees random rows of its data, through pm.Minibatch, so it cannot simulate "
-            "a whole data set. Build it again with the whole data, and study that."
-        )
+    refuse_minibatch(model, "simulating a data set")
     require_probability(prob)
     if n_datasets < 1:
         raise ValueError(f"`n_datasets` is {n_datasets}, but must be at least 1.")
