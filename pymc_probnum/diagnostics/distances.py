@@ -8,6 +8,7 @@ import xarray as xr
 from scipy import linalg, special, stats
 
 from pymc_probnum.coercion import as_array
+from pymc_probnum.model_graph.labels import in_order, posterior_of
 
 _MOST_DRAWS = 4000  # of each sample, where every pair of draws is visited
 
@@ -117,8 +118,10 @@ def _comparable(p: Any, q: Any, var_names: Any, gaussian: bool) -> tuple[Any, An
         if type(p) is not type(q) or np.shape(p.logp) != np.shape(q.logp):
             raise ValueError("A GridDensity can only be compared with another on the same grid.")
         return p, q
-    p, q = (x["posterior"] if "posterior" in getattr(x, "children", ()) else x for x in (p, q))
-    fits = [x for x in (p, q) if isinstance(x, xr.DataTree | xr.Dataset)]
+    p, q = (posterior_of(x) if isinstance(x, xr.DataTree) else x for x in (p, q))
+    fits = [x for x in (p, q) if isinstance(x, xr.Dataset)]
+    if len(fits) == 2:
+        q = in_order(q, p.indexes)
     if var_names is None and fits:
         var_names = [name for name in fits[0].data_vars if name in fits[-1].data_vars]
     names = [var_names] if isinstance(var_names, str) else var_names
@@ -138,7 +141,7 @@ def _gaussian_or_draws(x: Any, names: Any) -> Any:
         return Gaussian(x.mean, x.cov)
     if isinstance(getattr(x, "dist", None), type(stats.norm)):
         return Gaussian(x.mean(), x.var())
-    if isinstance(x, xr.DataTree | xr.Dataset):
+    if isinstance(x, xr.Dataset):
         if not names or not set(names) <= set(x.data_vars):
             raise ValueError(f"`var_names` is {names}, but a fit holds {list(x.data_vars)}.")
         return np.hstack([_gaussian_or_draws(x[name], None) for name in names])

@@ -9,6 +9,8 @@ from scipy import optimize
 type Density = Callable[[np.ndarray], tuple[float, np.ndarray]]  # the value and the gradient
 
 _MEMORY = 20
+# Walls are looked for this far off, in scales, along the steepest entries that are not yet level.
+_PROBE, _MAX_PROBES, _LEVEL = 1e-3, 20, 0.1
 
 
 def with_data(function: Any, *data: np.ndarray) -> Density:
@@ -51,3 +53,23 @@ def lbfgs(density: Density, x: np.ndarray, axes: np.ndarray, max_iterations: int
     options = {"maxiter": max_iterations, "maxcor": _MEMORY}
     optimize.minimize(objective, np.zeros_like(x), jac=True, method="L-BFGS-B", options=options)
     return best
+
+
+def along_walls(
+    density: Density, x: np.ndarray, scales: np.ndarray, max_iterations: int = 200
+) -> Optimum:
+    """`lbfgs`, which goes on in the other entries when some meet a region of no density."""
+    optimum = lbfgs(density, x, scales, max_iterations)
+    logp, gradient = density(optimum.x)
+    if logp == -np.inf:
+        return optimum
+    blocked = np.zeros(len(x), bool)
+    slopes = abs(gradient * scales)
+    for i in np.argsort(-slopes)[:_MAX_PROBES]:
+        if slopes[i] > _LEVEL:
+            probe = optimum.x.copy()
+            probe[i] += _PROBE * scales[i] * np.sign(gradient[i])
+            blocked[i] = density(probe)[0] == -np.inf
+    if not blocked.any():
+        return optimum
+    return along_walls(density, optimum.x, scales * ~blocked, max_iterations)

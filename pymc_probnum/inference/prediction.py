@@ -14,7 +14,7 @@ from pymc_probnum.forward import unlabelled
 from pymc_probnum.inputs import current_shape, current_value
 from pymc_probnum.model_graph.labels import axes_of, posterior_of
 from pymc_probnum.model_graph.minibatch import refuse_minibatch
-from pymc_probnum.model_graph.posterior import at_posterior
+from pymc_probnum.model_graph.posterior import aligned_posterior, at_posterior
 from pymc_probnum.model_graph.swap import inflated_variables, reconnected
 
 
@@ -126,10 +126,21 @@ def compute_log_likelihood(
             dataset = listed.rename({dim: f"{entry}_{dim}" for dim in dims})
         datasets.append(dataset)
     if others := [rv.name for rv in model.observed_RVs if rv not in inflated]:
-        options = {"model": model, "extend_inferencedata": False, "progressbar": False}
-        datasets.append(pm.compute_log_likelihood(idata, var_names=others, **options))
+        datasets.append(_pymc_terms(idata, model, others))
     idata["log_likelihood"] = xr.merge(datasets, compat="no_conflicts", join="exact")
     return idata
+
+
+def _pymc_terms(idata: xr.DataTree, model: pm.Model, names: list[str]) -> xr.Dataset:
+    fit = xr.DataTree.from_dict({"posterior": aligned_posterior(model, idata)})
+    # PyMC copies the model, which it refuses to do for one with an `initval`.
+    initvals, model.rvs_to_initial_values = model.rvs_to_initial_values, {}
+    try:
+        return pm.compute_log_likelihood(
+            fit, var_names=names, model=model, extend_inferencedata=False, progressbar=False
+        )
+    finally:
+        model.rvs_to_initial_values = initvals
 
 
 def _observed_inflated(model: pm.Model) -> list[TensorVariable]:

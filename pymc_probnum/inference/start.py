@@ -18,7 +18,7 @@ from pymc_probnum.modes import Mode, heaviest
 
 from .jitter import NarrowStart
 from .laplace import principal_axes
-from .lbfgs import Density, Optimum, lbfgs
+from .lbfgs import Density, Optimum, along_walls
 from .tempering import Tempered
 
 _CANDIDATES = 16  # points screened for each start
@@ -141,11 +141,11 @@ class _Search:
     def climb(self, x: np.ndarray, schedule: tuple[tuple[float, float], ...]) -> Optimum:
         lower, upper = self.scales * ~self.is_upper, self.scales * self.is_upper
         for stage in schedule:
-            x = lbfgs(self.tempered(*stage), x, lower, max_iterations=40).x
+            x = along_walls(self.tempered(*stage), x, lower, max_iterations=40).x
         density = self.tempered()
         for _ in range(_DISCRETE_ROUNDS):
             for axes in (lower, upper, lower) if self.is_upper.any() else (lower,):
-                optimum = lbfgs(density, x, axes)
+                optimum = along_walls(density, x, axes)
                 x = optimum.x
             x = self._best_counts(density, optimum)
             if np.array_equal(x, optimum.x):

@@ -42,19 +42,28 @@ def sampler(
 
 
 def one_by_one(
-    model: pm.Model, outputs: Sequence[Variable], *, random_seed: Any = 0, mode: Any = INTERPRETED
+    model: pm.Model,
+    outputs: Sequence[Variable],
+    extras: Sequence[Variable] = (),
+    *,
+    random_seed: Any = 0,
+    mode: Any = INTERPRETED,
 ) -> Callable[[Draws, int], list[np.ndarray]]:
-    """A function of draws and their number, for any graph. Its random variables are drawn anew."""
-    variables = free_parents(model, outputs)
+    """A function of draws, of the free variables and `extras`, and of their number.
+
+    It suits any graph. Random variables that are not the model's are drawn anew each time.
+    """
+    variables = [*free_parents(model, outputs), *extras]
     inputs, graphs = with_inputs(model, variables, outputs)
     seed = int(np.random.default_rng(random_seed).integers(2**31))
     function = pm.compile(inputs, graphs, random_seed=seed, mode=mode, on_unused_input="ignore")
 
     def evaluate(draws: Draws, n_draws: int) -> list[np.ndarray]:
-        columns = [draws[rv].astype(rv.dtype) for rv in variables]
+        columns = [draws[x].astype(x.dtype) for x in variables]
         results: list[np.ndarray] = []
         for i in range(n_draws):
-            values = function(*(column[i, ...] for column in columns))
+            with np.errstate(all="ignore"):
+                values = function(*(column[i, ...] for column in columns))
             results = results or [np.empty((n_draws, *x.shape), x.dtype) for x in values]
             for result, value in zip(results, values, strict=True):
                 result[i] = value
@@ -84,7 +93,11 @@ def batched(
     in2out(local_check_parameter_to_ninf_switch).rewrite(graph)
     MergeOptimizer().rewrite(graph)
     stacks = [pt.tensor(dtype=x.dtype, shape=(None, *x.type.shape)) for x in inputs]
-    stacked = vectorize_graph(graph.outputs, dict(zip(inputs, stacks, strict=True)))
+    try:
+        stacked = vectorize_graph(graph.outputs, dict(zip(inputs, stacks, strict=True)))
+    except NotImplementedError:  # as for a sparse matrix in a user's simulator
+        each = one_by_one(model, outputs, extras)
+        return lambda draws: each(draws, count(draws))
     function = pytensor.function(stacks, stacked, mode=INTERPRETED, on_unused_input="ignore")
     ndims = [x.ndim for x in graphs]
 

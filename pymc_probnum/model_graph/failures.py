@@ -14,7 +14,6 @@ from .rewrite import substituted
 from .swap import Swap
 
 
-@np.errstate(all="ignore")
 def failure_reason(model: pm.Model, swap: Swap, draw: Draws) -> str:
     """The first reason that a swapped forward model gives, at the first row of `draw`."""
     for node in BatchedDensity(model, swap).marks:
@@ -35,4 +34,5 @@ def failure_reason(model: pm.Model, swap: Swap, draw: Draws) -> str:
 
 
 def _value(constants: dict, x: TensorVariable) -> np.ndarray:
-    return np.asarray(current_value(substituted([x], constants)[0]))
+    with np.errstate(all="ignore"):
+        return np.asarray(current_value(substituted([x], constants)[0]))

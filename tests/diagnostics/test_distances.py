@@ -42,6 +42,11 @@ def test_fits_match_their_distributions(gaussian):
     assert both(p, q, gaussian=gaussian) == pytest.approx(both(P, Q), rel=0.12)
 
 
+def test_fits_are_compared_by_their_labels():
+    fit = fit_of(x=P.rvs(100, random_state=0)).posterior.dataset.assign_coords(x_dim_0=["s", "n"])
+    assert pmp.hellinger(fit, fit.sortby("x_dim_0")) == pytest.approx(0, abs=1e-7)
+
+
 def test_density_estimates_see_what_moments_do_not():
     rng = np.random.default_rng(0)
     two_modes = rng.choice([-1, 1], 4000) + rng.normal(0, 0.2, 4000)

@@ -11,7 +11,8 @@ import pytensor.tensor as pt
 import pytest
 import skfem
 import xarray as xr
-from scipy import stats
+from pytensor.sparse import as_sparse, structured_dot
+from scipy import sparse, stats
 
 import pymc_probnum as pmp
 
@@ -328,6 +329,19 @@ def test_a_coarse_model_is_found_under_vectorisation_beside_an_accurate_one(kind
         report = pmp.check_solver(normal_fit(mean, sd))
     assert not report.reliable
     np.testing.assert_allclose(report.table["shift"], ([2, 1] - mean) / sd, rtol=0.05)
+
+
+def test_a_simulator_that_cannot_be_vectorised_is_run_draw_by_draw():
+    with pm.Model():
+        matrix = as_sparse(sparse.csr_matrix(np.eye(4))) * pm.Normal("x", 0, 10)
+
+        def simulate(step):
+            return structured_dot(matrix, pt.as_tensor(euler(step)[:, None]))[:, 0]
+
+        simulator = pmp.Simulator(simulate, step=0.1, order=1)
+        pm.Normal("y", simulator.solve(), 0.02, observed=2 * EXACT)
+        report = pmp.check_solver(normal_fit(*conjugate(euler(0.1), 2 * EXACT, 0.02**2)), draws=100)
+    assert report.table.loc["x", "refined_mean"] == pytest.approx(2, abs=0.005)
 
 
 def test_a_failure_is_explained_for_the_member_that_fails():

@@ -114,6 +114,14 @@ def test_a_batch_gives_each_subject_its_own_path():
     assert paths.subject.values.tolist() == [1, 0]
 
 
+def test_other_data_get_their_own_terms_in_a_model_with_an_initval():
+    with decay_model("inflated") as model:
+        pm.Normal("more", pm.Normal("x", initval=1), observed=[0, 3])
+    terms = pmp.compute_log_likelihood(fit_of(k=[0.5], x=[1.0]), model, mode=PYTHON).log_likelihood
+    np.testing.assert_allclose(terms["more"][0, 0], stats.norm.logpdf([0, 3], 1))
+    assert model.initial_point()["x"] == 1
+
+
 def test_each_replicate_has_its_own_path():
     data = np.outer([2, 2.02], np.exp(-0.5 * FEW))
     with pm.Model(coords={"site": ["n", "s"], "day": FEW}) as model:

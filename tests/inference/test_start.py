@@ -55,6 +55,15 @@ def test_a_wide_mode_beats_a_taller_spike():
         assert pmp.find_start(mode=PYTHON)["initvals"]["x"] == pytest.approx(-1.946, abs=0.01)
 
 
+def test_a_mode_at_a_wall_is_found_in_the_other_variables():
+    """The transform of this prior allows a negative lag, where the density is zero."""
+    with pm.Model():
+        lag = pm.Truncated("lag", pm.Exponential.dist(50), upper=0.1)
+        pm.Normal("y", pm.Flat("x") + 1e-3 * lag, observed=4)
+        start = pmp.find_start(n_starts=1, mode=PYTHON)["initvals"]
+    assert (start["lag"], start["x"]) == pytest.approx((0, 4), abs=1e-3)
+
+
 def test_a_hierarchy_does_not_collapse():
     times, subject = np.tile(FEW, 6), np.repeat(range(6), 6)
     rates = np.exp(np.linspace(-1, 0, 6))

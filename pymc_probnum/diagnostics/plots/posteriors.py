@@ -152,6 +152,11 @@ def plot_contours(
 
 def _joint_density(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A density estimate on a grid aligned with the draws, so that a thin ridge stays thin."""
+    if not np.ptp(points, axis=0).all() or abs(np.corrcoef(points.T)[0, 1]) > 1 - 1e-12:
+        raise ValueError(
+            "One of `var_names` is constant or fixed by the other, as in a simplex of two, so they "
+            "have no joint density. Choose another pair, or use plot_posteriors."
+        )
     centre, root = points.mean(axis=0), np.linalg.cholesky(np.cov(points.T))
     normals = np.linalg.solve(root, (points - centre).T)
     bandwidth = 1.3 * len(points) ** (-1 / 6)
