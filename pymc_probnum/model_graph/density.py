@@ -12,14 +12,13 @@ from pymc.pytensorf import rewrite_pregrad
 from pytensor.graph import Variable
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.distributions import InflatedNormalRV
 from pymc_probnum.forward import Solution, unlabelled
 
 from .coordinates import Coordinates
 from .evaluate import Draws, batched
 from .minibatch import has_minibatch, over_all_batches
 from .rewrite import free_parents, lowered, substituted, with_inputs
-from .swap import Swap, nodes_of, swapped, without_inflation
+from .swap import Swap, has_inflation, nodes_of, swapped, without_inflation
 
 type Terms = dict[Variable, TensorVariable]
 
@@ -56,12 +55,6 @@ def log_densities(
             is_by_row = key in data and term.ndim > 0 and has_minibatch([data[key]])
             terms[key] = over_all_batches(model, term, is_by_row)
     return terms
-
-
-def is_inflated(model: pm.Model, rv: Variable) -> bool:
-    """Whether `rv` is an `InflatedNormal`, or a mixture or the like of one."""
-    others = [x for x in model.basic_RVs if x is not rv]
-    return bool(nodes_of(InflatedNormalRV, [rv], others))
 
 
 def informed_variables(model: pm.Model, terms: Terms) -> list[Variable]:
@@ -105,7 +98,7 @@ class BatchedDensity:
         logp = total(self.terms, self.variables + model.observed_RVs + model.potentials)
         self.marks = nodes_of(Solution, [logp], model.free_RVs)
         solved = [node.outputs[0] for node in self.marks]
-        inflated = [rv for rv in self.variables + model.observed_RVs if is_inflated(model, rv)]
+        inflated = [rv for rv in self.variables + model.observed_RVs if has_inflation(model, rv)]
         solved += [self.terms[rv] for rv in inflated]
         failed = pt.any([np.array(False), *(~pt.isfinite(x).all() for x in solved)])
         # Outside the prior's support a solve may well fail, but that is not what rejects the draw.

@@ -41,7 +41,13 @@ def marks(model: pm.Model) -> list[Apply]:
 
 def inflated_variables(model: pm.Model) -> list[TensorVariable]:
     """The model's `InflatedNormal` variables; each has its `.owner.op.observation`."""
-    return [rv for rv in model.basic_RVs if isinstance(rv.owner.op, InflatedNormalRV)]
+    return [rv for rv in model.basic_RVs if _is_inflated(rv.owner.op)]
+
+
+def has_inflation(model: pm.Model, rv: Variable) -> bool:
+    """Whether `rv` is an `InflatedNormal`, or a mixture or the like of one."""
+    others = [x for x in model.basic_RVs if x is not rv]
+    return any(_holds(node.op, _is_inflated) for node in nodes_of(Op, [rv], others))
 
 
 def solver_noise(model: pm.Model) -> list[TensorVariable]:
@@ -97,12 +103,14 @@ def without_inflation(
     """`outputs`, with a plain normal variable about `solve()` for each `InflatedNormal`."""
 
     def rule(node: Apply) -> list[Variable] | None:
-        if not isinstance(node.op, InflatedNormalRV):
+        if getattr(node.op, "inline_logprob", False) and _holds(node.op, _is_inflated):
+            return without_inflation(inline_ofg_node(node), node.inputs)  # as in a CustomDist
+        if not _is_inflated(node.op):
             return None
         old, seen = node.default_output(), node.op.observation
         mean = seen.forward.measured(seen.forward.solve(), seen.observe)
-        size = node.op.size_param(node)
-        new = plain_normal(*reconnected([mean, seen.sigma], node), size, old.dtype)
+        mean, sigma = reconnected([mean, seen.sigma], node)
+        new = plain_normal(mean, sigma, node.op.size_param(node), old.dtype)
         return [new if x is old else x for x in node.outputs]
 
     return rebuilt(outputs, rule, {x: x for x in blockers})
@@ -112,19 +120,26 @@ def _exposed(outputs: Iterable[Variable], blockers: Sequence[Variable] = ()) -> 
     """`outputs`, with the marks brought out of every Op that wraps a graph and can be opened."""
 
     def rule(node: Apply) -> list[Variable] | None:
-        if isinstance(node.op, OpFromGraph) and _solves(node.op):
+        if isinstance(node.op, OpFromGraph) and _holds(node.op, _is_solve):
             return _exposed(inline_ofg_node(node), node.inputs)
         return None
 
     return rebuilt(without_inflation(outputs, blockers), rule, {x: x for x in blockers})
 
 
-def _solves(op: Op) -> bool:
-    """Whether `op` solves an equation or marks a solution, or holds an Op that does."""
+def _holds(op: Op, is_kind: Callable[[Op], bool]) -> bool:
+    """Whether `op` is of a kind, or wraps an Op that is."""
     op = getattr(op, "core_op", op)
-    if isinstance(op, Solution) or getattr(op, "is_solver", False):
-        return True
-    return isinstance(op, HasInnerGraph) and any(_solves(x.op) for x in op.fgraph.apply_nodes)
+    inner = op.fgraph.apply_nodes if isinstance(op, HasInnerGraph) else ()
+    return is_kind(op) or any(_holds(node.op, is_kind) for node in inner)
+
+
+def _is_inflated(op: Op) -> bool:
+    return isinstance(op, InflatedNormalRV)
+
+
+def _is_solve(op: Op) -> bool:
+    return isinstance(op, Solution) or getattr(op, "is_solver", False)
 
 
 def _outermost_marks(outputs: list[Variable], blockers: Sequence[Variable]) -> set[Op]:
@@ -141,10 +156,10 @@ def _outermost_marks(outputs: list[Variable], blockers: Sequence[Variable]) -> s
             continue
         if isinstance(var.owner.op, Solution):
             found.add(var.owner.op)
-        elif _solves(var.owner.op):
+        elif _holds(var.owner.op, _is_solve):
             raise ValueError(
                 "The model depends on a solve that cannot be refined, because it is inside a scan, "
-                "is differentiated, or did not come from solve(). Use solve() itself, outside any "
-                "scan; ODE.batch and pt.vectorize solve many problems at once."
+                "is differentiated, or did not come from solve(). Use solve() itself, or observe "
+                "an InflatedNormal itself; ODE.batch and pt.vectorize make many solves at once."
             )
     return found

@@ -50,6 +50,7 @@ def normal_logp(k, sigma=SIGMA):
     [
         ("minibatch", normal_logp(0.49)),
         ("intervened_and_inflated", normal_logp(0.49)),
+        ("custom_inflated", normal_logp(0.49)),
         ("replicated", 2 * normal_logp(0.49)),
         ("replicated_noise", normal_logp(0.49)),
         ("chained", normal_logp((1 - 0.49 / 8) ** 8 / DATA[0])),

@@ -234,3 +234,12 @@ def own_density(ode):
         return pm.logp(pm.Normal.dist(ode(k).solve(), SIGMA), value)
 
     pm.CustomDist("y", pm.Deterministic("rate", rate()), logp=logp, observed=DATA)
+
+
+@model
+def custom_inflated(ode):
+    def dist(k, size):
+        return pmp.InflatedNormal.dist(ode(k), sigma=SIGMA, size=size)
+
+    k = pm.Deterministic("rate", rate())
+    pm.CustomDist("y", k, dist=dist, signature="()->(n)", observed=DATA)

@@ -11,13 +11,13 @@ from pytensor.graph import Variable
 
 from pymc_probnum.forward import Solution
 from pymc_probnum.model_graph.coordinates import Coordinates, is_discrete
-from pymc_probnum.model_graph.density import BatchedDensity, is_inflated, total
+from pymc_probnum.model_graph.density import BatchedDensity, total
 from pymc_probnum.model_graph.evaluate import Draws, batched, count, rows
 from pymc_probnum.model_graph.failures import failure_reason
 from pymc_probnum.model_graph.labels import columns
 from pymc_probnum.model_graph.posterior import draws_of
 from pymc_probnum.model_graph.rewrite import free_parents, with_inputs
-from pymc_probnum.model_graph.swap import Swap, nodes_of, solver_noise, unchanged
+from pymc_probnum.model_graph.swap import Swap, has_inflation, nodes_of, solver_noise, unchanged
 
 from .moment_matching import moved, whitened
 from .psis import ImportanceWeights, smoothed
@@ -88,7 +88,7 @@ class RefinedFit:
         # Solver noise, and any variable that sets its scale.
         self.nuisance = [rv for rv in variables if rv not in parameters]
         self.randomised = not set(solver_noise(model)).isdisjoint(variables) or any(
-            is_inflated(model, rv) for rv in variables + model.observed_RVs
+            has_inflation(model, rv) for rv in variables + model.observed_RVs
         )
         self.cloud = _Cloud(model, parameters, self.draws)
         if (size := self.cloud.points.shape[1]) > MAX_DIMENSIONS:
