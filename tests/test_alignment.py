@@ -32,7 +32,6 @@ def logp(observed=DATA.values, sigma=SIGMA.values[:, None], dims=DIMS, coords=CO
 @pytest.mark.parametrize(
     "change",
     [
-        {"observed": DATA[::-1, [1, 2, 0]].T},
         {"observed": DATA.assign_coords(time=DATA.time + 1e-12)[[1, 2, 0]]},
         {"observed": DATA.rename(time="t", state="x")[::-1].T},
         {"observed": TABLE.iloc[[2, 0, 1], ::-1]},
@@ -48,6 +47,15 @@ def logp(observed=DATA.values, sigma=SIGMA.values[:, None], dims=DIMS, coords=CO
 )
 def test_labels_are_aligned(change):
     assert logp(**change) == pytest.approx(logp(), rel=1e-12)
+
+
+def test_no_shuffle_of_labelled_data_changes_the_density():
+    rng, expected = np.random.default_rng(0), logp()
+    for _ in range(12):
+        shuffled = DATA[rng.permutation(3), rng.permutation(3)].transpose(*rng.permutation(DIMS))
+        table = shuffled.to_pandas()
+        observed = (shuffled, table, table.rename_axis(index=None, columns=None))[rng.integers(3)]
+        assert logp(observed, SIGMA[rng.permutation(3)]) == pytest.approx(expected, rel=1e-12)
 
 
 @pytest.mark.parametrize(

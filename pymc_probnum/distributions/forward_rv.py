@@ -152,15 +152,20 @@ def replicates(
 
 def _leading(shape: Sequence[Any], one: TensorVariable, name: str) -> Size:
     """What `shape` has in front of the shape of `one`. Its lengths may be tensors, or None."""
-    n_leading, needed = len(shape) - one.ndim, current_shape(one) or one.type.shape
+    needed = current_shape(one) or one.type.shape
     given = tuple(known_length(length) for length in shape)
-    pairs = zip(given[::-1], needed[::-1], strict=False)
-    if n_leading < 0 or any(None not in (n, m) and n != m for n, m in pairs):
+    if not ends_in(given, needed):
         raise ValueError(
             f"`{name}` gives the shape {given}, but it must end in {needed}, which the forward "
             "model fixes. Further axes in front of that hold independent replicates."
         )
-    return tuple(shape[:n_leading])
+    return tuple(shape[: len(shape) - one.ndim])
+
+
+def ends_in(shape: Sequence[int | None], end: Sequence[int | None]) -> bool:
+    """An unknown length, None, matches any."""
+    pairs = zip(shape[::-1], end[::-1], strict=False)
+    return len(shape) >= len(end) and all(n == m or None in (n, m) for n, m in pairs)
 
 
 def known_length(length: Any) -> int | None:

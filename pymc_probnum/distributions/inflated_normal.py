@@ -107,9 +107,8 @@ def _labelling(forward: Randomisable, dims: Sequence[str], n_leading: int) -> La
 def _as_data(observed: Any, mean: TensorVariable, size: Size) -> TensorVariable:
     """The data, shaped like their mean up to axes of length 1."""
     data = observed if isinstance(observed, TensorVariable) else as_tensor(observed, "observed")
-    given, needed = current_shape(data), current_shape(mean)
-    if needed is not None:
-        needed = (*map(known_length, size), *needed)
+    given, one = current_shape(data), current_shape(mean)
+    needed = None if one is None else (*map(known_length, size), *one)
     if given is not None and needed is not None and given != needed:
         same_entries = [n for n in given if n != 1] == [n for n in needed if n != 1]
         if not (same_entries and isinstance(data, Constant)):

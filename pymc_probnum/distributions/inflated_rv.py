@@ -14,7 +14,7 @@ from pytensor.graph.fg import FrozenFunctionGraph
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import TensorVariable
 
-from .forward_rv import ForwardRV
+from .forward_rv import ForwardRV, ends_in
 from .observation import Observation
 
 # PyMC has one hook for a log-density, and takes its terms to be independent. Ours are not, so
@@ -53,18 +53,18 @@ def _logp(
     *inputs: Variable,
     **options: Any,
 ) -> TensorVariable:
-    (value,), stack = values, _callers()
+    (value,), callers = values, _callers()
     _require_measured_shape(op.law, value)
-    if _MIXTURE in stack:
-        terms = _sequential(op.law, value, inputs).sum(axis=tuple(range(-op.ndim_supp, 0)))
-    elif any(caller in stack for caller in _LOG_LIKELIHOOD):
-        # Only the model itself passes `use_jacobian`; a user's own logp may do anything with these.
-        terms = _held_out(op.law, value, inputs, is_direct="use_jacobian" in options)
-    else:
+    if _MIXTURE in callers:  # it chooses a component for each whole draw
+        joint = _sequential(op.law, value, inputs).sum(axis=tuple(range(-op.ndim_supp, 0)))
+        return maybe_resize(joint, size).astype(pytensor.config.floatX)
+    if callers.isdisjoint(_LOG_LIKELIHOOD):
         terms = _sequential(op.law, value, inputs)
+    else:
+        # Only a model passes `use_jacobian`. A user's own logp might sum the terms, or not.
+        terms = _held_out(op.law, value, inputs, is_direct="use_jacobian" in options)
     if size.type.shape != (0,):
-        n_entry_axes = 0 if _MIXTURE in stack else op.ndim_supp
-        terms = maybe_resize(terms, pt.stack([*size, *terms.shape[terms.ndim - n_entry_axes :]]))
+        terms = maybe_resize(terms, pt.stack([*size, *terms.shape[terms.ndim - op.ndim_supp :]]))
     return terms.astype(pytensor.config.floatX)
 
 
@@ -83,8 +83,7 @@ def _callers() -> set[tuple[str | None, str]]:
 
 def _require_measured_shape(law: Observation, value: TensorVariable) -> None:
     given, needed = value.type.shape, law.mean.type.shape
-    pairs = zip(given[::-1], needed[::-1], strict=False)
-    if len(given) < len(needed) or any(None not in (n, m) and n != m for n, m in pairs):
+    if not ends_in(given, needed):
         raise ValueError(
             f"The value has shape {given}, but must end in {needed}, which the model measures."
         )
