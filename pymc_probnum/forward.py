@@ -30,11 +30,11 @@ class ForwardModel(ABC):
     Everything is computed in float64. A failed solve gives NaN.
     """
 
-    _birth: int  # variables with a lower serial number were given to this model, not made by it
+    _given: "_Given"
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
-        object.__setattr__(self, "_birth", _serial_number(pt.scalar()))
+        object.__setattr__(self, "_given", _Given())
         return self
 
     def solve(self) -> TensorVariable:
@@ -196,23 +196,41 @@ def marked(
 def parameters_of(forward: ForwardModel, outputs: Sequence[Variable]) -> list[Variable]:
     """The variables through which the rest of a graph enters `outputs`, which `forward` made."""
 
-    def is_given(var: Variable) -> bool:
-        is_random = var.owner is not None and isinstance(var.owner.op, RNGConsumerOp)
-        return is_random or _serial_number(var) < forward._birth
-
     def parents(var: Variable) -> list[Variable] | None:
-        return None if var.owner is None or is_given(var) else var.owner.inputs
+        if var in forward._given or var.owner is None or isinstance(var.owner.op, RNGConsumerOp):
+            return None
+        return var.owner.inputs
 
-    leaves = [var for var in walk(outputs, parents) if parents(var) is None]
-    return [
-        var
-        for var in leaves
-        if not isinstance(var, Constant) or (isinstance(var, TensorVariable) and is_given(var))
-    ]
+    def is_parameter(var: Variable) -> bool:
+        if isinstance(var, Constant):  # one of the user's may yet be replaced
+            return isinstance(var, TensorVariable) and var in forward._given
+        return parents(var) is None
+
+    return [*filter(is_parameter, walk(outputs, parents))]
+
+
+class _Given:
+    """The variables that a forward model was given, as opposed to those that it made.
+
+    A user's function may close over any variable, so these are known only by being older than the
+    model. PyTensor numbers variables as it makes them, but afresh in each process, so a pickled
+    copy knows just those that have been asked about.
+    """
+
+    def __init__(self) -> None:
+        self._limit = _serial_number(pt.scalar())
+        self._known: set[Variable] = set()
+
+    def __contains__(self, var: Variable) -> bool:
+        if _serial_number(var) < self._limit:
+            self._known.add(var)
+        return var in self._known
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_limit": 0, "_known": self._known}
 
 
 def _serial_number(var: Variable) -> int:
-    """PyTensor numbers variables in the order in which they are made."""
     return int(var.auto_name.removeprefix("auto_"))
 
 

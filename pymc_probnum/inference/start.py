@@ -45,8 +45,9 @@ def find_start(
     """Keyword arguments that start every chain in the main mode: `pm.sample(**find_start())`.
 
     Climbs from many draws of the prior, first on easier likelihoods (noisier data, or only the
-    earliest), and keeps the mode with the most mass. Under any sampler, the chains are then
-    scattered by the posterior's own width, not by the usual 1 on the unconstrained scale.
+    earliest), and keeps the mode with the most mass. Discrete variables are searched one entry at
+    a time. Under any sampler, the chains are then scattered by the posterior's own width, not by
+    the usual 1 on the unconstrained scale.
 
     Args:
         model: By default the model in context.
@@ -117,9 +118,8 @@ class _Search:
     def of(cls, coordinates: Coordinates, tempered: Tempered, points: np.ndarray) -> "_Search":
         variables = coordinates.variables
         is_count = coordinates.mask(filter(is_discrete, variables))
-        parents = random_parents(
-            coordinates.model, [x for rv in variables for x in rv.owner.inputs]
-        )
+        parameters = [x for rv in variables for x in rv.owner.inputs]
+        parents = random_parents(coordinates.model, parameters)
         is_upper = coordinates.mask(set(parents).intersection(variables)) & ~is_count
         low, high = np.quantile(points, [0.16, 0.84], axis=0)
         return cls(tempered, points, (high - low) / 2 * ~is_count, is_count, is_upper)
@@ -159,11 +159,7 @@ class _Search:
             for value in np.union1d(self.points[:, i], [x[i] - 1, x[i] + 1]):
                 trial = x.copy()
                 trial[i] = value
-                try:
-                    trial_logp = density(trial)[0]
-                except IndexError:  # a neighbour outside the support, used as an index
-                    continue
-                if trial_logp > logp:
+                if (trial_logp := density(trial)[0]) > logp:
                     x, logp = trial, trial_logp
         return x
 
@@ -213,10 +209,8 @@ def _initvals(
     for rv, values in zip(coordinates.variables, natural({vector: x[None]}), strict=True):
         add(rv, values[0], widths[coordinates.slices[rv]].reshape(coordinates.shapes[rv]))
     if rest := [rv for rv in model.free_RVs if rv not in initvals]:
-        given_those = make_initial_point_fn(
-            model=model, overrides=initvals, return_transformed=False
-        )
-        centres = given_those(0)
+        centre = make_initial_point_fn(model=model, overrides=initvals, return_transformed=False)
+        centres = centre(0)
         for rv in rest:
             add(rv, centres[rv.name], 0 if is_discrete(rv) else _NARROW)
     return {rv.name: initvals[rv] for rv in model.free_RVs}

@@ -11,7 +11,7 @@ from pytensor.tensor import TensorVariable
 
 from pymc_probnum.forward import unlabelled
 from pymc_probnum.inputs import current_shape, current_value
-from pymc_probnum.model_graph.coordinates import Coordinates
+from pymc_probnum.model_graph.coordinates import Coordinates, is_discrete
 from pymc_probnum.model_graph.density import Terms, compile_gradient, total
 from pymc_probnum.model_graph.minibatch import has_minibatch
 from pymc_probnum.model_graph.swap import inflated_variables, marks, reconnected
@@ -36,10 +36,19 @@ class Tempered:
                 term = pt.switch(pt.shape_padright(share, term.ndim - 1) <= horizon, term, 0.0)
             logp += term.sum()
         self._function = compile_gradient(coordinates, logp, [stage], mode)
+        self._has_discrete = any(map(is_discrete, coordinates.variables))
 
     def __call__(self, horizon: float = 1, widening: float = 1) -> Density:
         """Given this share of the data, in order of time, with their noise widened by a factor."""
-        return with_data(self._function, np.array([horizon, widening], float))
+        density = with_data(self._function, np.array([horizon, widening], float))
+
+        def guarded(x: np.ndarray) -> tuple[float, np.ndarray]:
+            try:
+                return density(x)
+            except IndexError:  # a discrete variable that is an index has left its support
+                return -np.inf, np.zeros_like(x)
+
+        return guarded if self._has_discrete else density
 
 
 def _widened(rv: Variable, data: TensorVariable, widening: TensorVariable) -> TensorVariable:

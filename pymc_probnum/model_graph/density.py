@@ -44,9 +44,8 @@ def log_densities(
         *conditional_logp(values, warn_rvs=False).values(),
         *substituted([graphs[x] for x in model.potentials], values),
     ]
-    logps = substituted(
-        map(unlabelled, logps), {x: data.get(rv, rv) for rv, x in stand_ins.items()}
-    )
+    originals = {x: data.get(rv, rv) for rv, x in stand_ins.items()}
+    logps = substituted(map(unlabelled, logps), originals)
     if swap is not None:
         logps = swapped(logps, swap, model.basic_RVs)
     terms = dict(zip(keys, logps, strict=True))

@@ -1,9 +1,12 @@
 """Densities and coordinates against PyMC's own, for every way of writing a model."""
 
+import itertools
+
 import cloudpickle
 import numpy as np
 import pymc as pm
 import pytest
+from pytensor.graph import Variable
 from scipy import stats
 
 import pymc_probnum as pmp
@@ -64,10 +67,13 @@ def test_a_swap_switches_noise_off_and_sees_all_the_data(name, expected):
     assert likelihood(MODELS[name](COARSE), refine, k=0.49) == pytest.approx(expected)
 
 
-def test_marks_survive_pickling_and_then_an_intervention():
-    model = cloudpickle.loads(cloudpickle.dumps(MODELS["namesakes"](COARSE)))
-    model = pm.do(model, {"mean": [0.48, 0.5]})
-    assert likelihood(model, refine, k_noise=0.0) == pytest.approx(normal_logp(0.49))
+@pytest.mark.parametrize("name", ["plain", "intervened_and_inflated"])
+def test_marks_survive_another_process_and_then_an_intervention(name, monkeypatch):
+    pickled = cloudpickle.dumps(MODELS[name](COARSE))
+    monkeypatch.setattr(Variable, "__count__", itertools.count())
+    model = cloudpickle.loads(pickled)
+    model = pm.do(model, {"rate": 0.49})
+    assert likelihood(model, refine, k=2.0) == pytest.approx(normal_logp(0.49))
 
 
 def test_solver_noise_is_known_by_its_mark_and_not_by_its_name():
