@@ -11,7 +11,7 @@ from tests.fits import fit_of
 from tests.model_graph.zoo import MODELS
 from tests.support import PYTHON, TIGHT
 
-QUICK = ["correlated", "discrete", "imputed_counts", "labelled", "minibatch", "nested"]
+QUICK = ["discrete", "imputed_counts", "labelled", "minibatch"]
 NAMES = [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in MODELS]
 # Where a narrow prior, correlated errors or a latent state move the mode.
 MODES = {"discrete": 0.476, "imputed_jointly": 0.476, "latent": 0.493}
