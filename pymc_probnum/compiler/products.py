@@ -74,8 +74,8 @@ def _dense_product(a: Array, b: Array) -> Array:
         factors = rearranged(left, lambda x: x[:, None]), _transposed(right)
         return reduced(operator.add, 0.0, elementwise(operator.mul, *factors), [2])
     right, result = packed(right), copied(np.zeros((rows, columns)))
-    for some_rows in _tiles(rows):
-        for some_inner in _tiles(inner):
+    for some_rows in tiles(rows):
+        for some_inner in tiles(inner):
             weights = [[left.at(i, k) for k in some_inner] for i in some_rows]
             for j in count(columns):
                 entries = [right.at(k, j) for k in some_inner]
@@ -88,7 +88,7 @@ def _dense_product(a: Array, b: Array) -> Array:
     return snapshot(result)
 
 
-def _tiles(n: int) -> Iterator[list[Any]]:
+def tiles(n: int) -> Iterator[list[Any]]:
     """Indices a few at a time, so that each number that is loaded is used several times."""
     if n >= _TILE:
         for tile in count(n // _TILE):

@@ -1,7 +1,13 @@
-"""Dense linear systems inside a step."""
+"""Dense linear systems inside a step.
+
+LAPACK is not used. It cannot skip zeros, and OpenBLAS's threaded LU takes more than half a megabyte
+of stack at each level, which a sampler's threads may not have.
+"""
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -16,8 +22,8 @@ from pymc_probnum.compiler.arrays import Array
 from pymc_probnum.compiler.functions import like, placeholder, shaped
 from pymc_probnum.compiler.lowering import GeneratedOp
 from pymc_probnum.compiler.memory import Block
-from pymc_probnum.compiler.products import product
-from pymc_probnum.compiler.scalars import absolute
+from pymc_probnum.compiler.products import product, tiles
+from pymc_probnum.compiler.scalars import absolute, larger
 
 _INVERT_UP_TO = 2  # Cramer's rule is stable this far, and needs no pivots
 _UNROLL_UP_TO = 10
@@ -38,29 +44,60 @@ def _call_shared(write: Callable[..., None], *blocks: Block) -> None:
 
 
 def _decompose(lu: Block, order: Block) -> None:
-    """LU with partial pivoting, in place, keeping the reciprocals of the pivots."""
+    """LU with partial pivoting, in place, keeping the reciprocals of the pivots.
+
+    It takes a panel of a few columns at a time, so that the rest is read once for each panel.
+    """
     n = lu.shape[0]
     arrays.assign(order, np.arange(n))
-    for k in _between(n, 0, n):
-        best, largest = flow.Variable(k), flow.Variable(absolute(lu.at(k, k)))
-        for i in _between(n, k + 1, n):
-            size = absolute(lu.at(i, k))
-            is_larger = size > largest.value
-            best.value = ir.select(is_larger, i, best.value)
-            largest.value = ir.select(is_larger, size, largest.value)
-        row = best.value
-        with flow.when(ir.compare("ne", row, k)):
-            order[k], order[row] = order.at(row), order.at(k)
-            for j in _between(n, 0, n):
-                lu[k, j], lu[row, j] = lu.at(row, j), lu.at(k, j)
-        lu[k, k] = reciprocal = 1 / lu.at(k, k)
-        end = n if n <= _UNROLL_UP_TO else _end_of_nonzeros(lu[k], k + 1)
-        for i in _between(n, k + 1, n):
-            lu[i, k] = multiplier = lu.at(i, k) * reciprocal
-            # Skipping zeros makes a banded matrix cost n^2 rather than n^3.
-            with flow.when(n <= _UNROLL_UP_TO or ir.compare("ne", multiplier, 0)):
-                for j in _between(n, k + 1, end):
-                    lu[i, j] = lu.at(i, j) - multiplier * lu.at(k, j)
+    is_unrolled, columns = n <= _UNROLL_UP_TO, replace(lu, strides=lu.strides[::-1])
+    for panel in [list(range(n))] if is_unrolled else tiles(n):
+        bottom = 0  # the panel holds only zeros from this row down
+        for position, k in enumerate(panel):
+            bottom = n if is_unrolled else larger(bottom, _end_of_nonzeros(columns[k], k + 1))
+            _swap_in_pivot(lu, order, k, bottom)
+            lu[k, k] = reciprocal = 1 / lu.at(k, k)
+            pivot_row = [(j, lu.at(k, j)) for j in panel[position + 1 :]]
+            for i in _between(n, k + 1, bottom):
+                with flow.when(is_unrolled or ir.flag(lu.at(i, k))):
+                    lu[i, k] = multiplier = lu.at(i, k) * reciprocal
+                    for j, entry in pivot_row:
+                        lu[i, j] = lu.at(i, j) - multiplier * entry
+        if not ir.is_number(panel[-1], n - 1):
+            _update_right_of(panel, lu, bottom)
+    ir.active().hidden_cost += n**3
+
+
+def _swap_in_pivot(lu: Block, order: Block, k: Any, bottom: Any) -> None:
+    n = lu.shape[0]
+    best, largest = flow.Variable(k), flow.Variable(absolute(lu.at(k, k)))
+    for i in _between(n, k + 1, bottom):
+        size = absolute(lu.at(i, k))
+        with flow.when(flow.rarely(size > largest.value)):
+            best.value, largest.value = i, size
+    row = best.value
+    with flow.when(ir.compare("ne", row, k)):
+        order[k], order[row] = order.at(row), order.at(k)
+        for j in _between(n, 0, n):
+            lu[k, j], lu[row, j] = lu.at(row, j), lu.at(k, j)
+
+
+def _update_right_of(panel: Sequence[Any], lu: Block, bottom: Any) -> None:
+    """Skipping zeros makes a banded matrix cost n^2 rather than n^3."""
+    start = panel[-1] + 1
+    end = reduce(larger, [_end_of_nonzeros(lu[k], start) for k in panel])
+
+    def eliminate(i: Any, pivots: Sequence[Any]) -> None:
+        multipliers = [lu.at(i, k) for k in pivots]
+        with flow.when(sum(map(absolute, multipliers))):
+            for j in flow.count(end, start):
+                terms = (m * lu.at(k, j) for m, k in zip(multipliers, pivots, strict=True))
+                lu[i, j] = lu.at(i, j) - sum(terms)
+
+    for position in range(1, len(panel)):
+        eliminate(panel[position], panel[:position])
+    for i in flow.count(bottom, start):
+        eliminate(i, panel)
 
 
 def _end_of_nonzeros(row: Block, start: Any) -> Any:
