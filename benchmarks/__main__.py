@@ -15,6 +15,7 @@ TIMINGS = (
     "work_precision",
     "fem",
     "quadrature",
+    "hand_written",
 )
 STUDIES = ("mlmc", "check_solver", "coverage", "modes", "fem_coverage")
 

@@ -78,7 +78,7 @@ def _funcify(op: NativeOp, node: Apply, **_: Any) -> Callable:
             x if flag else jax.lax.stop_gradient(x)
             for x, flag in zip(differentiable(*inputs), is_differentiable, strict=True)
         ]
-        return outputs if len(outputs) > 1 else outputs[0]
+        return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
     return function
 

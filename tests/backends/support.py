@@ -4,6 +4,9 @@ from functools import cache
 
 from pymc_probnum.backends.kernel_op import KernelOp, export
 from pymc_probnum.compiler import ir, jit
+from tests.support import PYTHON
+
+BACKENDS = {"python": PYTHON, "numba": "NUMBA", "jax": "JAX"}
 
 
 class VectorKernel(KernelOp):

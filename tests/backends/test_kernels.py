@@ -5,10 +5,7 @@ import pytest
 
 from pymc_probnum.backends.runtime import Outcome
 from pymc_probnum.compiler import flow
-from tests.backends.support import VectorKernel, vector_kernel
-from tests.support import PYTHON
-
-BACKENDS = {"python": PYTHON, "numba": "NUMBA", "jax": "JAX"}
+from tests.backends.support import BACKENDS, VectorKernel, vector_kernel
 
 
 def double_if_positive(x, y):

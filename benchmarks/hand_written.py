@@ -1,0 +1,262 @@
+"""What each hand-written piece of native code gains over the library that could do its job.
+
+Run `python -m benchmarks.hand_written`, or name its parts: compiler, functions, algebra, sort.
+"""
+
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import count
+from unittest.mock import patch
+
+import numba
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor import scalar as ps
+from pytensor.compile.mode import Mode
+from scipy.linalg import blas, lapack
+from threadpoolctl import threadpool_limits
+
+import pymc_probnum as pmp
+from pymc_probnum.backends import runtime
+from pymc_probnum.backends.kernel_op import export
+from pymc_probnum.compiler import arrays, fast_math, flow, ir, jit, scalar_rules, scalars
+from pymc_probnum.compiler.products import product
+from pymc_probnum.linalg import dense_lu
+from pymc_probnum.ode.queue import Queue
+
+from .problems import FITZHUGH_NAGUMO, HODGKIN_HUXLEY, NETWORK
+from .timing import duration, print_table, race, ratio
+
+HEADER = ("Case", "Ours", "Theirs", "Gain")
+PYTHON = Mode("py", None)
+_variants = count(1)
+
+
+def row(case: str, ours: float, theirs: float) -> tuple[str, ...]:
+    return case, duration(ours), duration(theirs), ratio(theirs / ours)
+
+
+def timed(function, *arguments):
+    began = time.perf_counter()
+    result = function(*arguments)
+    return result, time.perf_counter() - began
+
+
+def cold():
+    """Nothing comes from a cache on disk."""
+    stack = ExitStack()
+    stack.enter_context(patch.object(jit, "cached_machine_code", jit.machine_code))
+    stack.enter_context(pytensor.config.change_flags(numba__cache=False))
+    return stack
+
+
+def rk4(f, y, h):
+    k1 = f(y)
+    k2 = f(y + h / 2 * k1)
+    k3 = f(y + h / 2 * k2)
+    return y + h / 6 * (k1 + 2 * (k2 + k3) + f(y + h * k3))
+
+
+class Name:
+    """Arithmetic on it appends scalar statements to `lines`."""
+
+    def __init__(self, source: str, lines: list[str]) -> None:
+        self.name, self.lines = f"v{len(lines)}", lines
+        lines.append(f"{self.name} = {source}")
+
+    def __format__(self, _: str) -> str:
+        return self.name
+
+    def __add__(self, other):
+        return Name(f"{self} + {other}", self.lines)
+
+    def __mul__(self, other):
+        return Name(f"{self} * {other}", self.lines)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+def compiler():
+    """RK4 on the reaction network, 400 steps, with no gradient."""
+    y0, theta, rhs, end, steps = NETWORK.y0, NETWORK.theta, NETWORK.rhs, NETWORK.times[-1], 400
+    y, p = pt.vector(shape=y0.shape), pt.vector(shape=theta.shape)
+
+    def ours():
+        ode = pmp.ODE(NETWORK.field(pt), y, [end], args=(p,), method=pmp.RK4(step=end / steps))
+        return pytensor.function([y, p], ode.solve(), mode=PYTHON, trust_input=True)
+
+    def scalar_source():
+        lines: list[str] = []
+        state, rates = (
+            np.array([Name(f"{name}[{i}]", lines) for i in range(len(x))])
+            for name, x in (("y", y0), ("p", theta))
+        )
+        result = rk4(lambda z: np.array(rhs(np, 0, z, rates)), state, end / steps)
+        lines += [f"y[{i}] = {x}" for i, x in enumerate(result)]
+        scope: dict = {}
+        loop = f"def f(y, p):\n y = y.copy()\n for _ in range({steps}):\n  {';'.join(lines)}"
+        exec(f"{loop}\n return y", scope)
+        return numba.njit(scope["f"], fastmath=True)
+
+    def pytensors_numba():
+        step = partial(rk4, lambda z: pt.stack(rhs(pt, 0, z, p)), h=end / steps)
+        path = pytensor.scan(step, outputs_info=y, n_steps=steps, return_updates=False)
+        return pytensor.function([y, p], path[-1], mode="NUMBA", trust_input=True)
+
+    def first_result(build):
+        f = build()
+        np.testing.assert_allclose(np.ravel(f(y0, theta)), NETWORK.exact[-1], rtol=1e-5)
+        return partial(f, y0, theta)
+
+    numba.njit(lambda x: x.copy())(y0)  # Numba's own start
+    builds = {"": ours, "scalar Numba source": scalar_source, "`pytensor.scan`": pytensors_numba}
+    with cold():
+        built = {name: timed(first_result, build) for name, build in builds.items()}
+    runs = race({name: f for name, (f, _) in built.items()})
+    for name in list(builds)[1:]:
+        yield row(f"Compile, against {name}", built[""][1], built[name][1])
+        yield row(f"Solve, against {name}", runs[""], runs[name])
+
+
+@contextmanager
+def replaced(**substitutes):
+    """Use these in place of the functions of `fast_math`, wherever they were imported."""
+    with ExitStack() as stack:
+        for name, substitute in substitutes.items():
+            original = getattr(fast_math, name)
+            for path, module in list(sys.modules.items()):
+                if path.startswith("pymc_probnum.") and vars(module).get(name) is original:
+                    stack.enter_context(patch.object(module, name, substitute))
+        yield
+
+
+def gradient(rhs, y0, theta, times):
+    """A call for value and gradient. Each has its own rounding, so that it is compiled afresh."""
+    p, nudge = pt.vector(shape=np.shape(theta)), 1 + next(_variants) * 1e-15
+
+    def field(t, y, p):
+        return rhs(pt, t, y, p * nudge)
+
+    cost = pmp.ODE(field, y0, times, args=(p,), method=pmp.Tsit5(rtol=1e-6)).solve().sum()
+    f = pytensor.function([p], [cost, pt.grad(cost, p)], mode="NUMBA", trust_input=True)
+    f(theta)
+    return partial(f, theta)
+
+
+def _gates(xp, t, y, p):
+    """Rates of the form x / expm1(x), as in Goldman's equation."""
+    x = p[0] * (2 + xp.sin(t) + y)
+    return x / xp.expm1(x) - p[1] * y
+
+
+def _arrhenius(xp, t, y, p):
+    return xp.exp(-p[0] / (2 + y)) - p[1] * y + xp.roll(y, 1) / 2 + xp.sin(t)
+
+
+def functions():
+    """Whole gradients by Tsit5, with the C library's function in place of ours."""
+    hodgkin_huxley, fitzhugh_nagumo = (
+        (x.rhs, x.y0, x.theta, x.times) for x in (HODGKIN_HUXLEY, FITZHUGH_NAGUMO)
+    )
+    theta, times = np.array([1.0, 1.0]), np.arange(1.0, 101)
+    cases = {
+        "`exp` in a loop: 100 Arrhenius rates": (
+            (_arrhenius, np.linspace(0, 1, 100), theta, times),
+            replaced(vector_exp=partial(scalars.intrinsic, "exp")),
+        ),
+        "Several `exp` in one vector: Hodgkin-Huxley": (
+            hodgkin_huxley,
+            replaced(prepare_exponentials=lambda _: None),
+        ),
+        "`expm1`: 4 rates `x / expm1(x)`": (
+            (_gates, np.linspace(0, 1, 4), theta, times),
+            patch.dict(scalar_rules._RULES, {ps.Expm1: partial(scalars.c_library, "expm1")}),
+        ),
+        "Rough `log2` and `exp2` in step control: FitzHugh-Nagumo": (
+            fitzhugh_nagumo,
+            replaced(
+                rough_log2=lambda x: scalars.intrinsic("log2", x + 1e-300),
+                rough_exp2=partial(scalars.intrinsic, "exp2"),
+            ),
+        ),
+    }
+    for case, (problem, substitution) in cases.items():
+        ours = gradient(*problem)
+        with substitution:
+            theirs = gradient(*problem)
+        yield row(case, *race({"ours": ours, "theirs": theirs}).values())
+
+
+def repeated(write, a, b, repeats):
+    """A call that computes `write(a, b)`, which is shaped like `b`, so many times."""
+
+    def body(a, b, result):
+        for _ in flow.count(repeats):
+            arrays.assign(result, write(a, b), accumulate=True)
+
+    export(module := ir.Module(), "kernel", [a.shape, b.shape], [b.shape], body)
+    return partial(runtime.run, jit.load(module)["kernel"], [a, b], [np.zeros_like(b)])
+
+
+def algebra():
+    """Against SciPy's OpenBLAS on one thread, less the time of a call from Python."""
+
+    def solve(a, b):
+        return dense_lu.solve(*dense_lu.factor(a), b)
+
+    def lapack_solve(a, b):
+        return lapack.dgesv(a.T, b)
+
+    def blas_product(a, b):
+        return blas.dgemm(1.0, b.T, a.T)
+
+    def compare(case, write, theirs, a, b):
+        repeats, tiny = max(1, 10**6 // len(a) ** 3), np.ones((1, 1))
+        calls = {"ours": repeated(write, a, b, repeats), "theirs": partial(theirs, a, b)}
+        with threadpool_limits(1):
+            best = race(calls | {"call": partial(theirs, tiny, tiny)})
+        return row(f"{case}, n = {len(a):,}", best["ours"] / repeats, best["theirs"] - best["call"])
+
+    matrices = [np.random.default_rng(0).normal(size=(n, n)) for n in (20, 200, 1000)]
+    for a in matrices:
+        yield compare("Dense solve", solve, lapack_solve, a, a[0])
+    for a in matrices[1:]:
+        banded = np.triu(np.tril(a, 2), -2) + 9 * np.eye(len(a))
+        yield compare("Banded solve", solve, lapack_solve, banded, a[0])
+    for a in matrices:
+        yield compare("Matrix product", product, blas_product, a, a)
+
+
+def sort():
+    """2,000 rows of 200 subjects, against two stable sorts by PyTensor's Numba code."""
+    times, subjects = pt.dvectors(2)
+    by_time = pt.argsort(times, kind="stable")
+    order = by_time[pt.argsort(subjects[by_time], kind="stable")]
+    graphs = Queue()(times, subjects), pt.stack([order, subjects[order], times[order]], 1)
+    rng = np.random.default_rng(0)
+    table = np.array([np.sort(rng.random((200, 10))).ravel(), np.repeat(np.arange(200), 10)])
+
+    def build(graph):
+        f = pytensor.function([times, subjects], graph, mode="NUMBA", trust_input=True)
+        f(*table)
+        return f
+
+    with cold():
+        build(times + subjects)  # Numba's own start
+        (ours, our_wait), (theirs, their_wait) = (timed(build, graph) for graph in graphs)
+    yield row("Compile", our_wait, their_wait)
+    for case, rows in {"In order": table, "Shuffled": rng.permutation(table, axis=1)}.items():
+        rows = np.ascontiguousarray(rows)
+        np.testing.assert_array_equal(ours(*rows), theirs(*rows))
+        best = race({"ours": partial(ours, *rows), "theirs": partial(theirs, *rows)})
+        yield row(case, *best.values())
+
+
+if __name__ == "__main__":
+    for part in (compiler, functions, algebra, sort):
+        if part.__name__ in (sys.argv[1:] or [part.__name__]):
+            print(f"\n{part.__doc__}")
+            print_table(HEADER, part())
