@@ -7,6 +7,7 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
+import xarray as xr
 from pymc.data import MinibatchOp
 from pymc.initial_point import make_initial_point_expression
 from pymc.model.core import BlockModelAccess
@@ -175,7 +176,9 @@ def _at_start(tensor: TensorVariable) -> TensorVariable:
     return tensor
 
 
-def _at_point(tensor: TensorVariable, point: Mapping[str, Any]) -> TensorVariable:
+def _at_point(tensor: TensorVariable, point: Mapping[Any, Any]) -> TensorVariable:
+    if isinstance(point, xr.Dataset | xr.DataTree):
+        point = point.data_vars  # a coord has the same name as its dim's length
     named = [var for var in ancestors([tensor]) if var.name is not None and var.name in point]
     given = [var for var in named if var.owner is None or _is_random(var)]
     # PyTensor names some results itself, such as "mean". So a computed tensor counts as a

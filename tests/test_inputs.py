@@ -6,6 +6,7 @@ import pymc.dims as pmd
 import pytensor
 import pytensor.tensor as pt
 import pytest
+import xarray as xr
 
 import pymc_probnum as pmp
 from pymc_probnum.inputs import current_shape, current_value, frozen
@@ -93,6 +94,14 @@ def test_a_point_gives_variables_by_name_and_nothing_else():
         current_value(total, {"mean": 1})
     with pytest.raises(ValueError, match=r"gives mean the shape \(2,\)"):
         current_value(total, {"mean": [1, 2], "x": [1, 3]})
+
+
+def test_a_point_may_be_one_draw_of_a_fit():
+    with pm.Model(coords={"group": ["a", "b"]}) as model:
+        x = pm.Normal("x", dims="group")
+    draws = xr.DataArray([[1.0, 3.0]], {"draw": [0], "group": ["a", "b"]}).to_dataset(name="x")
+    for fit in (draws, xr.DataTree(draws)):
+        assert current_value(x.sum() / model.dim_lengths["group"], fit.isel(draw=0)) == 2
 
 
 def test_a_minibatch_has_one_value_and_is_frozen_from_all_rows():
