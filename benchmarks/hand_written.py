@@ -22,6 +22,7 @@ from threadpoolctl import threadpool_limits
 import pymc_probnum as pmp
 from pymc_probnum.backends import runtime
 from pymc_probnum.backends.kernel_op import export
+from pymc_probnum.backends.native_op import NativeOp
 from pymc_probnum.compiler import arrays, fast_math, flow, ir, jit, scalar_rules, scalars
 from pymc_probnum.compiler.products import product
 from pymc_probnum.linalg import dense_lu
@@ -230,25 +231,32 @@ def algebra():
         yield compare("Matrix product", product, blas_product, a, a)
 
 
+class Lexsort(NativeOp):
+    """`Queue` by NumPy, called back from the compiled graph. PyTensor's own sort is not stable."""
+
+    def output_shapes(self, shapes):
+        return [(shapes[0][0], 3)]
+
+    def evaluate(self, arrays):
+        times, subjects = arrays
+        order = np.lexsort(arrays)
+        return [np.column_stack([order, subjects[order], times[order]])]
+
+
 def sort():
-    """2,000 rows of 200 subjects, against two stable sorts by PyTensor's Numba code."""
-    times, subjects = pt.dvectors(2)
-    by_time = pt.argsort(times, kind="stable")
-    order = by_time[pt.argsort(subjects[by_time], kind="stable")]
-    graphs = Queue()(times, subjects), pt.stack([order, subjects[order], times[order]], 1)
-    rng = np.random.default_rng(0)
+    """The order of a solve's rows, against NumPy's `lexsort`."""
+    inputs, rng = pt.dvectors(2), np.random.default_rng(0)
+    ours, theirs = (
+        pytensor.function(inputs, op(*inputs), mode="NUMBA", trust_input=True)
+        for op in (Queue(), Lexsort())
+    )
     table = np.array([np.sort(rng.random((200, 10))).ravel(), np.repeat(np.arange(200), 10)])
-
-    def build(graph):
-        f = pytensor.function([times, subjects], graph, mode="NUMBA", trust_input=True)
-        f(*table)
-        return f
-
-    with cold():
-        build(times + subjects)  # Numba's own start
-        (ours, our_wait), (theirs, their_wait) = (timed(build, graph) for graph in graphs)
-    yield row("Compile", our_wait, their_wait)
-    for case, rows in {"In order": table, "Shuffled": rng.permutation(table, axis=1)}.items():
+    cases = {
+        "10 rows in order": table[:, :10],
+        "2,000 rows in order": table,
+        "2,000 rows shuffled": rng.permutation(table, axis=1),
+    }
+    for case, rows in cases.items():
         rows = np.ascontiguousarray(rows)
         np.testing.assert_array_equal(ours(*rows), theirs(*rows))
         best = race({"ours": partial(ours, *rows), "theirs": partial(theirs, *rows)})

@@ -1,8 +1,9 @@
-"""Sampling Lotka-Volterra beside CmdStan: effective draws a second, and time to the first draw.
+"""Sampling Lotka-Volterra beside CmdStan: effective draws a second, and the time to compile.
 
 Run `python -m benchmarks.stan`. CmdStan is optional (conda-forge has it); cmdstanpy finds it
 through the variable CMDSTAN. Both sides run four chains on two cores from the same starts, with
-their default warm-up, at the same accuracy.
+their default warm-up, at the same accuracy. Both are timed by the wall clock: first from the
+model's source to its compiled form, and then around the call that samples it.
 """
 
 import logging
@@ -13,6 +14,7 @@ from tempfile import TemporaryDirectory
 import arviz as az
 import cmdstanpy
 import numpy as np
+import nutpie
 import pymc as pm
 import pytensor.tensor as pt
 
@@ -53,15 +55,21 @@ model {
 """
 
 
-def _rate(idata, seconds: float) -> float:
-    assert max(x.max() for x in az.rhat(idata).values()) < 1.02
-    return min(float(x.min()) for x in az.ess(idata).values()) / seconds
-
-
-def ours() -> tuple[float, float]:
-    """Tsit5 errs less than Stan's Dormand-Prince pair at the same tolerance."""
+def _timed(function, *arguments, **options):
     began = time.perf_counter()
-    with pm.Model():
+    result = function(*arguments, **options)
+    return result, time.perf_counter() - began
+
+
+def _rate(idata, seconds: float) -> float:
+    names = {"var_names": list(START)}
+    assert max(x.max() for x in az.rhat(idata, **names).values()) < 1.02
+    return min(float(x.min()) for x in az.ess(idata, **names).values()) / seconds
+
+
+def _compile_ours():
+    """Tsit5 errs less than Stan's Dormand-Prince pair at the same tolerance."""
+    with pm.Model() as model:
         theta = pm.TruncatedNormal("theta", CENTRE, SPREAD, lower=0)
         start, sigma = (
             pm.LogNormal("start", np.log(10), 1, shape=2),
@@ -70,51 +78,35 @@ def ours() -> tuple[float, float]:
         method = pmp.Tsit5(TOLERANCE, TOLERANCE)
         ode = pmp.ODE(PROBLEM.field(pt), start, PROBLEM.times, args=(theta,), method=method)
         pm.LogNormal("counts", pt.log(ode.solve()), sigma, observed=DATA)
-        settings = {"initvals": START, "compile_kwargs": {"jitter_rvs": set()}, "quiet": True}
-        pm.sample(1, tune=1, chains=1, compute_convergence_checks=False, **settings)
-        first_draw = time.perf_counter() - began
-        fits = [pm.sample(chains=4, cores=2, random_seed=seed, **settings) for seed in SEEDS]
-    return np.median([_rate(x, x.posterior.attrs["sampling_time"]) for x in fits]), first_draw
+    return nutpie.compile_pymc_model(model, initial_points=START, jitter_rvs=set())
+
+
+def ours() -> tuple[float, float]:
+    program, build = _timed(_compile_ours)
+    settings = {"chains": 4, "cores": 2, "progress_bar": False}
+    runs = [_timed(nutpie.sample, program, seed=seed, **settings) for seed in SEEDS]
+    return np.median([_rate(fit, seconds) for fit, seconds in runs]), build
 
 
 def stan(folder: str) -> tuple[float, float]:
+    """The first build after CmdStan is installed may also compile its own files: run this again."""
     logging.getLogger("cmdstanpy").disabled = True
     (source := Path(folder, "lotka_volterra.stan")).write_text(PROGRAM)
     options = {"stanc_options": {"O1": True}, "cpp_options": {"STAN_NO_RANGE_CHECKS": True}}
-    for _ in range(2):  # the first build may also compile CmdStan's own files, which is done once
-        began = time.perf_counter()
-        program = cmdstanpy.CmdStanModel(stan_file=source, force_compile=True, **options)
-        build = time.perf_counter() - began
+    program, build = _timed(cmdstanpy.CmdStanModel, stan_file=source, **options)
     data = {"n": len(DATA), "times": PROBLEM.times, "counts": DATA.T}
     data |= {"centre": CENTRE, "spread": SPREAD, "tolerance": TOLERANCE}
-    rates = []
-    for seed in SEEDS:
-        began = time.perf_counter()
-        fit = program.sample(
-            data, chains=4, parallel_chains=2, inits=START, seed=seed, show_progress=False
-        )
-        seconds = time.perf_counter() - began
-        rates.append(_rate(az.from_cmdstanpy(fit), seconds))
-    return np.median(rates), build
+    settings = {"chains": 4, "parallel_chains": 2, "inits": START, "show_progress": False}
+    runs = [_timed(program.sample, data, seed=seed, **settings) for seed in SEEDS]
+    return np.median([_rate(az.from_cmdstanpy(fit), seconds) for fit, seconds in runs]), build
 
 
 if __name__ == "__main__":
     with TemporaryDirectory() as folder:
-        (rate, first_draw), (stan_rate, build) = in_new_process(folder, ours), stan(folder)
+        (rate, build), (stan_rate, stan_build) = in_new_process(folder, ours), stan(folder)
+    rates = f"{rate:.0f}", f"{stan_rate:.0f}", ratio(rate / stan_rate)
+    builds = duration(build), duration(stan_build), ratio(stan_build / build)
     print_table(
         ("Measure", "Ours", "CmdStan", "Ratio"),
-        [
-            (
-                "Effective draws a second, with warm-up",
-                f"{rate:.0f}",
-                f"{stan_rate:.0f}",
-                ratio(rate / stan_rate),
-            ),
-            (
-                "Cold start: our first draw, Stan's build",
-                duration(first_draw),
-                duration(build),
-                ratio(build / first_draw),
-            ),
-        ],
+        [("Effective draws a second, with warm-up", *rates), ("Cold compile", *builds)],
     )
