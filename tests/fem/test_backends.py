@@ -1,8 +1,11 @@
+import mmap
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import cloudpickle
 import numpy as np
+import nutpie
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
@@ -57,6 +60,36 @@ def least_squares():
     unit = value(rod(1).solve())
     a = unit @ unit / (unit @ DATA)
     return a, a**2 * 0.005 / np.linalg.norm(unit)
+
+
+@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads Linux's memory count")
+def test_factors_are_freed_in_a_samplers_own_threads():
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    with pm.Model() as model:
+        a = pm.LogNormal("a")
+        forward = pmp.Diffusion(unit_basis("Quad1", 80), coefficient=a, source=1, points=[0.5, 0.5])
+        pm.Normal("y", forward.solve(), 1, observed=[0])
+    compiled, before = nutpie.compile_pymc_model(model), resident_bytes()
+    nutpie.sample(compiled, tune=10, draws=200, chains=1, maxdepth=1, progress_bar=False, seed=0)
+    factor_bytes = 8 * forward.equation.system.tiling.length
+    assert resident_bytes() - before < 30 * factor_bytes
+
+
+@pytest.mark.parametrize("mode", ["FAST_COMPILE", pytest.param("NUMBA", marks=pytest.mark.slow)])
+def test_data_of_another_length_raise_instead_of_being_read_past_their_end(mode):
+    with pm.Model():
+        a, initial = pm.Data("a", np.ones(4)), pm.Data("initial", np.ones(5))
+        terms = {"coefficient": a, "source": lambda x: a[0] * x[0], "times": [1]}
+        forward = pmp.Heat(
+            unit_basis("LineP1", 4), initial=initial, method=pmp.ImplicitEuler(step=1), **terms
+        )
+        solve = pytensor.function([], forward.solve(), mode=mode)
+        for lengths in (2, 5), (400, 5), (4, 2), (4, 500), (0, 5):
+            pm.set_data({"a": np.ones(lengths[0]), "initial": np.ones(lengths[1])})
+            with pytest.raises((AssertionError, ValueError, IndexError)):
+                solve()
 
 
 def test_threads_do_not_share_a_factor():

@@ -1,3 +1,5 @@
+import signal
+
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
@@ -9,7 +11,7 @@ from pymc_probnum.linalg import ordering, tiling
 from pymc_probnum.linalg.sequential_logp import SequentialLogp, SequentialLogpVJP
 from pymc_probnum.linalg.sparse_ops import Pattern, by_element, product
 from pymc_probnum.linalg.sparse_solve import System
-from tests.fem.helpers import PYTHON, grid, value
+from tests.fem.helpers import PYTHON, function, grid, value
 
 
 def neighbours(x, radius):
@@ -95,3 +97,27 @@ def test_kernels_refuse_an_array_of_another_length():
             for wrong in array[..., 1:], np.concatenate([array, array], axis=-1):
                 with pytest.raises(ValueError, match="no longer has the length"):
                     op.run(*arrays[:position], wrong, *arrays[position + 1 :])
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer's signal")
+@pytest.mark.parametrize(("size", "steps"), [(1500, 1), (400, 2000)])
+def test_a_signal_stops_a_long_factorisation_or_a_long_march(size, steps):
+    x = np.linspace(0, 1, size)[None]
+    pattern = neighbours(x, 2)  # dense
+    entries = np.r_[np.ones(size), -np.ones(len(pattern.rows))]
+    loads = np.ones((steps, size))
+    solve = function([], System(pattern, np.arange(size), x).solve(entries, loads, entries / 2))
+    solve()
+
+    def interrupt(number, frame):
+        if frame.f_code.co_name == "_poll":  # and so inside a kernel
+            raise KeyboardInterrupt
+
+    previous = signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, 1e-3, 1e-3)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            solve()
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
