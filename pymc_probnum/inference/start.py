@@ -11,8 +11,8 @@ from pymc.initial_point import make_initial_point_fn
 from pytensor.graph import Variable
 
 from pymc_probnum.model_graph.coordinates import Coordinates, is_discrete
-from pymc_probnum.model_graph.density import informed_variables, log_densities
 from pymc_probnum.model_graph.evaluate import batched, sampler
+from pymc_probnum.model_graph.log_density import informed_variables, log_densities
 from pymc_probnum.model_graph.rewrite import random_parents
 from pymc_probnum.modes import Mode, heaviest
 

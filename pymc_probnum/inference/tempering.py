@@ -12,7 +12,7 @@ from pytensor.tensor import TensorVariable
 from pymc_probnum.forward import unlabelled
 from pymc_probnum.inputs import current_shape, current_value
 from pymc_probnum.model_graph.coordinates import Coordinates, is_discrete
-from pymc_probnum.model_graph.density import Terms, compile_gradient, total
+from pymc_probnum.model_graph.log_density import Terms, compile_gradient, total
 from pymc_probnum.model_graph.minibatch import has_minibatch
 from pymc_probnum.model_graph.swap import inflated_variables, marks, reconnected
 

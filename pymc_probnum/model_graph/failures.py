@@ -8,8 +8,8 @@ from pytensor.tensor import TensorVariable
 
 from pymc_probnum.inputs import current_value
 
-from .density import BatchedDensity
 from .evaluate import Draws, one_by_one
+from .log_density import BatchedDensity
 from .rewrite import substituted
 from .swap import Swap
 

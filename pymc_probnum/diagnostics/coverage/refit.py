@@ -15,8 +15,8 @@ from pymc_probnum.forward import unlabelled
 from pymc_probnum.inference.laplace import laplace
 from pymc_probnum.inference.lbfgs import Density, with_data
 from pymc_probnum.model_graph.coordinates import Coordinates
-from pymc_probnum.model_graph.density import Terms, compile_gradient, total
 from pymc_probnum.model_graph.evaluate import batched
+from pymc_probnum.model_graph.log_density import Terms, compile_gradient, total
 
 type Task = tuple[np.ndarray, list[np.ndarray], int]  # the true vector, the data and a seed
 

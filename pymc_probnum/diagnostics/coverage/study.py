@@ -13,8 +13,8 @@ from rich.progress import track
 
 from pymc_probnum.diagnostics.compare import require_probability
 from pymc_probnum.model_graph.coordinates import Coordinates, is_discrete
-from pymc_probnum.model_graph.density import Terms, informed_variables, log_densities
 from pymc_probnum.model_graph.labels import variable_labels
+from pymc_probnum.model_graph.log_density import Terms, informed_variables, log_densities
 from pymc_probnum.model_graph.minibatch import refuse_minibatch
 from pymc_probnum.model_graph.rewrite import free_parents
 from pymc_probnum.model_graph.swap import Swap, marks, solver_noise

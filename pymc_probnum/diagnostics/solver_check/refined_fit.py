@@ -11,10 +11,10 @@ from pytensor.graph import Variable
 
 from pymc_probnum.forward import Solution
 from pymc_probnum.model_graph.coordinates import Coordinates, is_discrete
-from pymc_probnum.model_graph.density import BatchedDensity, total
 from pymc_probnum.model_graph.evaluate import Draws, batched, count, rows
 from pymc_probnum.model_graph.failures import failure_reason
 from pymc_probnum.model_graph.labels import columns
+from pymc_probnum.model_graph.log_density import BatchedDensity, total
 from pymc_probnum.model_graph.posterior import draws_of
 from pymc_probnum.model_graph.rewrite import free_parents, with_inputs
 from pymc_probnum.model_graph.swap import Swap, has_inflation, nodes_of, solver_noise, unchanged

@@ -11,8 +11,8 @@ from scipy import stats
 
 import pymc_probnum as pmp
 from pymc_probnum.model_graph.coordinates import Coordinates, is_discrete
-from pymc_probnum.model_graph.density import compile_gradient, log_densities, total
 from pymc_probnum.model_graph.evaluate import batched
+from pymc_probnum.model_graph.log_density import compile_gradient, log_densities, total
 from pymc_probnum.model_graph.swap import solver_noise
 from tests.model_graph.zoo import DATA, MODELS, SIGMA, TIMES
 from tests.support import PYTHON
