@@ -14,7 +14,6 @@ from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
-from llvmlite import ir as llvm_ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
@@ -128,32 +127,16 @@ def interrupted() -> Value:
 @intrinsic
 def _shared_word(typing: Any, word: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(builder.gep(external_words(builder, _SYMBOL), arguments))
+        return builder.load(builder.gep(runtime.external_words(builder, _SYMBOL), arguments))
 
     return types.int64(types.int64), generate
-
-
-def external_words(builder: Any, symbol: str) -> Any:
-    """A pointer to integers outside Numba's code. Going by name keeps that code cacheable."""
-    module = builder.module
-    return module.globals.get(symbol) or llvm_ir.GlobalVariable(module, cgutils.intp_t, symbol)
-
-
-def call_and_raise(context: Any, builder: Any, kernel: Any, arguments: list) -> Any:
-    """Call a kernel from Numba's code, which passes on any exception that it leaves set."""
-    kind = llvm_ir.FunctionType(cgutils.intp_t, [x.type for x in arguments])
-    outcome = builder.call(builder.inttoptr(kernel, kind.as_pointer()), arguments)
-    with cgutils.if_unlikely(
-        builder, builder.icmp_signed("==", outcome, outcome.type(int(Outcome.RAISED)))
-    ):
-        context.call_conv.return_exc(builder)
-    return outcome
 
 
 @intrinsic
 def _call_python(typing: Any, call: Any, function: Any, argument: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return call_and_raise(context, builder, arguments[0], [*arguments[1:], cgutils.intp_t(0)])
+        kernel, *given = arguments
+        return runtime.call_and_raise(context, builder, kernel, [*given, cgutils.intp_t(0)])
 
     return types.int64(types.int64, types.int64, types.int64), generate
 

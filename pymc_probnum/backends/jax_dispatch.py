@@ -13,20 +13,6 @@ from pytensor.graph.traversal import truncated_graph_inputs
 from .native_op import NativeOp, signature_of
 
 
-def register_jax[F: Callable](op_class: type) -> Callable[[F], F]:
-    """Like `jax_funcify.register`, but deferred until someone loads the JAX backend."""
-
-    def defer(funcify: F) -> F:
-        wrapt.register_post_import_hook(
-            lambda backend: backend.jax_funcify.register(op_class)(funcify),
-            "pytensor.link.jax.dispatch",
-        )
-        return funcify
-
-    return defer
-
-
-@register_jax(NativeOp)
 def _funcify(op: NativeOp, node: Apply, **_: Any) -> Callable:
     import jax
 
@@ -43,7 +29,7 @@ def _funcify(op: NativeOp, node: Apply, **_: Any) -> Callable:
     def run(*arrays: Any) -> list[Any]:
         pairs = zip(node.inputs, arrays, strict=True)
         exact = [var.data if _is_rounded(var) else x for var, x in pairs]
-        outputs = xla.call(op, *exact, signature=signature_of(node))
+        outputs = xla.call(op, signature_of(node), exact)
         # Tapes and factors stay float64. The rest takes JAX's default, as its cotangent will.
         return [
             x.astype(float) if flag else x
@@ -123,3 +109,8 @@ def _independent_of(seeds: list[Variable], gradients: list[Variable]) -> list[Va
     """The variables that the gradients read, and that can be computed without the seeds."""
     frontier = truncated_graph_inputs(gradients, seeds)
     return [x for x in frontier if x not in seeds and not isinstance(x, Constant)]
+
+
+wrapt.register_post_import_hook(
+    lambda backend: backend.jax_funcify.register(NativeOp)(_funcify), "pytensor.link.jax.dispatch"
+)

@@ -19,7 +19,7 @@ from pytensor.graph import Apply
 from pytensor.link.numba.cache import compile_numba_function_src
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 
-from . import interrupts
+from . import interrupts, runtime
 from .native_op import NativeOp, Slot, signature_of, slot_for
 from .runtime import REFUSAL, Outcome
 
@@ -64,13 +64,13 @@ def _invoker(symbol: str) -> Any:
                 cgutils.alloca_once_value(builder, cgutils.pack_array(builder, words, word))
                 for words in (buffers, lengths)
             ]
-            table = interrupts.external_words(builder, symbol)
+            table = runtime.external_words(builder, symbol)
             *kernels, slot = (builder.load(builder.gep(table, [word(i)])) for i in range(3))
             undone = word(int(Outcome.OTHER_SHAPES))
             outcome = cgutils.alloca_once_value(builder, undone)
             for kernel in kernels:
                 with builder.if_then(builder.icmp_signed("==", builder.load(outcome), undone)):
-                    result = interrupts.call_and_raise(context, builder, kernel, [slot, *tables])
+                    result = runtime.call_and_raise(context, builder, kernel, [slot, *tables])
                     builder.store(result, outcome)
             return builder.load(outcome)
 

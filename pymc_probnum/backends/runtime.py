@@ -4,8 +4,11 @@ import ctypes
 from collections.abc import Sequence
 from enum import IntEnum
 from functools import cache
+from typing import Any
 
 import numpy as np
+from llvmlite import ir as llvm_ir
+from numba.core import cgutils
 
 from pymc_probnum.compiler import flow, ir, jit, python_api
 from pymc_probnum.compiler.ir import INDEX, POINTER, Module, Routine, Value
@@ -46,6 +49,7 @@ def _routines() -> dict[str, int]:
 
 
 def address(name: str) -> int:
+    """Of "call_python", a kernel that calls its first argument, or of "without_gil"."""
     return _routines()[name]
 
 
@@ -60,3 +64,22 @@ def run(kernel: int, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]
     call = _PYTHON_API(address("without_gil"))
     if call(kernel, buffers.ctypes.data, lengths.ctypes.data) != Outcome.DONE:
         raise ValueError(REFUSAL)
+
+
+# These two write Numba's IR rather than ours.
+
+
+def external_words(builder: Any, symbol: str) -> Any:
+    """A pointer to integers outside Numba's code. Going by name keeps that code cacheable."""
+    module = builder.module
+    return module.globals.get(symbol) or llvm_ir.GlobalVariable(module, cgutils.intp_t, symbol)
+
+
+def call_and_raise(context: Any, builder: Any, kernel: Any, arguments: list) -> Any:
+    """Call a kernel from Numba's code, which passes on any exception that it leaves set."""
+    kind = llvm_ir.FunctionType(cgutils.intp_t, [x.type for x in arguments])
+    outcome = builder.call(builder.inttoptr(kernel, kind.as_pointer()), arguments)
+    has_raised = builder.icmp_signed("==", outcome, outcome.type(int(Outcome.RAISED)))
+    with cgutils.if_unlikely(builder, has_raised):
+        context.call_conv.return_exc(builder)
+    return outcome

@@ -41,11 +41,10 @@ _ASKS_FOR_METADATA, _ABORTED = 1, 10
 _RAISED = "A solver was interrupted, or raised the exception that is printed above."
 
 
-def call(op: NativeOp, *inputs: Any, signature: Signature | None = None) -> list[jax.Array]:
+def call(op: NativeOp, signature: Signature, inputs: Sequence[Any]) -> list[jax.Array]:
     """The Op's outputs, in float64 whatever JAX's default is."""
     interrupts.listen()
     interrupts.count_signals()
-    signature = signature or tuple((np.dtype(float), np.ndim(x)) for x in inputs)
     with jax.enable_x64(True):
         arrays = [jnp.asarray(x, dtype) for x, (dtype, _) in zip(inputs, signature, strict=True)]
         on_host = partial(_call_on_host, op, signature)
@@ -143,7 +142,7 @@ def _answer_query(extension: Value) -> None:
     """XLA asks a new handler for its version. We claim the oldest that we know."""
     with flow.when(ir.is_nonzero(extension)):
         kind = _read(extension, "Metadata_Extension", "extension_base.type", INT32)
-        with flow.when(ir.emit(ir.FLAG, f"icmp eq {ir.typed(kind)}, {_ASKS_FOR_METADATA}")):
+        with flow.when(ir.is_equal(kind, _ASKS_FOR_METADATA)):
             metadata = _read(extension, "Metadata_Extension", "metadata")
             major, minor = KNOWN_VERSIONS[0]
             ir.store(_field(metadata, "Metadata", "api_version.major_version"), minor << 32 | major)
@@ -153,18 +152,18 @@ def _answer_query(extension: Value) -> None:
 
 def _gather_buffers(frame: Value) -> Value:
     """A table of pointers to the data of the arguments, and then of the results."""
-    groups: Sequence[tuple[Value, Value]] = [
-        (_read(group, struct, name), _read(group, struct, "size", INDEX))
-        for struct, name in (("Args", "args"), ("Rets", "rets"))
-        for group in [_field(frame, "CallFrame", name)]
-    ]
-    table = ir.emit(POINTER, f"alloca ptr, {ir.typed(groups[0][1] + groups[1][1])}")
-    start: Any = 0
-    for items, size in groups:
-        for i in flow.count(size):
-            buffer = ir.load(ir.offset(items, i), POINTER)
+    arguments, results = (_field(frame, "CallFrame", name) for name in ("args", "rets"))
+    n_arguments = _read(arguments, "Args", "size", INDEX)
+    n_results = _read(results, "Rets", "size", INDEX)
+    table = ir.emit(POINTER, f"alloca ptr, {ir.typed(n_arguments + n_results)}")
+
+    def copy(buffers: Value, n: Value, start: Any) -> None:
+        for i in flow.count(n):
+            buffer = ir.load(ir.offset(buffers, i), POINTER)
             ir.store(ir.offset(table, start + i), _read(buffer, "Buffer", "data"))
-        start += size
+
+    copy(_read(arguments, "Args", "args"), n_arguments, 0)
+    copy(_read(results, "Rets", "rets"), n_results, n_arguments)
     return table
 
 

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import singledispatch
+from functools import partial, singledispatch
 from typing import Any
 
 import numpy as np
@@ -179,7 +179,7 @@ def _flat_positions(op: Any, full: tuple, indices: Sequence[Any], variables: Seq
     for axis, entry in enumerate(subtensor.unflatten_index_variables(pairs, op.idx_list)):
         if isinstance(entry, slice):
             bounds = (entry.start, entry.stop, entry.step)
-            static.append(slice(*(bound and as_input(*bound) for bound in bounds)))
+            static.append(slice(*(None if x is None else as_input(*x) for x in bounds)))
         elif is_constant(entry[0]):
             static.append(as_input(*entry))
         elif entry[1].type.dtype == "bool" or (entry[0].shape and slice in map(type, static)):
@@ -189,16 +189,16 @@ def _flat_positions(op: Any, full: tuple, indices: Sequence[Any], variables: Seq
             moving.append((axis, entry[0]))
     flat: Array = np.asarray(np.arange(math.prod(full)).reshape(full)[tuple(static)])
     n_picked = max((np.ndim(entry) for entry in static if not isinstance(entry, slice)), default=0)
-    for axis, index in moving:
-
-        def moved(
-            base: Any, i: Any, n: int = full[axis], step: int = math.prod(full[axis + 1 :])
-        ) -> Any:
-            return select((i >= -n) & (i < n), base + select(i < 0, i + n, i) * step, math.nan)
-
+    for axis, index in moving:  # so far, each of these has picked entry 0
+        moved = partial(_moved, full[axis], math.prod(full[axis + 1 :]))
         padding = (..., *[None] * (len(flat.shape) - n_picked))
         flat = elementwise(moved, flat, rearranged(index, operator.itemgetter(padding)))
     return flat
+
+
+def _moved(n: int, stride: int, position: Any, i: Any) -> Any:
+    """The flat position, `i` entries along an axis of length `n`."""
+    return select((i >= -n) & (i < n), position + select(i < 0, i + n, i) * stride, math.nan)
 
 
 @array_rule.register(subtensor.Subtensor)

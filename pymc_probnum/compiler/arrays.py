@@ -265,13 +265,7 @@ def assign(block: Block, array: Array, accumulate: bool = False) -> None:
         for part, span in zip(array.parts, pairwise(array.joints), strict=True):
             assign(_cut(block, *span), part, accumulate)  # type: ignore[arg-type]
     elif isinstance(array, np.ndarray) and (not is_constant(array) or is_small(block.shape)):
-        entries = np.broadcast_to(unrolled(array), block.shape)
-        if not (accumulate or is_small(block.shape)) and not all(map(_is_unknown, entries.flat)):
-            assign(block, np.zeros(()))
-            accumulate = True
-        for position, entry in np.ndenumerate(entries):
-            if not accumulate or _is_unknown(entry) or entry != 0:
-                block[position] = block.at(*position) + entry if accumulate else entry
+        _assign_entries(block, np.broadcast_to(unrolled(array), block.shape), accumulate)
     elif not (accumulate and is_zero(array)):
         operand = _operand(array)
         for position in positions(block.shape):
@@ -279,15 +273,23 @@ def assign(block: Block, array: Array, accumulate: bool = False) -> None:
             block[position] = block.at(*position) + entry if accumulate else entry
 
 
+def _assign_entries(block: Block, entries: np.ndarray, accumulate: bool) -> None:
+    has_numbers = not all(isinstance(entry, Value) for entry in entries.flat)
+    if has_numbers and not accumulate and not is_small(block.shape):
+        assign(block, np.zeros(()))  # one loop, in place of a store for each zero
+        accumulate = True
+    for position, entry in np.ndenumerate(entries):
+        if not accumulate:
+            block[position] = entry
+        elif not ir.is_number(entry, 0):
+            block[position] = block.at(*position) + entry
+
+
 def update(blocks: Sequence[Block], arrays: Sequence[Array]) -> None:
     """Store each array in its block. They may be computed from the blocks' present contents."""
     for block, array in list(zip(blocks, map(snapshot, arrays), strict=True)):
         if array is not block:
             assign(block, array)
-
-
-def _is_unknown(entry: Any) -> bool:
-    return isinstance(entry, Value)
 
 
 def gather(block: Block, offsets: Array) -> Array:

@@ -12,6 +12,7 @@ from pytensor.graph.op import HasInnerGraph
 from pytensor.link.numba.cache import compile_numba_function_src
 from pytensor.link.numba.dispatch.basic import numba_njit
 from pytensor.raise_op import CheckAndRaise
+from pytensor.scan.op import Scan
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.subtensor import (
     AdvancedIncSubtensor,
@@ -43,7 +44,7 @@ def call_through_numba(
     with flow.when(flow.rarely(ir.is_nonzero(status))):
         for var, pointer in zip(outputs, pointers[len(inputs) :], strict=True):
             assign(Block.over(pointer, var.type.shape), np.array(np.nan))
-        with flow.when(ir.instruction(ir.FLAG, "icmp eq {t} {0}, {1}", status, _PYTHON_RAISED)):
+        with flow.when(ir.is_equal(status, _PYTHON_RAISED)):
             python_api.clear_exception()
 
 
@@ -85,7 +86,11 @@ def _with_checked_indices(graph: FunctionGraph) -> FunctionGraph:
         core = node.op.core_op if is_batched else node.op
         if isinstance(core, _INDEXING):
             _check_indices(graph, node, core, node.op.batch_ndim(node) if is_batched else 0)
-        elif isinstance(core, HasInnerGraph) and hasattr(core, "clone_with_inner_graph"):
+        if isinstance(node.op, Scan):  # each step takes a row of every sequence
+            n_steps, lengths = node.inputs[0], [x.shape[0] for x in node.op.outer_seqs(node.inputs)]
+            fits = (pt.stack([n_steps, *lengths]) >= n_steps).all()
+            graph.change_node_input(node, 0, _in_range(n_steps, fits), import_missing=True)
+        if isinstance(core, HasInnerGraph) and hasattr(core, "clone_with_inner_graph"):
             op: Op = core.clone_with_inner_graph(_with_checked_indices(core.fgraph.unfreeze()))
             op = Blockwise(op, signature=node.op.signature) if is_batched else op
             graph.replace_all(zip(node.outputs, op.make_node(*node.inputs).outputs, strict=True))

@@ -52,6 +52,7 @@ class Variable:
 
 @contextmanager
 def _scope() -> Iterator[Routine]:
+    """What a block computes or allocates cannot be used after it."""
     routine = active()
     n_known, in_use = len(routine.known), routine.scratch_in_use
     yield routine

@@ -71,7 +71,7 @@ class Routine:
         self.context = NULL if export_as else Value("%context", POINTER)
         self.stack: list[str] = []
         self.lines: list[str] = []
-        self.known: dict[str, Value] = {}
+        self.known: dict[str, Value] = {}  # pure instructions so far, so that each is written once
         self.scratch = self.scratch_in_use = self.hidden_cost = 0
         self.has_loops = False
         self._labels = 0
@@ -271,6 +271,11 @@ def flag(x: Any) -> Any:
 def is_nonzero(x: Value) -> Value:
     """`flag`, for a pointer or a C `int`."""
     return emit(FLAG, f"icmp ne {typed(x)}, zeroinitializer")
+
+
+def is_equal(a: Value, b: Any) -> Value:
+    """`compare("eq", a, b)`, for C's `int`s."""
+    return instruction(FLAG, "icmp eq {t} {0}, {1}", a, b)
 
 
 def _alike(a: Any, b: Any) -> tuple[Any, Any]:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from . import flow, ir
-from .ir import FLAG, INT32, POINTER, Value
+from .ir import INT32, POINTER, Value
 
 
 @contextmanager
@@ -44,6 +44,5 @@ def clear_exception() -> None:
         # Only the low halves, because C's `long` has 32 bits on Windows.
         thread = ir.call(INT32, "PyThread_get_thread_ident")
         main = ir.load(ir.offset(table, 1), INT32)
-        is_main = ir.instruction(FLAG, "icmp eq {t} {0}, {1}", thread, main)
-        with flow.when(ir.is_nonzero(matches) & is_main):
+        with flow.when(ir.is_nonzero(matches) & ir.is_equal(thread, main)):
             ir.call("void", "PyErr_SetInterrupt")

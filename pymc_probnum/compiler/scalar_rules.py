@@ -40,8 +40,9 @@ def power(x: Any, exponent: Any) -> Any:
     if exponent == 0.5:
         return sqrt(x)
     result = _whole_power(x, int(abs(exponent)))
-    if exponent % 1:  # as `pow` does, ignore the sign of -0 and of -inf
-        result = absolute(result * sqrt(select(compare("eq", x, -math.inf), math.inf, x)))
+    if exponent % 1:  # as `pow` does, ignore the sign of -inf, and of -0 in a divisor
+        result = select(compare("eq", x, -math.inf), math.inf, result * sqrt(x))
+        result = result if exponent > 0 else absolute(result)
     return result if exponent >= 0 else divide(1.0, result)
 
 

@@ -1,5 +1,9 @@
-"""Sorts rows or jumps into the order in which the time loop meets them."""
+"""Sorts rows or jumps into the order in which the time loop meets them.
 
+Times can be parameters, so this may run at every gradient. PyTensor's Numba sort is not stable.
+"""
+
+import math
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -16,26 +20,30 @@ from pymc_probnum.compiler.memory import Block
 _INPUTS: list[Layout] = [("n",), ("n",)]
 _OUTPUTS: list[Layout] = [("n", 3)]
 
+# Each gap of the sort is this share of the last, until they are short.
+_GAP_SHARE, _SHORT_GAP = 0.45, 5
+
 
 def _precedes(a: np.ndarray, b: np.ndarray) -> Any:
-    """By member, then by time with NaN first, then by position."""
-    earlier = a[0] < b[0]
-    for x, y in ((a[2], b[2]), (a[1], b[1])):
-        x, y = (ir.select(compare("eq", key, key), key, -float("inf")) for key in (x, y))
+    """By subject, then by time with NaN first, then by position."""
+    (a_position, *a_keys), (b_position, *b_keys) = a, b
+    earlier = a_position < b_position
+    for keys in reversed(list(zip(a_keys, b_keys, strict=True))):  # the weightiest comes last
+        x, y = (ir.select(compare("eq", key, key), key, -math.inf) for key in keys)
         earlier = (x < y) | (compare("eq", x, y) & earlier)
     return earlier
 
 
-def _shell_sort(times: Block, members: Block, queue: Block) -> None:
+def _shell_sort(times: Block, subjects: Block, queue: Block) -> None:
     n, gap = times.shape[0], flow.Variable(0)
     for i in flow.count(n):
-        queue[i, 0], queue[i, 1], queue[i, 2] = i, members.at(i), times.at(i)
-    for i in flow.count(n, 1):
+        queue[i, 0], queue[i, 1], queue[i, 2] = i, subjects.at(i), times.at(i)
+    for i in flow.count(n, 1):  # rows that are already in order leave the gap at zero
         with flow.when(_precedes(arrays.unrolled(queue[i]), arrays.unrolled(queue[i - 1]))):
             gap.value = n
     with flow.loop() as leave_if:
         leave_if(gap.value <= 1)
-        gap.value = step = ir.index(ir.select(gap.value < 5, 1.0, gap.value * 0.45))
+        gap.value = step = ir.index(ir.select(gap.value < _SHORT_GAP, 1.0, gap.value * _GAP_SHARE))
         for i in flow.count(n, step):
             entry, place = arrays.unrolled(queue[i]), flow.Variable(i)
             with flow.loop() as stop_if:
@@ -55,7 +63,7 @@ def _sorting_kernel() -> int:
 
 
 class Queue(KernelOp):
-    """From times and members, to sorted rows of (position, member, time)."""
+    """From times and subjects, to sorted rows of (position, subject, time)."""
 
     __props__ = ()
 

@@ -45,7 +45,7 @@ def calls(f, *platforms):
 
 def test_value_and_gradient_share_one_taped_solve(monkeypatch):
     ops, call = set(), xla.call
-    monkeypatch.setattr(xla, "call", lambda op, *a, **k: ops.add(op) or call(op, *a, **k))
+    monkeypatch.setattr(xla, "call", lambda op, *rest: ops.add(op) or call(op, *rest))
     both = value_and_gradient(decay)
     np.testing.assert_allclose(both(0.5), EXACT, rtol=1e-6)
     assert [op.taped for op in ops] == [True, True]

@@ -65,6 +65,14 @@ def test_so_it_does_where_the_graph_runs_through_numba(chosen):
     assert np.isnan(found[3 * n :]).all()
 
 
+@pytest.mark.slow
+def test_a_scan_stops_at_the_end_of_its_sequence():
+    v, n = placeholder(3), placeholder()
+    squares = pytensor.scan(pt.square, v, n_steps=n.astype("int64"), return_updates=False)
+    (found,) = compiled([v, n], [squares.sum()])([TABLE] * 3, [2, 3, 4])
+    np.testing.assert_array_equal(found, [5, 21, np.nan])
+
+
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.filterwarnings("ignore:Numba will use object mode")
 def test_an_exception_in_a_python_op_gives_nan():
