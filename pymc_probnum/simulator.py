@@ -11,7 +11,7 @@ from pymc_probnum.forward import ForwardModel
 from pymc_probnum.inputs import as_tensor, current_shape
 from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
 from pymc_probnum.noise.low_rank import LowRankGaussian, with_static_shape
-from pymc_probnum.noise.outputs import GaussianErrorModel, additive, local_error, richardson
+from pymc_probnum.output_noise import GaussianErrorModel, additive, local_error, richardson
 
 
 class Simulator(GaussianErrorModel):

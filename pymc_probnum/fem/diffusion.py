@@ -11,7 +11,7 @@ from pymc_probnum.linalg.sparse_ops import product
 from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
 from pymc_probnum.noise.low_rank import LowRankGaussian
 from pymc_probnum.noise.mesh import RandomMesh
-from pymc_probnum.noise.outputs import additive, smooth_root
+from pymc_probnum.output_noise import additive, smooth_root
 
 from .equation import Equation
 from .geometry import edge_lengths

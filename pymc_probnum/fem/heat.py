@@ -15,14 +15,14 @@ from pymc_probnum.inputs import is_symbolic
 from pymc_probnum.noise import LocalErrorNoise, Noise
 from pymc_probnum.noise.low_rank import LowRankGaussian, require_room
 from pymc_probnum.noise.mesh import RandomMesh
-from pymc_probnum.noise.outputs import (
+from pymc_probnum.noise.process import DEFAULT_MEMORY
+from pymc_probnum.ode.methods import FixedStep, ImplicitEuler, ImplicitMidpoint
+from pymc_probnum.output_noise import (
     one_scale,
     pooled,
     richardson,
     smooth_root,
 )
-from pymc_probnum.noise.process import DEFAULT_MEMORY
-from pymc_probnum.ode.methods import FixedStep, ImplicitEuler, ImplicitMidpoint
 
 from .coefficient import Coefficient
 from .equation import Equation

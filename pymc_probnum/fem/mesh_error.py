@@ -10,7 +10,7 @@ from pytensor.tensor import TensorVariable
 from pymc_probnum.linalg.sparse_ops import product
 from pymc_probnum.noise import LocalErrorNoise
 from pymc_probnum.noise.low_rank import LowRankGaussian
-from pymc_probnum.noise.outputs import (
+from pymc_probnum.output_noise import (
     REMAINDER,
     TINY_VARIANCE,
     local_error,

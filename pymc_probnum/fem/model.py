@@ -8,7 +8,7 @@ import skfem
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.forward import Evaluate
-from pymc_probnum.noise.outputs import GaussianErrorModel
+from pymc_probnum.output_noise import GaussianErrorModel
 
 from .assembly import Assembler
 from .boundary import conditions

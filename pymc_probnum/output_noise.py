@@ -13,9 +13,8 @@ from pytensor.tensor import TensorVariable
 
 from pymc_probnum.forward import Observe, Randomisable, require_level
 from pymc_probnum.inputs import as_tensor, current_shape
-
-from . import AdditiveNoise, LocalErrorNoise, Noise
-from .low_rank import LowRankGaussian
+from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
+from pymc_probnum.noise.low_rank import LowRankGaussian
 
 # The standard deviation of what an error estimate misses, as a share of the estimate's size.
 REMAINDER = 0.2
