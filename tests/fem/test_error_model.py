@@ -154,7 +154,7 @@ def test_the_noise_mostly_holds_the_error_of_a_jump_inside_an_element(term):
         error = value(exact) - mean
         distances.append(error @ np.linalg.solve(loadings.T @ loadings, error))
     share = np.mean(np.less(distances, stats.chi2.ppf(0.95, 3)))
-    assert share > 2 / 3
+    assert share > 0.85  # short of the nominal 0.95: an edge can hide between quadrature points
 
 
 @pytest.mark.parametrize(("make", "times"), [(plate, None), (rod, [0.3, 0.1])])
