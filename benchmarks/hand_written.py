@@ -80,46 +80,72 @@ class Name:
     __radd__, __rmul__ = __add__, __mul__
 
 
+Y0, THETA, END, STEPS = NETWORK.y0, NETWORK.theta, NETWORK.times[-1], 400
+
+
+def unrolled_steps(y, p, n):
+    """So many steps, on arrays of anything that can be added and multiplied."""
+    for _ in range(n):
+        y = rk4(lambda z: np.array(NETWORK.rhs(np, 0, z, p)), y, END / STEPS)
+    return y
+
+
+def as_numba_source(unrolled: int):
+    lines: list[str] = []
+    y = np.array([Name(f"y[{i}]", lines) for i in range(len(Y0))])
+    p = np.array([Name(f"p[{i}]", lines) for i in range(len(THETA))])
+    lines += [f"y[{i}] = {x}" for i, x in enumerate(unrolled_steps(y, p, unrolled))]
+    loop = f"for _ in range({STEPS // unrolled}): {'; '.join(lines)}"
+    exec(f"def f(y, p):\n y = y.copy()\n {loop}\n return y", scope := {})
+    return numba.njit(scope["f"], fastmath=True)
+
+
+def as_ir(unrolled: int):
+    def body(y, p, result):
+        arrays.assign(result, y)
+        for _ in flow.count(STEPS // unrolled):
+            arrays.assign(result, unrolled_steps(*map(arrays.unrolled, (result, p)), unrolled))
+
+    export(module := ir.Module(), "kernel", [Y0.shape, THETA.shape], [Y0.shape], body)
+    kernel, result = jit.load(module)["kernel"], np.empty_like(Y0)
+    return lambda *inputs: runtime.run(kernel, inputs, [result]) or result
+
+
+def as_ode():
+    y, p = pt.vector(shape=Y0.shape), pt.vector(shape=THETA.shape)
+    ode = pmp.ODE(NETWORK.field(pt), y, [END], args=(p,), method=pmp.RK4(step=END / STEPS))
+    return pytensor.function([y, p], ode.solve()[0], mode="NUMBA", trust_input=True)
+
+
+def as_scan():
+    y, p = pt.vector(shape=Y0.shape), pt.vector(shape=THETA.shape)
+    step = partial(rk4, lambda z: pt.stack(NETWORK.rhs(pt, 0, z, p)), h=END / STEPS)
+    path = pytensor.scan(step, outputs_info=y, n_steps=STEPS, return_updates=False)
+    return pytensor.function([y, p], path[-1], mode="NUMBA", trust_input=True)
+
+
 def compiler():
-    """RK4 on the reaction network, 400 steps, with no gradient."""
-    y0, theta, rhs, end, steps = NETWORK.y0, NETWORK.theta, NETWORK.rhs, NETWORK.times[-1], 400
-    y, p = pt.vector(shape=y0.shape), pt.vector(shape=theta.shape)
-
-    def ours():
-        ode = pmp.ODE(NETWORK.field(pt), y, [end], args=(p,), method=pmp.RK4(step=end / steps))
-        return pytensor.function([y, p], ode.solve(), mode=PYTHON, trust_input=True)
-
-    def scalar_source():
-        lines: list[str] = []
-        state, rates = (
-            np.array([Name(f"{name}[{i}]", lines) for i in range(len(x))])
-            for name, x in (("y", y0), ("p", theta))
-        )
-        result = rk4(lambda z: np.array(rhs(np, 0, z, rates)), state, end / steps)
-        lines += [f"y[{i}] = {x}" for i, x in enumerate(result)]
-        scope: dict = {}
-        loop = f"def f(y, p):\n y = y.copy()\n for _ in range({steps}):\n  {';'.join(lines)}"
-        exec(f"{loop}\n return y", scope)
-        return numba.njit(scope["f"], fastmath=True)
-
-    def pytensors_numba():
-        step = partial(rk4, lambda z: pt.stack(rhs(pt, 0, z, p)), h=end / steps)
-        path = pytensor.scan(step, outputs_info=y, n_steps=steps, return_updates=False)
-        return pytensor.function([y, p], path[-1], mode="NUMBA", trust_input=True)
+    """RK4 on the reaction network, with no gradient."""
 
     def first_result(build):
         f = build()
-        np.testing.assert_allclose(np.ravel(f(y0, theta)), NETWORK.exact[-1], rtol=1e-5)
-        return partial(f, y0, theta)
+        np.testing.assert_allclose(f(Y0, THETA), NETWORK.exact[-1], rtol=1e-5)
+        return partial(f, Y0, THETA)
 
-    numba.njit(lambda x: x.copy())(y0)  # Numba's own start
-    builds = {"": ours, "scalar Numba source": scalar_source, "`pytensor.scan`": pytensors_numba}
+    cases = {
+        "IR against Numba source, one step in the loop": (
+            partial(as_ir, 1),
+            partial(as_numba_source, 1),
+        ),
+        "The same, eight steps in the loop": (partial(as_ir, 8), partial(as_numba_source, 8)),
+        "`ODE` against `pytensor.scan`": (as_ode, as_scan),
+    }
     with cold():
-        built = {name: timed(first_result, build) for name, build in builds.items()}
-    runs = race({name: f for name, (f, _) in built.items()})
-    for name in list(builds)[1:]:
-        yield row(f"Compile, against {name}", built[""][1], built[name][1])
-        yield row(f"Solve, against {name}", runs[""], runs[name])
+        gradient(FITZHUGH_NAGUMO.rhs, FITZHUGH_NAGUMO.y0, FITZHUGH_NAGUMO.theta, [1])  # imports
+        for case, builds in cases.items():
+            (ours, our_wait), (theirs, their_wait) = (timed(first_result, x) for x in builds)
+            yield row(f"{case}: compile", our_wait, their_wait)
+            yield row(f"{case}: solve", *race({"ours": ours, "theirs": theirs}).values())
 
 
 @contextmanager
