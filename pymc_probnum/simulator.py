@@ -18,7 +18,8 @@ class Simulator(GaussianErrorModel):
     """Any PyTensor function of a resolution, as a forward model.
 
     `LocalErrorNoise` runs it a second time, twice as finely, and scales the difference by
-    Richardson's rule; `refined()` is that extrapolation. Give either `resolution` or `step`.
+    Richardson's rule; `refined()` is that extrapolation, and `at_level(l)` is the plain run,
+    `2**l` times as fine. Give either `resolution` or `step`.
 
     Args:
         function: Takes the resolution or the step, a Python number, and returns the outputs as a

@@ -28,7 +28,8 @@ class Diffusion(FiniteElementModel):
     Each term of the equation is a scalar, one value for each element, or a function of the
     coordinates `x`, a NumPy array of shape `(dim, n)`. Boundary values are scalars or functions.
     All may depend on random variables. A coefficient that is not positive gives NaN, which a
-    sampler rejects. The gradient costs one more solve with the same factorisation.
+    sampler rejects; so does a contrast too high for float64. The gradient costs one more solve with
+    the same factorisation. A mesh that is folded, degenerate or not conforming is refused.
 
     A boundary argument is a dict from parts of the boundary to values, or one value for all the
     boundary that no dict names. By default `u = 0` there. A part is one of the mesh's named

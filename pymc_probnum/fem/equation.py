@@ -88,15 +88,10 @@ class Equation:
                 is_anchor[mesh.f2t[0, condition.facets]] = True
         piece = pieces(mesh)
         if len(floating := np.flatnonzero(~np.isin(piece, piece[is_anchor]))):
-            where = (
-                f"the piece of the mesh that holds element {floating[0]}"
-                if piece.any()
-                else "the mesh"
-            )
             raise ValueError(
-                "The problem has no unique solution: with no Dirichlet or Robin condition on "
-                f"{where}, any constant can be added there. Give part of its boundary such a "
-                "condition, or add a reaction term."
+                "The problem has no unique solution: the piece of the mesh that holds element "
+                f"{floating[0]} has no Dirichlet or Robin condition, so any constant can be added "
+                "there. Give part of its boundary such a condition, or add a reaction term."
             )
 
     def operator(self, interior: Assembler | None = None) -> TensorVariable:

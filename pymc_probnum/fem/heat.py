@@ -41,7 +41,7 @@ class Heat(FiniteElementModel):
 
     The solution has a row for each time and a column for each output. All steps share one
     factorisation, and so does the gradient. The source and the boundary values may be functions
-    `(x, t)`, where `t` is a column of times.
+    `(x, t)`, where `t` is a column of times. No term may depend on the solution.
 
     Args:
         basis: A continuous scalar Lagrange basis.

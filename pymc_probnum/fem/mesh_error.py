@@ -44,16 +44,14 @@ def mesh_error(
         error, share = reference - solution, QUADRATIC_REMAINDER * (relative + 1e-12) ** 0.25
     extra_directions = []
     if equation.coefficient.function:
-        extra_directions.append(
-            richer.observed(solve(_with_perturbed_coefficient(equation, richer))) - reference
-        )
+        perturbed = richer.observed(solve(_with_perturbed_coefficient(equation, richer)))
+        extra_directions.append(perturbed - reference)
     if richer.dense_source:
         sparser = richer.observed(solve(replace(richer, dense_source=False)))
         extra_directions.append(DENSE_RULE_ERROR * (sparser - reference))
     outputs = local_error(solution, error, noise, share, extra_directions, axis=1)
-    return replace(
-        outputs, spread=outputs.spread * np.sqrt(_outputs_per_cell(equation) * richer.computed)
-    )
+    widening = np.sqrt(_outputs_per_cell(equation) * richer.computed)
+    return replace(outputs, spread=outputs.spread * widening)
 
 
 def _relative_variance(

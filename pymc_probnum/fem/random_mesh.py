@@ -1,4 +1,4 @@
-"""Assembly and observation on a mesh whose vertices are tensors."""
+"""`RandomMesh`: the vertices as tensors, and integrals and sensors on the mesh that they make."""
 
 from collections.abc import Iterable
 from functools import partial, reduce
@@ -51,7 +51,8 @@ def random_vertices(mesh: skfem.Mesh, noise: RandomMesh, normals: TensorVariable
     slopes = np.einsum("vbq,eqba->veqa", gradients, np.linalg.inv(jacobians))
     # An element is thinnest from a vertex to the opposite side, or between two opposite edges.
     pairs = combinations_with_replacement(range(len(slopes)), 2)
-    steepest = np.max([np.linalg.norm(slopes[list({*p})].sum(0), axis=-1) for p in pairs], (0, 2))
+    across = [slopes[i] if i == j else slopes[i] + slopes[j] for i, j in pairs]
+    steepest = np.linalg.norm(across, axis=-1).max(axis=(0, 2))
     room = np.full(mesh.p.shape[1], np.inf)
     np.minimum.at(room, mesh.t, np.broadcast_to(1 / steepest, mesh.t.shape))
     fineness = edge_lengths(mesh).max() / np.ptp(corners(mesh), axis=(1, 2)).max()

@@ -16,6 +16,7 @@ from .tiling import SIDE, TILE
 
 TOLERANCE = 1e-6  # for rounding errors, as a share of the solution's largest value
 MIN_TOLERANCE = 1e-12  # for one step of many
+UNDERFLOW = 1e-280  # a field that has decayed this far has few digits left
 MAX_CONTRACTION = 0.5  # iterative refinement must at least halve the error each time
 SOLVE_COST = 8  # in arithmetic operations, for each entry of the factor
 
@@ -127,7 +128,7 @@ def factorise(
     """The factor. Its error is NaN unless the matrix is finite and positive definite.
 
     Rounding does most harm to the level of a region that conducts far better than its way to the
-    boundary. So the error is measured by solving for a constant, whose load has no rounding error.
+    boundary. So the error is measured by solving for a constant, whose load is known accurately.
     """
     size = len(entries) - len(rows)
     storage = np.zeros(TILE * (len(tile_columns) + 1))
@@ -176,7 +177,7 @@ def solve(
     if not error < MAX_CONTRACTION:
         return np.full(loads.shape, np.nan)
     tiles = np.ascontiguousarray(storage).reshape(len(tile_columns) + 1, SIDE, SIDE)
-    factor = order, starts, tile_columns, tiles
+    factor, matrix = (order, starts, tile_columns, tiles), (rows, columns, entries)
     # The errors of coupled steps add up.
     tolerance = max(TOLERANCE / max(len(loads), 1), MIN_TOLERANCE) if len(coupling) else TOLERANCE
     out, load = np.zeros(loads.shape), np.empty(size)
@@ -188,24 +189,17 @@ def solve(
         if step and len(coupling):
             add_product(rows, columns, coupling, out[step - 1], load)
         _solve_once(factor, load, out[step])
-        if error > tolerance and not _refine(
-            factor, rows, columns, entries, load, out[step], tolerance
-        ):
+        if error > tolerance and not _refine(factor, matrix, load, out[step], tolerance):
             return np.full(loads.shape, np.nan)
     return out
 
 
 @register_jitable(**NUMBA_OPTIONS)
 def _refine(
-    factor: Tiled,
-    rows: np.ndarray,
-    columns: np.ndarray,
-    entries: np.ndarray,
-    load: np.ndarray,
-    x: np.ndarray,
-    tolerance: float,
+    factor: Tiled, matrix: tuple, load: np.ndarray, x: np.ndarray, tolerance: float
 ) -> bool:
     """Iterative refinement of `x`, and whether it reached the tolerance."""
+    rows, columns, entries = matrix
     excess, correction = np.empty(len(x)), np.zeros(len(x))
     previous, watch = np.inf, new_watch()
     while True:
@@ -218,8 +212,9 @@ def _refine(
         for i in range(len(x)):
             x[i] -= correction[i]
             change, largest = max(change, abs(correction[i])), max(largest, abs(x[i]))
-        if change <= tolerance * largest:
+        if change <= tolerance * largest + UNDERFLOW:
             return True
         if not change < MAX_CONTRACTION * previous:
-            return False
+            # What remains is random, so over many steps it grows only like their square root.
+            return change <= np.sqrt(tolerance * TOLERANCE) * largest
         previous = change

@@ -286,6 +286,13 @@ def test_steps_in_time_at_a_high_contrast_are_right_or_fail(method):
             np.testing.assert_allclose(solve(10.0**power), solve(1e7), atol=2e-6)
 
 
+@pytest.mark.parametrize("method", [pmp.ImplicitEuler, pmp.ImplicitMidpoint])
+def test_a_long_decay_with_refined_steps_does_not_fail(method):
+    terms = island("LineP1", 20, 1e9, initial=1, dirichlet={"left": 0}, times=[2000])
+    field = value(pmp.Heat(**terms, method=method(step=0.5)).solve())
+    assert np.abs(field).max() < (1e-250 if method is pmp.ImplicitEuler else 1)
+
+
 TWO_PIECES = skfem.MeshLine1(np.array([[0.0, 1, 2, 3]]), np.array([[0, 2], [1, 3]]))
 
 
