@@ -49,9 +49,9 @@ def banded(matrix, orders):
     return lambda: dpbtrs(dpbtrf(band, lower=True)[0], loads, lower=True)[0][:, 0]
 
 
-def superlu(matrix, ordering):
+def superlu(matrix, order):
     loads = np.ones((matrix.shape[0], 2))
-    return lambda: splu(matrix, ordering, **SUPERLU_OPTIONS).solve(loads)[:, 0]
+    return lambda: splu(matrix, order, **SUPERLU_OPTIONS).solve(loads)[:, 0]
 
 
 def row(name):
@@ -64,14 +64,15 @@ def row(name):
     # Minimum degree breaks ties by the numbering, and is far slower from a random one.
     matrix = sparse.csc_array(laplace.assemble(basis)[free][:, free])
     renumbered = matrix[bands[-1]][:, bands[-1]]
-    mmd = bands[-1][np.argsort(splu(renumbered, "MMD_AT_PLUS_A", **SUPERLU_OPTIONS).perm_c)]
+    dissection = ordering.nested_dissection(graph, basis.doflocs[:, free], tiling.SIDE)
+    dissection = dissection[dissection != ordering.PADDING]
     calls = {
         "ours": tiled(equation, orders),
         "dpbtrf": banded(matrix, bands),
         "MMD": superlu(renumbered, "MMD_AT_PLUS_A"),
         "COLAMD": superlu(renumbered, "COLAMD"),
+        "dissection": superlu(matrix[dissection][:, dissection], "NATURAL"),
         "ours, banded": tiled(equation, bands),
-        "ours, MMD": tiled(equation, [mmd]),
     }
     sums = [call().sum() for call in calls.values()]
     np.testing.assert_allclose(sums, sums[0], rtol=1e-5)
@@ -83,6 +84,6 @@ def row(name):
 if __name__ == "__main__":
     words = sys.argv[1:] or [""]
     names = [name for name in CASES if "function" not in name and any(w in name for w in words)]
-    peers = "dpbtrf", "SuperLU, MMD", "SuperLU, COLAMD", "tiles, in a band", "tiles, MMD"
+    peers = "dpbtrf", "SuperLU, MMD", "COLAMD", "our dissection", "our tiles, in a band"
     with threadpool_limits(1):
         print_table(["mesh", "unknowns", "ours", *peers], map(row, names))
