@@ -1,6 +1,7 @@
 """What each hand-written piece of native code gains over the library that could do its job.
 
-Run `python -m benchmarks.hand_written`, or name its parts: compiler, functions, algebra, sort.
+Run `python -m benchmarks.hand_written`. Name some to run only those: compiler, functions, algebra,
+sort, jax_call.
 """
 
 import sys
@@ -10,17 +11,18 @@ from functools import partial
 from itertools import count
 from unittest.mock import patch
 
+import jax
 import numba
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from pymc.sampling.jax import get_jaxified_graph
 from pytensor import scalar as ps
-from pytensor.compile.mode import Mode
 from scipy.linalg import blas, lapack
 from threadpoolctl import threadpool_limits
 
 import pymc_probnum as pmp
-from pymc_probnum.backends import runtime
+from pymc_probnum.backends import runtime, xla
 from pymc_probnum.backends.kernel_op import export
 from pymc_probnum.backends.native_op import NativeOp
 from pymc_probnum.compiler import arrays, fast_math, flow, ir, jit, scalar_rules, scalars
@@ -32,7 +34,6 @@ from .problems import FITZHUGH_NAGUMO, HODGKIN_HUXLEY, NETWORK
 from .timing import duration, print_table, race, ratio
 
 HEADER = ("Case", "Ours", "Theirs", "Gain")
-PYTHON = Mode("py", None)
 _variants = count(1)
 
 
@@ -165,7 +166,7 @@ def gradient(rhs, y0, theta, times):
     p, nudge = pt.vector(shape=np.shape(theta)), 1 + next(_variants) * 1e-15
 
     def field(t, y, p):
-        return rhs(pt, t, y, p * nudge)
+        return rhs(pt, t, y * nudge, p)
 
     cost = pmp.ODE(field, y0, times, args=(p,), method=pmp.Tsit5(rtol=1e-6)).solve().sum()
     f = pytensor.function([p], [cost, pt.grad(cost, p)], mode="NUMBA", trust_input=True)
@@ -212,8 +213,9 @@ def functions():
     }
     for case, (problem, substitution) in cases.items():
         ours = gradient(*problem)
-        with substitution:
+        with substitution, patch.object(jit, "load", wraps=jit.load) as load:
             theirs = gradient(*problem)
+        assert load.called
         yield row(case, *race({"ours": ours, "theirs": theirs}).values())
 
 
@@ -289,8 +291,25 @@ def sort():
         yield row(case, *best.values())
 
 
+def jax_call():
+    """Value and gradient under JAX, against `jax.pure_callback` around the same kernels."""
+    problem = FITZHUGH_NAGUMO
+    p = pt.vector(shape=problem.theta.shape)
+    cost = pmp.ODE(problem.field(pt), problem.y0, problem.times, args=(p,)).solve().sum()
+
+    def build():
+        f, theta = get_jaxified_graph([p], [cost]), jax.numpy.array(problem.theta)
+        both = jax.jit(jax.value_and_grad(lambda x: f(x)[0])).lower(theta).compile()
+        return lambda: jax.block_until_ready(both(theta))
+
+    ours = build()
+    with patch.object(xla, "_has_handler", return_value=False):
+        theirs = build()
+    yield row(problem.name, *race({"ours": ours, "theirs": theirs}).values())
+
+
 if __name__ == "__main__":
-    for part in (compiler, functions, algebra, sort):
+    for part in (compiler, functions, algebra, sort, jax_call):
         if part.__name__ in (sys.argv[1:] or [part.__name__]):
             print(f"\n{part.__doc__}")
             print_table(HEADER, part())

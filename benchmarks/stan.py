@@ -61,10 +61,13 @@ def _timed(function, *arguments, **options):
     return result, time.perf_counter() - began
 
 
-def _rate(idata, seconds: float) -> float:
+def _summary(runs, build: float) -> tuple[float, float, float]:
+    """Effective draws a second without and with the compile time, and then that time."""
     names = {"var_names": list(START)}
-    assert max(x.max() for x in az.rhat(idata, **names).values()) < 1.02
-    return min(float(x.min()) for x in az.ess(idata, **names).values()) / seconds
+    fits, seconds = zip(*runs, strict=True)
+    assert max(x.max() for fit in fits for x in az.rhat(fit, **names).values()) < 1.02
+    draws = np.array([min(x.min().item() for x in az.ess(fit, **names).values()) for fit in fits])
+    return np.median(draws / seconds), np.median(draws / np.add(seconds, build)), build
 
 
 def _compile_ours():
@@ -81,32 +84,34 @@ def _compile_ours():
     return nutpie.compile_pymc_model(model, initial_points=START, jitter_rvs=set())
 
 
-def ours() -> tuple[float, float]:
+def ours() -> tuple[float, float, float]:
     program, build = _timed(_compile_ours)
     settings = {"chains": 4, "cores": 2, "progress_bar": False}
     runs = [_timed(nutpie.sample, program, seed=seed, **settings) for seed in SEEDS]
-    return np.median([_rate(fit, seconds) for fit, seconds in runs]), build
+    return _summary(runs, build)
 
 
-def stan(folder: str) -> tuple[float, float]:
-    """The first build after CmdStan is installed may also compile its own files: run this again."""
+def stan(folder: str) -> tuple[float, float, float]:
     logging.getLogger("cmdstanpy").disabled = True
     (source := Path(folder, "lotka_volterra.stan")).write_text(PROGRAM)
     options = {"stanc_options": {"O1": True}, "cpp_options": {"STAN_NO_RANGE_CHECKS": True}}
-    program, build = _timed(cmdstanpy.CmdStanModel, stan_file=source, **options)
+    options |= {"stan_file": source, "force_compile": True}
+    cmdstanpy.CmdStanModel(**options)  # the first build may also compile CmdStan's own files
+    program, build = _timed(cmdstanpy.CmdStanModel, **options)
     data = {"n": len(DATA), "times": PROBLEM.times, "counts": DATA.T}
     data |= {"centre": CENTRE, "spread": SPREAD, "tolerance": TOLERANCE}
     settings = {"chains": 4, "parallel_chains": 2, "inits": START, "show_progress": False}
     runs = [_timed(program.sample, data, seed=seed, **settings) for seed in SEEDS]
-    return np.median([_rate(az.from_cmdstanpy(fit), seconds) for fit, seconds in runs]), build
+    return _summary([(az.from_cmdstanpy(fit), seconds) for fit, seconds in runs], build)
 
 
 if __name__ == "__main__":
     with TemporaryDirectory() as folder:
-        (rate, build), (stan_rate, stan_build) = in_new_process(folder, ours), stan(folder)
-    rates = f"{rate:.0f}", f"{stan_rate:.0f}", ratio(rate / stan_rate)
-    builds = duration(build), duration(stan_build), ratio(stan_build / build)
-    print_table(
-        ("Measure", "Ours", "CmdStan", "Ratio"),
-        [("Effective draws a second, with warm-up", *rates), ("Cold compile", *builds)],
-    )
+        *rates, builds = zip(in_new_process(folder, ours), stan(folder), strict=True)
+    measures = "Effective draws a second, with warm-up", "The same, with the cold compile too"
+    rows = [
+        (measure, f"{our:.0f}", f"{their:.0f}", ratio(our / their))
+        for measure, (our, their) in zip(measures, rates, strict=True)
+    ]
+    rows.append(("Cold compile", *map(duration, builds), ratio(builds[1] / builds[0])))
+    print_table(("Measure", "Ours", "CmdStan", "Ratio"), rows)

@@ -6,7 +6,7 @@ from typing import Any
 
 import pytensor
 import wrapt
-from pytensor.compile.mode import get_mode
+from pytensor.compile.mode import Mode, get_mode
 from pytensor.graph import Apply, Constant, FunctionGraph, Variable
 from pytensor.graph.traversal import truncated_graph_inputs
 
@@ -85,6 +85,8 @@ def _passes(
     """
     from pytensor.link.jax.dispatch import jax_funcify
 
+    from . import xla
+
     inputs = [var.type() for var in node.inputs]
     arguments = [
         var if _is_rounded(var) and i not in moved else x
@@ -96,7 +98,9 @@ def _passes(
         None, [inputs[i] for i in moved], known_grads=seeds, disconnected_inputs="ignore"
     )
     graph = FunctionGraph([*inputs, *seeds.values()], [*outputs, *gradients], clone=False)
-    get_mode("JAX").optimizer.rewrite(graph)
+    # A callback copies its arrays, and copying a tape costs far more than solving again.
+    mode = get_mode("JAX") if xla.calls_directly() else Mode("jax", optimizer=None)
+    mode.optimizer.rewrite(graph)
     outputs, gradients = graph.outputs[: len(outputs)], graph.outputs[len(outputs) :]
     residuals = _independent_of(list(seeds.values()), gradients)
     return (

@@ -54,6 +54,11 @@ def call(op: NativeOp, signature: Signature, inputs: Sequence[Any]) -> list[jax.
         return jax.lax.platform_dependent(*arrays, cpu=on_cpu, default=on_host)
 
 
+def calls_directly() -> bool:
+    """Whether kernels are called without a callback, on the default device."""
+    return jax.default_backend() == "cpu" and _has_handler()
+
+
 def _call_kernel(op: NativeOp, signature: Signature, *arrays: jax.Array) -> list[jax.Array]:
     shapes = [x.shape for x in arrays]
     lengths = [n for shape in shapes for n in shape]
@@ -82,7 +87,7 @@ def _call_on_host(op: NativeOp, signature: Signature, *arrays: jax.Array) -> lis
     def evaluate(*raw: Any) -> list[np.ndarray]:
         pairs = zip(raw, signature, strict=True)
         inputs = [np.asarray(x).view(dtype)[..., 0] for x, (dtype, _) in pairs]
-        return [np.array(x, order="C")[..., None].view("uint8") for x in op.evaluate(inputs)]
+        return [np.asarray(x, order="C")[..., None].view("uint8") for x in op.evaluate(inputs)]
 
     shapes = op.output_shapes([x.shape for x in arrays])
     results = [jax.ShapeDtypeStruct((*shape, 8), jnp.uint8) for shape in shapes]
