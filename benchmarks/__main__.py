@@ -14,10 +14,11 @@ TIMINGS = (
     "scaling",
     "work_precision",
     "fem",
+    "fem_factorisation",
     "quadrature",
     "hand_written",
 )
-STUDIES = ("mlmc", "check_solver", "coverage", "modes", "fem_coverage")
+STUDIES = ("mlmc", "check_solver", "coverage", "modes", "fem_coverage", "fem_memory")
 
 for name in sys.argv[1:] or (*TIMINGS, *STUDIES):
     print(f"\n## {name}", flush=True)
