@@ -59,6 +59,11 @@ class Rule:
     def quantile(self, probability: np.ndarray) -> np.ndarray:
         return self.mesh[np.searchsorted(self._cdf[:-1], probability)]
 
+    def spans(self, mass: float) -> bool:
+        """Whether the first level's nodes leave less than this mass beyond them on each side."""
+        low, high = self.mesh[self._cdf.searchsorted([mass, 1 - mass])]
+        return bool(self.nodes[:3].min() <= low and high <= self.nodes[:3].max())
+
     def _factor(self, i: int, t: np.ndarray) -> np.ndarray:
         first, second = self.roots[i]
         return t - first if np.isnan(second) else (t - first) * (t - second)

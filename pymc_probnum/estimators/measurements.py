@@ -2,22 +2,37 @@
 
 from collections.abc import Callable
 from copy import copy
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import stats
 
 from pymc_probnum.coercion import as_array
+
+from .likelihood import Likelihood, ScaledResiduals
+from .unknown_noise import UnknownScale
 
 CHUNK = 2**20  # the most numbers in one temporary array
 
 
 class MeasurementNoise:
-    """Standard deviations `sigma`, or a covariance `cov` of the flattened measurement."""
+    """Standard deviations `sigma`, or a covariance `cov` of the flattened measurement.
 
-    def __init__(self, sigma: ArrayLike | None, cov: ArrayLike | None) -> None:
+    Each of `scales` multiplies the noise of some entries by an unknown factor.
+    """
+
+    def __init__(self, sigma: Any, cov: ArrayLike | None) -> None:
         if (sigma is None) == (cov is None):
             raise ValueError("Give either sigma (standard deviations) or cov (a covariance).")
+        self.scales: list[UnknownScale] = []
+        if isinstance(getattr(sigma, "dist", None), stats.rv_continuous):
+            if not sigma.support()[0] >= 0:
+                raise ValueError(
+                    f"sigma's prior has the support {tuple(map(float, sigma.support()))}, but a "
+                    "standard deviation is positive. Use one such as stats.halfnorm(scale=1)."
+                )
+            self.scales, sigma = [UnknownScale(sigma)], 1.0
         self.cov = None if cov is None else np.atleast_2d(as_array(cov, "cov"))
         if self.cov is None:
             self.sigma = as_array(sigma, "sigma")
@@ -50,12 +65,12 @@ class MeasurementNoise:
             f"It must describe all {size} entries."
         )
 
-
-class Likelihood(NamedTuple):
-    """log p(data | outputs) = constant - |residuals(outputs)|^2 / 2."""
-
-    residuals: Callable[[np.ndarray], np.ndarray]
-    constant: float
+    def least_deviations(self, shape: tuple[int, ...]) -> np.ndarray:
+        """`deviations`, with each unknown factor as low as its prior makes likely."""
+        deviations = self.deviations(shape).copy()
+        for scale in self.scales:
+            deviations[slice(None) if scale.entries is None else scale.entries] *= scale.low
+        return deviations
 
 
 class Measurements:
@@ -83,7 +98,10 @@ class Measurements:
                 "If rows observe different outputs, say which with observe=."
             )
         self.sigma = noise.deviations(shape if observe is None else rows.shape[1:])
-        self.cov = noise.cov
+        self.cov, self.scales = noise.cov, noise.scales
+        everything = np.ones(len(self.sigma), bool)
+        self._masks = [everything if each.entries is None else each.entries for each in self.scales]
+        self._known = everything & ~np.any(self._masks, axis=0)
         self.gaps = bool(np.isnan(self.data).any())
         if self.gaps:
             seen = ~np.isnan(self.data).all(axis=1)
@@ -110,9 +128,19 @@ class Measurements:
         )
         return result
 
+    def representatives(self, rows: np.ndarray, most: int) -> np.ndarray:
+        """A few of these rows that differ in what they observe."""
+        rows = rows[:1024]
+        patterns = np.isnan(self.data[rows])
+        if self.maps is not None:
+            patterns = np.hstack([patterns, self.maps[rows].reshape(len(rows), -1)])
+        return rows[np.sort(np.unique(patterns, axis=0, return_index=True)[1])[:most]]
+
     def sensitivity(self) -> np.ndarray:
         """Roughly the most that a change of 1 in each output moves a whitened residual."""
         gain = 1 / self.sigma if self.cov is None else np.linalg.norm(self._whitener, axis=0)
+        for scale, mask in zip(self.scales, self._masks, strict=True):
+            gain = np.where(mask, gain / scale.low, gain)
         if self.maps is None:
             return gain
         return np.full(
@@ -120,31 +148,76 @@ class Measurements:
         )
 
     def log_likelihoods(self, outputs: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Up to a constant for each row; of shape (points, rows)."""
-        if self.maps is None and not self.gaps and self.outputs > 1:
+        """Less each row's Gaussian normaliser; of shape (points, rows)."""
+        if self.maps is None and not self.gaps and not self.scales and self.outputs > 1:
             # One matrix product. Centring keeps its cancellation harmless.
             centre = np.median(self.data[rows[:64]], axis=0)
             predicted = self._whiten((outputs - centre)[:, None], rows)[:, 0]
             data = self._whiten((self.data[rows] - centre)[None], rows)[0]
-            return predicted @ data.T - (predicted**2).sum(axis=1)[:, None] / 2
+            return (
+                predicted @ data.T
+                - ((predicted**2).sum(axis=1)[:, None] + (data**2).sum(axis=1)) / 2
+            )
         result = np.empty((len(outputs), len(rows)))
         step = max(1, CHUNK // (max(len(outputs), self.data.shape[1]) * self.data.shape[1]))
         for i in range(0, len(rows), step):
-            residuals = self._residuals(outputs, rows[i : i + step])
-            result[:, i : i + step] = -0.5 * np.einsum("nbk,nbk->nb", residuals, residuals)
+            result[:, i : i + step] = self._log_likelihoods(outputs, rows[i : i + step])
+        return result
+
+    def _log_likelihoods(self, outputs: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        residuals = self._residuals(outputs, rows)
+        known = residuals[..., self._known] if self.scales else residuals
+        result = -0.5 * np.einsum("nbk,nbk->nb", known, known)
+        for scale, mask in zip(self.scales, self._masks, strict=True):
+            squares = (residuals[..., mask] ** 2).sum(axis=-1)
+            counts = (~np.isnan(self.data[rows][:, mask])).sum(axis=1)
+            for count in np.unique(counts).tolist():
+                alike = counts == count
+                result[:, alike] += scale.table(count).log_likelihood(squares[:, alike])
         return result
 
     def joint(self, rows: np.ndarray) -> Likelihood:
-        """The likelihood of these rows together, reduced to at most one residual an output."""
+        """The likelihood of these rows together."""
+        functions, constant, known, scaled = [], 0.0, 0, []
+        if self._known.any():
+            function, scatter, normaliser = self._only(self._known)._reduced(rows)
+            functions, constant = [function], normaliser - scatter / 2
+            known = function(np.zeros((1, self.outputs))).shape[1]
+        if not self.scales:
+            return Likelihood(functions[0], constant, known)
+        stop = known
+        for i, (scale, mask) in enumerate(zip(self.scales, self._masks, strict=True)):
+            part = self._only(mask)
+            function, scatter, normaliser = part._reduced(rows)
+            start, stop = stop, stop + function(np.zeros((1, self.outputs))).shape[1]
+            table = scale.table(int((~np.isnan(part.data[rows])).sum()))
+            places = [i - len(self.scales), *scale.places]
+            scaled.append(ScaledResiduals(slice(start, stop), scatter, table, places))
+            functions, constant = [*functions, function], constant + normaliser
+        return Likelihood(
+            lambda g: np.hstack([each(g) for each in functions]), constant, known, tuple(scaled)
+        )
+
+    def _only(self, entries: np.ndarray) -> "Measurements":
+        """With gaps in place of the other entries."""
+        if entries.all():
+            return self
+        part = copy(self)
+        part.data, part.gaps = np.where(entries, self.data, np.nan), True
+        return part
+
+    def _reduced(self, rows: np.ndarray) -> tuple[Callable, float, float]:
+        """At most one residual an output, the squares that those leave out, and the normaliser."""
         if len(rows) == 1 and (self.cov is None or not self.gaps):
-            return Likelihood(lambda g: self._residuals(g, rows)[:, 0], self._normaliser(rows))
+            seen = np.flatnonzero(~np.isnan(self.data[rows[0]])) if self.gaps else slice(None)
+            return lambda g: self._residuals(g, rows)[:, 0, seen], 0.0, self._normaliser(rows)
         if self.maps is None and not self.gaps:
             data = self.data[rows]
             mean, root = data.mean(axis=0), np.sqrt(len(rows))
-            scatter = (self._whiten((data - mean)[None], rows) ** 2).sum()
-            return Likelihood(
+            return (
                 lambda g: root * self._whiten((g - mean)[:, None], rows)[:, 0],
-                self._normaliser(rows) - scatter / 2,
+                (self._whiten((data - mean)[None], rows) ** 2).sum(),
+                self._normaliser(rows),
             )
         size, constant = self.outputs, 0.0
         triangle, identity = np.zeros((size + 1, size + 1)), np.eye(size)
@@ -156,10 +229,8 @@ class Measurements:
             stacked = np.vstack([triangle, self._whiten(system, part).reshape(size + 1, -1).T])
             triangle = np.linalg.qr(stacked, mode="r")
             constant += self._normaliser(part)
-        return Likelihood(
-            lambda g: g @ triangle[:-1, :-1].T - triangle[:-1, -1],
-            constant - triangle[-1, -1] ** 2 / 2,
-        )
+        matrix, data = triangle[:-1, :-1], triangle[:-1, -1]
+        return lambda g: g @ matrix.T - data, triangle[-1, -1] ** 2, constant
 
     def _residuals(self, outputs: np.ndarray, rows: np.ndarray) -> np.ndarray:
         return self._whiten(self._predict(outputs, rows) - self.data[rows], rows)

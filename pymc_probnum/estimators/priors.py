@@ -9,8 +9,10 @@ from scipy import stats
 from scipy.special import erf, erfinv, ndtr, ndtri
 
 from .leja import Rule, normal_rule, uniform_rule, weighted_rule
+from .tails import TAIL_SCORE, Tail
 
 MAX_DIMENSION = 4096
+HALF_MESH = 4096  # points on each side of the median
 
 
 class Marginal:
@@ -36,15 +38,17 @@ class Marginal:
         if self.family == "norm" or self.width is None:
             return normal_rule()
         bounded = np.isfinite(self.support).all()
-        z = np.linspace(-1, 1, 8193) * (8 if bounded else 20)
+        z = np.linspace(-1, 1, 2 * HALF_MESH + 1) * (8 if bounded else 20)
         with np.errstate(all="ignore"):
             x = self._quantile(z)
             log_density = self.prior.logpdf(x)
         keep = np.isfinite(x)
         # An infinite density at an end must not draw every node there.
-        log_density = np.minimum(np.nan_to_num(log_density, nan=-np.inf), log_density[4096] + 3)
+        log_density = np.minimum(
+            np.nan_to_num(log_density, nan=-np.inf), log_density[HALF_MESH] + 3
+        )
         mesh = (x[keep] - self.shift) / self.width
-        middle = int(keep[:4096].sum())
+        middle = int(keep[:HALF_MESH].sum())
         levels = 64 if bounded else 24
         return weighted_rule(mesh, -(z[keep] ** 2) / 2, log_density[keep], middle, levels)
 
@@ -63,26 +67,49 @@ class Marginal:
             return erf(z / np.sqrt(2))
         if self.family == "norm" or self.width is None:
             return z
-        return self.reference(self._quantile(np.clip(z, -20, 20)))
+        return self.reference(self._quantile(z))
 
     def to_normal(self, t: np.ndarray) -> np.ndarray:
         if self.family == "norm" or self.width is None:
             return t
-        z = np.sqrt(2) * erfinv(t) if self.family == "uniform" else self._score(self.parameter(t))
-        return np.clip(z, -20, 20)
+        if self.family == "uniform":
+            inside = np.nextafter(1, 0)
+            return np.sqrt(2) * erfinv(np.clip(t, -inside, inside))
+        return self._score(self.parameter(t))
+
+    def covers(self, z: float) -> bool:
+        """Whether the quantile at this normal score is known."""
+        if self.family in ("norm", "uniform") or abs(z) <= TAIL_SCORE:
+            return True
+        return abs(z) < self._tails[int(z > 0)].limit
+
+    @cached_property
+    def _tails(self) -> tuple[Tail, Tail]:
+        prior = self.prior
+        if self.family == "laplace":  # the same density, with a logarithm that does not underflow
+            prior = stats.laplace_asymmetric(1, *prior.args, **prior.kwds)
+        return Tail(prior, -1), Tail(prior, 1)
 
     def _quantile(self, z: np.ndarray) -> np.ndarray:
-        x, upper = np.empty(z.shape), z > 0
-        x[upper], x[~upper] = self.prior.isf(ndtr(-z[upper])), self.prior.ppf(ndtr(z[~upper]))
+        x, far = np.empty(z.shape), np.abs(z) > TAIL_SCORE
+        lower, upper = (z <= 0) & ~far, (z > 0) & ~far
+        x[lower], x[upper] = self.prior.ppf(ndtr(z[lower])), self.prior.isf(ndtr(-z[upper]))
+        for tail in self._tails if far.any() else ():
+            beyond = tail.side * z > TAIL_SCORE
+            x[beyond] = tail.quantile(z[beyond])
         return x
 
     def _score(self, x: np.ndarray) -> np.ndarray:
         below = self.prior.cdf(x)
-        return np.where(below < 0.5, ndtri(below), -ndtri(self.prior.sf(x)))
+        z = np.where(below < 0.5, ndtri(below), -ndtri(self.prior.sf(x)))
+        for tail in self._tails if (np.abs(z) > TAIL_SCORE).any() else ():
+            beyond = tail.side * z > TAIL_SCORE
+            z[beyond] = tail.score(x[beyond])
+        return z
 
 
 class Priors:
-    """A product of priors. Every method maps an `(n, dim)` array to another."""
+    """A product of priors. Its changes of coordinates map an `(n, dim)` array to another."""
 
     def __init__(self, priors: Iterable[Any]) -> None:
         if not isinstance(priors, Iterable):
@@ -127,6 +154,13 @@ class Priors:
 
     def from_normal(self, z: np.ndarray) -> np.ndarray:
         return self._each(Marginal.from_normal, z)
+
+    def to_normal(self, t: np.ndarray) -> np.ndarray:
+        return self._each(Marginal.to_normal, t)
+
+    def covers(self, z: np.ndarray) -> bool:
+        """Whether the quantiles are known at one point's normal scores."""
+        return all(map(Marginal.covers, self.marginals, z))
 
     def from_standard(self, s: np.ndarray) -> np.ndarray:
         """From coordinates that are t for a uniform prior and z for any other."""

@@ -34,6 +34,7 @@ class InverseProblem:
         forward: Maps points of shape `(n, dim)` to predictions of shape `(n, ...)`.
         priors: One frozen continuous `scipy.stats` distribution for each parameter.
         sigma: The noise's standard deviation: one number, or one for each entry of a measurement.
+            If it is unknown, give its prior, as in `stats.halfnorm(scale=1)`.
         cov: Instead of `sigma`, the covariance matrix of a flattened measurement.
         qoi: The quantity of interest, shaped like `forward`; `forward` itself by default.
         decay: The relative influence of each parameter, as in `smolyak`.
@@ -45,7 +46,7 @@ class InverseProblem:
         forward: BatchFunction,
         priors: Iterable[Any],
         *,
-        sigma: ArrayLike | None = None,
+        sigma: Any = None,
         cov: ArrayLike | None = None,
         qoi: BatchFunction | None = None,
         decay: ArrayLike | str | None = None,
@@ -80,7 +81,8 @@ class InverseProblem:
         """Take the priors, the forward map, the noise and the data from a PyMC model.
 
         The free variables need continuous priors with fixed parameters, and the observed ones must
-        be `Normal` or `MvNormal` with fixed noise. `pm.Data` is read once, now.
+        be `Normal` or `MvNormal`. A `Normal`'s `sigma` may be unknown; it is then integrated out,
+        and is not among `parameter_names`. `pm.Data` is read once, now.
 
         Args:
             model: The model; the one in context by default.
@@ -88,11 +90,11 @@ class InverseProblem:
                 of them is flattened and joined. The default is the observations' mean.
             decay: As in `smolyak`, in the order of `parameter_names`.
         """
-        from .from_model import translate
+        from .from_model.translate import translate
 
-        names, arguments = translate(model, qoi)
+        arguments, names, scales = translate(model, qoi)
         problem = cls(**arguments, decay=decay)
-        problem.parameter_names = names
+        problem.parameter_names, problem.noise.scales = names, scales
         return problem
 
     def posterior_mean(
@@ -161,7 +163,7 @@ class InverseProblem:
 
         Args:
             atol: The root mean square error allowed in each output, under the prior. The default
-                is a hundredth of the noise's standard deviation.
+                is a hundredth of the noise's standard deviation, or of a low one if it is unknown.
             max_evaluations: The most points to use, remembered ones included.
             executor: Any `concurrent.futures` executor, to solve in parallel.
             progressbar: Show the solves as they are made.
@@ -170,7 +172,7 @@ class InverseProblem:
             raise ValueError(f"atol must be positive and finite, got {atol}.")
         budget = Budget(self.solves, max_evaluations, executor)
         shape = budget.shapes()[0]
-        tolerance = self.noise.deviations(shape) / 100 if atol is None else atol
+        tolerance = self.noise.least_deviations(shape) / 100 if atol is None else atol
         with budget.progress(progressbar):
             result = fit_surrogate(budget, self.decay, tolerance)
         warn_if_missed(result)
@@ -188,9 +190,13 @@ class InverseProblem:
             outcome, method = posterior_mean(
                 budget, likelihood, with_evidence(tolerance), self.decay
             )
+        levels = len(likelihood.scaled)
+        stop, sigma_shape = len(outcome.value) - levels, (levels,) if levels > 1 else ()
         result = PosteriorMean(
-            value=shaped(outcome.value[1:], self.solves.shapes[-1]),
-            error=shaped(outcome.error[1:], self.solves.shapes[-1]),
+            value=shaped(outcome.value[1:stop], self.solves.shapes[-1]),
+            error=shaped(outcome.error[1:stop], self.solves.shapes[-1]),
+            sigma=shaped(outcome.value[stop:], sigma_shape) if levels else None,
+            sigma_error=shaped(outcome.error[stop:], sigma_shape) if levels else None,
             evaluations=budget.evaluations,
             converged=outcome.converged,
             message=outcome.status.value,

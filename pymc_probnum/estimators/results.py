@@ -83,15 +83,22 @@ class PosteriorMean(Estimate):
         log_evidence: The log density of the data, Gaussian normaliser included.
         log_evidence_error: Its estimated absolute error.
         method: How the integral was taken.
+        sigma: The posterior mean of an unknown noise level, or an array of them; otherwise None.
+        sigma_error: Its estimated absolute error.
     """
 
     log_evidence: float
     log_evidence_error: float
     method: str
+    sigma: Any = None
+    sigma_error: Any = None
 
     def _rows(self) -> dict[str, str]:
         evidence = f"{self.log_evidence:.10g} ± {self.log_evidence_error:.2g}"
-        return {**super()._rows(), "log evidence": evidence, "method": self.method}
+        rows = super()._rows() | {"log evidence": evidence, "method": self.method}
+        if self.sigma is not None:
+            rows["sigma"] = f"{show(self.sigma, 10)} ± {show(self.sigma_error, 2)}"
+        return rows
 
 
 def show(value: Any, digits: int) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 DEFAULT_RTOL = 1e-6
 NEAR_ZERO = 1e-3  # times the spread: a smaller value is judged as if it were this large
 ROUNDING = 2 * np.finfo(float).eps
+STANDARD_ERRORS = 4.0  # in an error that is measured by sampling
 TINY = 1e-300  # keeps a divisor above zero
 
 
@@ -22,6 +23,10 @@ class StopReason(Enum):
     TOO_ROUGH = "the function is too rough for this tolerance: a kink, jump, spike or solver jitter"
     ABANDONED = "another method suits better"
     BLOWN_UP = "the forward map blows up at nodes far out in the tails"
+    UNSEEN_MODES = "the posterior has too many modes, or too long a ridge, to be sure of all of it"
+    BEYOND_NODES = "the posterior has mass where the forward map could not be interpolated"
+    BEYOND_PRIOR = "the posterior lies so far in a prior's tail that its density underflows"
+    EXACT_FIT = "the model fits the data exactly, so the noise level is 0; give sigma as a number"
     TOO_WIDE = "the posterior reaches too far from its mode for an interpolant to cover it"
     TOO_IRREGULAR = (
         "the posterior is too thin, curved or cut off by the priors' bounds to integrate this "
@@ -51,7 +56,7 @@ class Tolerance:
         return np.maximum(atol, self.rtol * np.abs(value))
 
 
-class Outcome(NamedTuple):
+class Approximation(NamedTuple):
     value: np.ndarray
     error: np.ndarray
     tolerance: np.ndarray

@@ -5,14 +5,14 @@ import sys
 
 import numpy as np
 import pytest
-from scipy import integrate, special, stats
+from scipy import special, stats
 
 import pymc_probnum as pmp
+from benchmarks import genz
 from benchmarks.layered_diffusion import DECAY, PRIORS, midpoint_pressure
 from pymc_probnum.estimators.leja import uniform_rule
 
 UNIFORM, NORMAL = stats.uniform(-1, 2), stats.norm()
-quietly = pytest.mark.filterwarnings("ignore:Not converged")
 
 
 @pytest.fixture(scope="module")
@@ -88,49 +88,27 @@ def test_symmetry_does_not_stop_a_run_early(f, priors, exact):
     assert result.value == pytest.approx(exact, rel=1e-8, abs=1e-12)
 
 
-def genz(family, a, u):
-    """One of Genz's test functions on the unit cube, and its integral."""
-    if family == "oscillatory":
-        exact = np.exp(2j * np.pi * u[0]) * np.prod(np.expm1(1j * a) / (1j * a))
-        return lambda x: np.cos(2 * np.pi * u[0] + x @ a), exact.real
-    if family == "product peak":
-        exact = np.prod(a * (np.arctan(a * (1 - u)) + np.arctan(a * u)))
-        return lambda x: np.prod(1 / (a**-2 + (x - u) ** 2), axis=1), exact
-    if family == "corner peak":
-        exact = integrate.quad(lambda s: np.exp(-s) * np.prod(-np.expm1(-s * a) / a), 0, 80)[0]
-        return lambda x: (1 + x @ a) ** -(len(a) + 1.0), exact / special.factorial(len(a))
-    if family == "gaussian":
-        exact = np.prod(np.pi**0.5 / (2 * a) * (special.erf(a * (1 - u)) + special.erf(a * u)))
-        return lambda x: np.exp(-((a * (x - u)) ** 2).sum(axis=1)), exact
-    if family == "continuous":
-        exact = np.prod((2 - np.exp(-a * u) - np.exp(-a * (1 - u))) / a)
-        return lambda x: np.exp(-np.abs(x - u) @ a), exact
-    ends = np.where(np.arange(len(a)) < 2, u, 1)
-    return lambda x: np.exp(x @ a) * (x <= ends).all(axis=1), np.prod(np.expm1(a * ends) / a)
+@pytest.mark.parametrize("family", genz.SMOOTH)
+def test_smooth_genz_families_converge_within_the_tolerance(family):
+    runs = genz.sweep(family, repeats=2, dimensions=(1, 2, 3, 5), max_evaluations=100_000, seed=1)
+    assert runs["converged"].all()
+    assert (runs["miss"] <= 1).all()
 
 
-@quietly
-@pytest.mark.parametrize(
-    ("family", "difficulty", "smooth"),
-    [
-        ("oscillatory", 4.5, True),
-        ("product peak", 3.6, True),
-        ("corner peak", 0.9, True),
-        ("gaussian", 3.5, True),
-        ("continuous", 6, False),
-        ("discontinuous", 2, False),
-    ],
-)
-def test_converged_can_be_trusted_on_genz_families(family, difficulty, smooth):
-    rng = np.random.default_rng(1)
-    for dim in (1, 2, 3, 5):
-        for rtol in (1e-2, 1e-3, 1e-6) * (3 if smooth else 1):
-            a = rng.uniform(0.1, 1, dim)
-            f, exact = genz(family, a * difficulty / a.sum(), rng.uniform(0.05, 0.95, dim))
-            budget = 100_000 if smooth else 3000
-            result = pmp.smolyak(f, [stats.uniform()] * dim, rtol=rtol, max_evaluations=budget)
-            assert result.converged or not smooth
-            assert not result.converged or result.value == pytest.approx(exact, rel=rtol)
+@pytest.mark.parametrize("family", genz.ROUGH)
+def test_rough_genz_families_are_right_or_within_a_useful_error(family):
+    runs = genz.sweep(family, repeats=2, dimensions=(1, 2, 3, 5), max_evaluations=3000, seed=1)
+    converged, others = runs[runs["converged"]], runs[~runs["converged"]]
+    assert (converged["miss"] <= 1).all()
+    assert len(others) >= 10
+    assert (others["excess"] <= 1).all()
+    assert others["excess"].median() > 1e-3
+
+
+def test_a_long_tail_is_held_to_the_relative_tolerance():
+    result = pmp.smolyak(lambda x: np.exp(5 * x[:, 0]), [NORMAL])
+    assert result.converged
+    assert result.value == pytest.approx(np.exp(12.5), rel=1e-6)
 
 
 def test_order_of_parameters_does_not_matter_and_known_decay_saves_solves():

@@ -18,7 +18,7 @@ from pymc_probnum.estimators.posterior.qmc_importance import prior_draws
 from pymc_probnum.estimators.posterior.strategy import posterior_mean
 from pymc_probnum.estimators.problem import InverseProblem
 from pymc_probnum.estimators.results import Estimate, shaped, show, warn_if_missed
-from pymc_probnum.estimators.sparse_grid.refinement import PROBES
+from pymc_probnum.estimators.sparse_grid.probes import PROBES
 from pymc_probnum.estimators.sparse_grid.smolyak import MAX_EVALUATIONS
 from pymc_probnum.estimators.stopping import TINY, StopReason, Tolerance
 
@@ -103,6 +103,11 @@ def binned_mlmc(
     budget = Budget(problem.solves, max_evaluations, executor)
     shapes = budget.shapes()
     data = Measurements(measurements, observe, problem.noise, shapes[0])
+    if problem.noise.scales and (len(data) == 1 or any(each.places for each in data.scales)):
+        raise ValueError(
+            "With an unknown noise level, an average needs two measurements or more, and a qoi "
+            "that does not depend on that level. Use posterior_mean or joint_posterior_mean."
+        )
     top = allocation.best_top_level(len(data), s) if top_level is None else top_level
     sizes = allocation.bin_sizes(len(data), top)
     order = np.random.default_rng(random_seed).permutation(len(data))
@@ -173,10 +178,15 @@ def gauss_hermite_average(
     """What `binned_mlmc` tends to if the measurements are `noise_free` plus the problem's noise.
 
     The expectation over the noise is a tensor Gauss-Hermite rule with `points` nodes for each
-    entry of a measurement (by default 96, 24 or 10 for one, two or three entries). A rule two
+    entry of a measurement (by default 96, 24 or 10 for one, two or three entries). A rule about two
     thirds that size gives its error. `max_evaluations` limits each node's posterior mean, and the
     other arguments are as in `InverseProblem.posterior_mean`.
     """
+    if problem.noise.scales:
+        raise ValueError(
+            "gauss_hermite_average integrates over the noise, so its level must be known. Give "
+            "sigma as a number, or simulate measurements and use monte_carlo_average."
+        )
     tolerance, total = Tolerance.of(atol, rtol), Budget(problem.solves, max_evaluations, executor)
     shapes = total.shapes()
     centre = Measurements(as_array(noise_free, "noise_free")[None], None, problem.noise, shapes[0])
@@ -189,7 +199,8 @@ def gauss_hermite_average(
         )
     sums = []
     with total.progress(progressbar):
-        for count in (points, 2 * points // 3):
+        # Two even rules would agree on a jump near the centre, and both be wrong.
+        for count in (points, points - 2 * (points // 6) - 1):
             nodes, weights = (np.array(list(product(a, repeat=size))) for a in _hermite(count))
             weights = weights.prod(axis=1)
             # A light node can afford a large error.
@@ -244,7 +255,9 @@ def _spread_of_means(rules: SharedRules, data: Measurements, order: np.ndarray) 
     """Roughly how far the posterior mean moves with the noise, from a few rows with more added."""
     rows, budget = np.resize(order, 24), rules.budget
     noise = prior_draws(1, 32)[np.random.default_rng(0).integers(32, size=data.data[rows].shape), 0]
-    pilot, run = data.with_noise(rows, noise), rules.grid.run
+    # Where the noise's level is unknown, the rows' own scatter must do.
+    pilot, run = data if data.scales else data.with_noise(rows, noise), rules.grid.run
+    rows = rows if data.scales else np.arange(len(rows))
     if budget.left >= PROBES:
         run.probe()
     quantity = budget.solves.unpack(np.vstack([run.values, run.probe_values]))[1]
@@ -252,7 +265,7 @@ def _spread_of_means(rules: SharedRules, data: Measurements, order: np.ndarray) 
     spread = prior
     for _ in range(6):
         tolerance = spread / 8
-        means = rules.means(pilot, np.arange(len(rows)), tolerance[None], tolerance)
+        means = rules.means(pilot, rows, tolerance[None], tolerance)
         found = means.value[0].std(axis=0)
         if not np.isfinite(found).all():
             break

@@ -114,7 +114,8 @@ class PosteriorErrorCriterion:
             self.table[j, : len(rows)] = np.maximum(np.sqrt(rows**2 @ pilot.weights), 0.01)
 
     def columns(self, values: np.ndarray) -> np.ndarray:
-        return np.hstack(self.split(values))
+        residuals, quantity = self.split(values)
+        return np.hstack([residuals * self.pilot.residual_weights, quantity])
 
     def assess(self, grid: SparseGrid, surpluses: np.ndarray) -> Assessment:
         weights = loops.products(grid.layout, self.table, np.arange(len(self.table)))

@@ -1,39 +1,221 @@
-"""Where the descents to the modes start, and how many there are."""
+"""Where the descents to the modes start, and when there have been enough of them."""
 
-from functools import partial
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
+from scipy.special import softmax
 
-from pymc_probnum.estimators.evaluations import Budget
-from pymc_probnum.modes import heaviest
+from pymc_probnum.modes import Mode, heaviest
 
 from .density import Posterior
-from .gauss_newton import DEPTH, MAX_MODES, LinearisedMode, descend
+from .gauss_newton import LinearisedMode, descend, iteration_cost
 from .qmc_importance import prior_draws
 
-STARTS = 128
+DEPTH = 35  # a mode whose log mass is this far below the best is below rounding
+MAX_MODES = 256
+HINTS = 4  # modes of a poor interpolant, from which the forward map is searched too
+UNSEEN_SAFETY = 3.0
+MAX_BATCH, MAX_BATCHES = 256, 12
+TYPICAL_ITERATIONS = 20
+CROSSOVERS = 4  # for each fresh start
+SURROGATE_POOL, EXACT_POOL = 1024, 128  # prior draws, among which the first starts are chosen
+SURROGATE_EFFORT = 400_000  # points
+SHELLS = (0, 8, 16, 32, 64)  # distances into the prior's tails, in normal scores
+FIRST_SHELL_POINTS, SHELL_POINTS = 16, 64  # on each ray
+OBLIQUE_RAYS = 16
 
 
-def search_surrogate(posterior: Posterior) -> list[LinearisedMode]:
-    """The modes reached from the prior's centre and from the best of many prior draws."""
-    dim = posterior.priors.dim
-    z = prior_draws(dim, 1024)
-    order = np.argsort(-posterior.logp(z))
-    starts = np.vstack([np.zeros(dim), z[order[: np.clip(256 // dim, 1, 64)]]])
-    return descend(posterior, starts, lambda _: True)
+class FoundModes(NamedTuple):
+    """The modes that hold any mass, heaviest first, and the share that others may hold.
+
+    That share is Good and Turing's estimate: the mass of the modes that only one descent reached.
+    """
+
+    modes: list[LinearisedMode]
+    unseen: float
+
+    @property
+    def shares(self) -> np.ndarray:
+        return softmax([mode.log_mass for mode in self.modes])
 
 
-def search_exact(posterior: Posterior, budget: Budget) -> list[LinearisedMode]:
-    """Search the forward map itself, from the best prior draws; harder if the fit is poor."""
-    dim = posterior.priors.dim
-    if budget.left < 2 * STARTS:
-        return []
-    z = np.vstack([np.zeros(dim), 0.8 * prior_draws(dim, STARTS - 1)])
-    starts = z[np.argsort(-posterior.logp(z))]
-    modes_from = partial(descend, posterior, affordable=lambda n: n <= budget.left)
-    first = int(np.clip(64 // dim, 2, 12))
-    modes = modes_from(starts[:first])
-    freedom = posterior.split(budget.centre())[0].shape[1] + dim
-    if not modes or -2 * modes[0].logp > freedom + 5 * np.sqrt(2 * freedom):
-        modes = heaviest(modes + modes_from(starts[first : 4 * first]), DEPTH)[:MAX_MODES]
-    return modes
+class ModeSearch:
+    """Descents that evaluate at most `allowance` points, and how many reached each mode."""
+
+    def __init__(self, posterior: Posterior, allowance: int) -> None:
+        def evaluate(t: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            self.left -= len(t)
+            return posterior.evaluate(t)
+
+        self.posterior, self.dim = posterior.through(evaluate), posterior.priors.dim
+        self.left = allowance
+        self.hits: Counter[LinearisedMode] = Counter()
+        self.cut_short = False
+
+    def result(self) -> FoundModes:
+        if not self.hits:
+            return FoundModes([], 1.0)
+        modes = sorted(self._heavy(), key=lambda mode: -mode.log_mass)
+        left_out = FoundModes(modes, 0.0).shares[MAX_MODES:].sum()
+        unseen = 1.0 if self.cut_short else self._unseen() + left_out
+        return FoundModes(heaviest(modes[:MAX_MODES], DEPTH), unseen)
+
+    def confirm(self, modes: Sequence[LinearisedMode]) -> None:
+        """Take these as found, and as no evidence that others remain."""
+        self.hits.update([*modes, *modes])
+
+    def descend(self, starts: np.ndarray) -> list[LinearisedMode]:
+        starts = starts[: self.left // iteration_cost(self.dim)]
+        ends = descend(self.posterior, starts, list(self.hits), lambda: self.left)
+        self.hits.update(ends)
+        return ends
+
+    def multistart(self, pool: int, batch: int, width: float) -> None:
+        """Descend from ever larger batches of starts, until every mode has been reached twice.
+
+        The first holds the best of `pool` prior draws. All hold draws from a prior that is `width`
+        times as wide, since a light mode can lie where the prior seldom reaches.
+        """
+        if self.left < 2 * max(pool, iteration_cost(self.dim)):
+            self.cut_short = True
+            return
+        z = np.vstack([np.zeros(self.dim), prior_draws(self.dim, pool - 1)])
+        ranked = z[np.argsort(-self.posterior.logp(z))]
+        rng, used = np.random.default_rng(0), batch // 2
+        self.descend(np.vstack([ranked[:used], width * z[:used]]))
+        self.descend(-self._best().x[None])  # a symmetry of sign is the commonest kind
+        for attempt in range(MAX_BATCHES):
+            modes = self._heavy()
+            too_many = len(modes) > MAX_MODES or len(self.hits) > 2 * MAX_MODES
+            if too_many or self.left < TYPICAL_ITERATIONS * batch * iteration_cost(self.dim):
+                break
+            if self._unseen():
+                # Where modes multiply, as with one sign for each parameter, mixing the coordinates
+                # of those known leads straight to the rest.
+                count = CROSSOVERS * batch if len(modes) > 2 and self.dim > 1 else 0
+                parents = rng.integers(len(modes), size=(count, self.dim))
+                others = np.array([mode.x for mode in modes])[parents, np.arange(self.dim)]
+            elif attempt < 2 and 1 in self.hits.values() and self._may_improve():
+                others = ranked[used : used + batch]
+            else:
+                break
+            fresh = width * prior_draws(self.dim, used + batch)[used:]
+            self.descend(np.vstack([fresh, others]))
+            used, batch = used + batch, min(2 * batch, MAX_BATCH)
+
+    def explore_tails(self) -> None:
+        """If the fit is poor, look for a better one along rays into the prior's tails."""
+        for _ in range(self.dim + 1):
+            if not self.hits or not (best := self._best()).fits_poorly:
+                return
+            self.confirm(self.descend(self._along_rays(best)[: np.clip(128 // self.dim, 2, 48)]))
+            if self._best().log_mass < best.log_mass + 1:
+                return
+            self.confirm(self.descend(-self._best().x[None]))
+
+    def _along_rays(self, mode: LinearisedMode) -> np.ndarray:
+        """The peaks of the likelihood along rays, best first.
+
+        A ray moves one parameter of the mode, or all from the prior's centre. It goes on to the
+        next shell only while it fits about as well as the mode or has not come as far, since a
+        solver may be slow or fail out there.
+        """
+        unbounded = ~self.posterior.priors.flat
+        axes = np.eye(self.dim)[unbounded]
+        oblique = prior_draws(self.dim, OBLIQUE_RAYS)[: 4 * max(len(axes) - 1, 0)] * unbounded
+        oblique /= np.linalg.norm(oblique, axis=1, keepdims=True)
+        directions = np.vstack([axes, -axes, oblique])
+        origins = np.where(directions == 0, mode.x, 0.0)
+        # About the mode's log-likelihood, had its residuals been a quarter larger.
+        least_fit = mode.logp + mode.x @ mode.x / 2 - mode.residuals @ mode.residuals / 4 - 2
+        peaks, heights = [np.empty((0, self.dim))], [np.empty(0)]
+        for inner, outer in pairwise(SHELLS):
+            if not len(origins):
+                break
+            count = SHELL_POINTS if inner else FIRST_SHELL_POINTS
+            count = min(count, self.left // len(origins))
+            if count < FIRST_SHELL_POINTS / 4:
+                self.cut_short = True
+                break
+            distances = np.linspace(inner, outer, count + 1)[1:, None]
+            z = origins[:, None] + distances * directions[:, None]
+            logp = self.posterior.logp(z)
+            fits = logp + (z**2).sum(axis=-1) / 2
+            padded = np.pad(fits, ((0, 0), (1, 1)), constant_values=(np.inf, -np.inf))
+            is_peak = (fits > padded[:, :-2]) & (fits >= padded[:, 2:])
+            peaks.append(z[is_peak])
+            heights.append(logp[is_peak])
+            # Beyond this radius even a perfect fit has less density than the mode.
+            worthwhile = outer**2 / 2 < DEPTH - mode.logp
+            promising = fits[:, count // 2 :].max(axis=1) > least_fit
+            going = worthwhile & (promising | (np.abs(directions @ mode.x) > outer))
+            origins, directions = origins[going], directions[going]
+        return np.vstack(peaks)[np.argsort(-np.concatenate(heights))]
+
+    def _best(self) -> LinearisedMode:
+        return max(self.hits, key=lambda mode: mode.log_mass)
+
+    def _heavy(self) -> list[LinearisedMode]:
+        floor = self._best().log_mass - DEPTH
+        return [mode for mode in self.hits if mode.log_mass >= floor]
+
+    def _unseen(self) -> float:
+        modes = self._heavy()
+        return float(FoundModes(modes, 0.0).shares @ [self.hits[mode] == 1 for mode in modes])
+
+    def _may_improve(self) -> bool:
+        # An unknown noise level grows to hide a poor fit.
+        return bool(self.posterior.likelihood.scaled) or self._best().fits_poorly
+
+
+def unseen_error(posterior: Posterior, modes: list[LinearisedMode], share: float) -> np.ndarray:
+    """The effect on the log evidence and the means of unseen modes with `share` of the mass."""
+    if not share:
+        return np.zeros(1 + posterior.quantities)
+    return UNSEEN_SAFETY * share * np.r_[1, quantity_range(posterior, modes)]
+
+
+def quantity_range(posterior: Posterior, modes: list[LinearisedMode]) -> np.ndarray:
+    """How far the quantity varies over the modes, and over a standard deviation of the heaviest."""
+    root = np.linalg.inv(np.linalg.cholesky(modes[0].precision))
+    z = np.vstack([[mode.x for mode in modes], modes[0].x + root])
+    quantity = posterior(posterior.priors.from_normal(z))[1]
+    within = np.linalg.norm(quantity[len(modes) :] - quantity[0], axis=0)
+    return np.ptp(quantity[: len(modes)], axis=0) + within
+
+
+def search_surrogate(posterior: Posterior, hints: Sequence[Mode] = ()) -> FoundModes:
+    """Search an interpolant over the prior, from many starts and from where `hints` lie."""
+    search = ModeSearch(posterior, SURROGATE_EFFORT)
+    if hints:
+        search.descend(np.array([mode.x for mode in hints]))
+        search.confirm(list(search.hits))
+    search.multistart(SURROGATE_POOL, int(np.clip(512 // search.dim, 2, 128)), width=2.0)
+    return search.result()
+
+
+def search_exact(posterior: Posterior, allowance: int, hints: Sequence[Mode] = ()) -> FoundModes:
+    """Search the forward map itself, from a few starts and from where `hints` lie."""
+    search = ModeSearch(posterior, allowance)
+    if hints:
+        search.descend(np.array([mode.x for mode in hints]))
+    search.multistart(EXACT_POOL, int(np.clip(64 // search.dim, 4, 12)), width=1.0)
+    search.explore_tails()
+    return search.result()
+
+
+def search_beyond(posterior: Posterior, allowance: int, found: FoundModes) -> FoundModes:
+    """Add the forward map's modes in places that an interpolant's nodes and probes passed over."""
+    search = ModeSearch(posterior, allowance)
+    search.confirm(found.modes)
+    if allowance < EXACT_POOL:
+        return FoundModes(found.modes, 1.0)
+    z = prior_draws(search.dim, EXACT_POOL)
+    logp = search.posterior.logp(z)
+    search.confirm(search.descend(z[logp > found.modes[0].logp + 1]))
+    search.explore_tails()
+    modes, unseen = search.result()
+    return FoundModes(modes, max(unseen, found.unseen))

@@ -9,21 +9,24 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import log_ndtr, ndtri, ndtri_exp
+from scipy.special import log_ndtr, ndtri, ndtri_exp, softmax
 from scipy.stats import qmc
 
 from pymc_probnum.estimators.priors import Priors
-from pymc_probnum.estimators.stopping import TINY
+from pymc_probnum.estimators.stopping import STANDARD_ERRORS, TINY
 
 from .density import Posterior
 from .gauss_newton import STEP, LinearisedMode
 
 REPLICATES = 16
-STANDARD_ERRORS = 4.0
 MIN_EFFECTIVE = 30
-PILOT_SIZE = 128  # points for each replicate and component
+UNKNOWN_EVIDENCE = 1.0  # an error in the log evidence at which no mean's error is known either
+PILOT_SIZE = 128  # points for each replicate and component, if there are few components
+EFFICIENT = 0.4  # an effective sample size, over what a perfect component on each mode would give
+MAX_PROPOSAL_MODES = 64
 WIDTHS = (1.15, 4.0)  # of the proposals on each mode, in the Laplace approximation's
 UNIFORM_PRECISION = 3.0  # one over the variance of the uniform distribution on [-1, 1]
+NEGLIGIBLE = 69.0  # in log weight, below the largest
 BITS = 30
 
 
@@ -33,9 +36,12 @@ class Pilot(NamedTuple):
     value: np.ndarray
     error: np.ndarray
     spread: np.ndarray
-    residual: float  # root mean square length of the whitened residual
+    residual: float  # root mean square length of the residuals times their weights
+    residual_weights: np.ndarray  # one over their noise levels
     draws: np.ndarray  # in the priors' reference coordinates
     weights: np.ndarray
+    effective_size: float
+    is_efficient: bool = False  # so the proposal has the posterior's shape, and likely covers it
 
 
 @lru_cache(maxsize=2)
@@ -61,7 +67,8 @@ class LinearisedPosterior:
         here, near = priors.from_normal(mode.x + np.array([[0], [STEP]]))
         stretch = np.where(flat, STEP / np.maximum(near - here, 1e-15), 1.0)
         jacobian = mode.jacobian * stretch[:, None]
-        information = jacobian @ jacobian.T / width**2
+        root = np.hstack([jacobian, mode.curvature * stretch[:, None]])
+        information = root @ root.T / width**2
         pull = jacobian @ mode.residuals / np.where(flat, width, 1.0)
         # The Gaussian's precision times its mean.
         natural = information @ np.where(flat, here, mode.x) - pull
@@ -128,6 +135,8 @@ class MixtureProposal:
         self, priors: Priors, modes: list[LinearisedMode], widths: tuple[float, ...] = WIDTHS
     ) -> None:
         self.priors = priors
+        modes = modes[:MAX_PROPOSAL_MODES]
+        self.pilot_count = PILOT_SIZE >> max(len(modes).bit_length() - 3, 0)
         self.parts = [
             LinearisedPosterior(priors, mode, width) for mode in modes for width in widths
         ]
@@ -145,8 +154,17 @@ class MixtureProposal:
         for i, part in enumerate(self.parts):
             s[:, i] = part.draw(s[:, i])
         s = s.reshape(-1, dim)
-        ratios = [np.zeros(len(s)), *(part.log_ratio(s) for part in self.parts)]
-        return self.priors.from_standard(s), np.log(len(ratios)) - np.logaddexp.reduce(ratios)
+        return self.priors.from_standard(s), self._log_weights(s)
+
+    def log_weights_at(self, z: np.ndarray) -> np.ndarray:
+        """The log of the prior's density over this one's, at normal scores."""
+        return self._log_weights(np.where(self.priors.flat, self.priors.from_normal(z), z))
+
+    def _log_weights(self, s: np.ndarray) -> np.ndarray:
+        total = np.zeros(len(s))
+        for part in self.parts:
+            np.logaddexp(total, part.log_ratio(s), out=total)
+        return np.log(self.components) - total
 
 
 class WeightedSums:
@@ -196,7 +214,7 @@ class WeightedSums:
 def _error(changes: np.ndarray, enough: np.ndarray) -> np.ndarray:
     error = STANDARD_ERRORS * changes.std(axis=0, ddof=1) / np.sqrt(REPLICATES)
     # A few heavy points agree with themselves, however wrong they are.
-    return np.where(enough[:, None], error, np.inf)
+    return np.where(enough[:, None] & (error[:, :1] < UNKNOWN_EVIDENCE), error, np.inf)
 
 
 def _batches(proposal: MixtureProposal, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -204,23 +222,33 @@ def _batches(proposal: MixtureProposal, count: int) -> Iterator[tuple[np.ndarray
     return (proposal.draw(start, min(start + step, count)) for start in range(0, count, step))
 
 
+def pilot_run(posterior: Posterior, modes: list[LinearisedMode]) -> Pilot:
+    proposal = MixtureProposal(posterior.priors, modes)
+    pilot = sample(posterior, proposal, proposal.pilot_count)
+    shares = softmax([mode.log_mass for mode in modes])
+    perfect = proposal.pilot_count * REPLICATES / (shares @ shares)
+    covered = len(modes) <= MAX_PROPOSAL_MODES
+    return pilot._replace(is_efficient=covered and pilot.effective_size > EFFICIENT * perfect)
+
+
 def sample(posterior: Posterior, proposal: MixtureProposal, count: int) -> Pilot:
     """Estimate from the first `count` indices of the sequence, a power of 2."""
     for i, (t, logs) in enumerate(_batches(proposal, count)):
         residuals, quantity = posterior.evaluate(t)
-        lengths = (residuals**2).sum(axis=1)
-        logs = logs + posterior.log_likelihood(residuals)
+        log_likelihood, quantity = posterior.likelihood.marginal(residuals, quantity)
+        logs = logs + log_likelihood
         if i == 0:
             sums, origin = WeightedSums(1, quantity.shape[1]), quantity[logs.argmax()]
-            first = t, np.exp(logs - max(logs.max(), -1e300)) + TINY, lengths, quantity
+            used = logs >= logs.max() - NEGLIGIBLE
+            first = t[used], softmax(logs[used]), residuals[used], quantity[used]
         sums.add(logs[:, None], quantity - origin, proposal.components)
     (value,), (error,) = sums.estimate()
     value[1:] += origin
-    t, weights, lengths, quantity = first
-    used = weights > 1e-30 * weights.max()
-    weights = weights[used] / weights.sum()
-    spread = np.r_[1.0, np.sqrt(weights @ (quantity[used] - value[1:]) ** 2)]
-    return Pilot(value, error, spread, float(np.sqrt(weights @ lengths[used])), t[used], weights)
+    t, weights, residuals, quantity = first
+    spread = np.r_[1.0, np.sqrt(weights @ (quantity - value[1:]) ** 2)]
+    scaling = np.sqrt(weights @ posterior.likelihood.weights(residuals) ** 2)
+    length = float(np.sqrt(weights @ residuals**2 @ scaling**2))
+    return Pilot(value, error, spread, length, scaling, t, weights, sums.effective_size()[0])
 
 
 def difference(

@@ -3,94 +3,156 @@
 import numpy as np
 
 from pymc_probnum.estimators.evaluations import Budget
-from pymc_probnum.estimators.measurements import Likelihood
+from pymc_probnum.estimators.likelihood import Likelihood
+from pymc_probnum.estimators.sparse_grid.criteria import cancellation
 from pymc_probnum.estimators.sparse_grid.refinement import AdaptiveGrid, Decay
-from pymc_probnum.estimators.stopping import Outcome, StopReason
+from pymc_probnum.estimators.stopping import Approximation, StopReason
 
 from .criteria import RatioCriterion, Tolerances
 from .density import Posterior
-from .laplace_coordinates import LaplaceFrame
-from .mode_search import search_exact
+from .gauss_newton import LinearisedMode
+from .mode_search import EXACT_POOL, HINTS, search_beyond, search_exact
+from .patch import LocalPatch, Patch
+from .qmc_importance import MAX_PROPOSAL_MODES, UNKNOWN_EVIDENCE, prior_draws
 from .via_surrogate import PosteriorSurrogate
 
 MILD = 1.0  # the largest coefficient of variation of a likelihood that is integrated directly
-GROWTH = 3  # of each candidate's allowance, from one turn to the next
-HOPELESS = 100  # a candidate's error over the best one's
-LOCAL_WIDTH = 1.3  # in the Laplace approximation's standard deviations
+GROWTH = 3  # of an interpolant's allowance, from one turn to the next
+EXTENT = 8  # of a mode, in its standard deviations
+ROUNDED_PRECISION = 1e24  # a mode this narrow is shaped by rounding errors
 DIRECT = "sparse grid on the prior"
 
 
 def posterior_mean(
     budget: Budget, likelihood: Likelihood, tolerances: Tolerances, decay: Decay
-) -> tuple[Outcome, str]:
+) -> tuple[Approximation, str]:
     """The log evidence, less the likelihood's constant, and the means; and the method used."""
-    exact, priors = Posterior.exact(budget, likelihood), budget.solves.priors
-    run = AdaptiveGrid(budget, priors.rules, decay)
+    exact = Posterior.exact(budget, likelihood)
+    run = AdaptiveGrid(budget, exact.priors.rules, decay)
+    outcome, method = _directly(run, exact, budget, tolerances), DIRECT
+    if outcome is None:
+        whole = PosteriorSurrogate(exact, [Patch(run, exact.split)])
+        best = _interpolate(whole, budget, tolerances)
+        outcome, method = best.integrate(tolerances), best.method
+        if outcome.status is StopReason.MEAN_NEAR_ZERO:
+            # The tolerance came from a rough mean. Now there is a precise one.
+            best.refine(tolerances, budget.left)
+            outcome = best.integrate(tolerances)
+        modes = best.survey()[0].modes
+        if not all(_has_quantiles(exact, mode) for mode in modes):
+            outcome = outcome._replace(error=outcome.error + np.inf, status=StopReason.BEYOND_PRIOR)
+        if likelihood.scaled and modes[0].precision.max() > ROUNDED_PRECISION:
+            outcome = outcome._replace(error=outcome.error + np.inf, status=StopReason.EXACT_FIT)
+    if not outcome.error[0] < UNKNOWN_EVIDENCE:
+        outcome = outcome._replace(error=np.full(len(outcome.error), np.inf))
+    return outcome, method
+
+
+def _directly(
+    run: AdaptiveGrid, exact: Posterior, budget: Budget, tolerances: Tolerances
+) -> Approximation | None:
+    """Integrate the likelihood on the prior's grid; None if it needs more than that."""
+
+    def own_tolerances(value: np.ndarray, spread: np.ndarray) -> np.ndarray:
+        quantity = budget.solves.unpack(run.values)[1]
+        cancelling = np.r_[np.inf, cancellation(quantity), [np.inf] * len(exact.likelihood.scaled)]
+        return tolerances(value, np.minimum(spread, cancelling))
 
     def integrands(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        residuals, quantity = exact.split(values)
-        return exact.log_likelihood(residuals)[:, None], quantity
+        log_likelihood, quantity = exact.likelihood.marginal(*exact.split(values))
+        return log_likelihood[:, None], quantity
 
-    criterion = RatioCriterion(integrands, tolerances)
-    allowance = min(budget.left, 100 + 10 * priors.dim**2)
+    criterion, dim = RatioCriterion(integrands, own_tolerances), exact.priors.dim
+    allowance = min(budget.left, 100 + 10 * dim**2)
     outcome = run.advance(criterion, allowance, give_up=lambda: criterion.cvs[0] > MILD)
-    exhausted = budget.left < 8 * priors.dim and outcome.status is StopReason.OUT_OF_BUDGET
-    if outcome.converged or exhausted:
-        return outcome, DIRECT
-
-    best = _race(PosteriorSurrogate(run, exact, None), budget, tolerances)
-    outcome = best.integrate(tolerances)
-    if outcome.status is StopReason.MEAN_NEAR_ZERO:
-        # The tolerance came from a rough mean. Now there is a precise one.
-        best.refine(tolerances, budget.left)
-        outcome = best.integrate(tolerances)
-    return outcome, best.method
+    exhausted = budget.left < 8 * dim and outcome.status is StopReason.OUT_OF_BUDGET
+    if not outcome.converged and not exhausted:
+        return None
+    if _may_fit_better(run, exact, budget):
+        return outcome._replace(error=outcome.error + np.inf) if exhausted else None
+    return outcome
 
 
-def _race(whole: PosteriorSurrogate, budget: Budget, tolerances: Tolerances) -> PosteriorSurrogate:
-    """Refine the interpolant over the prior and, if that is slow, one around the mode by turns."""
+def _may_fit_better(run: AdaptiveGrid, exact: Posterior, budget: Budget) -> bool:
+    """A likelihood can be flat at all the nodes, and far higher in a tail or on a small spot."""
+    residuals, priors = exact.split(run.values)[0], exact.priors
+    if not exact.likelihood.fits_poorly(residuals[0], np.zeros(priors.dim)):
+        return False
+    if not priors.flat.all() or budget.left < EXACT_POOL:
+        return True
+    at_draws = exact.likelihood.log(exact.residuals(prior_draws(priors.dim, EXACT_POOL)))
+    return bool(at_draws.max() > exact.likelihood.log(residuals).max() + 1)
+
+
+def _interpolate(
+    whole: PosteriorSurrogate, budget: Budget, tolerances: Tolerances
+) -> PosteriorSurrogate:
+    """Give the interpolant over the prior one turn, then try local ones, then return to it."""
     dim = whole.exact.priors.dim
     allowance = 200 + 20 * dim + 2 * min(dim, 32) ** 2
-    _take_turn(whole, budget, tolerances, allowance)
+    _refine(whole, budget, tolerances, allowance)
+    _check_modes(whole, budget)
+    if whole.true_modes is None:
+        _correct(whole, budget, tolerances, allowance)
     if whole.converged:
         return whole
-    local = _local(whole, budget)
-    everyone = [whole] if local is None else [local, whole]
-    candidates, stalled = everyone, False
-    while not stalled:
-        before = budget.left
-        for candidate in candidates:
-            if candidate.status is StopReason.OUT_OF_BUDGET:
-                _take_turn(candidate, budget, tolerances, allowance)
-                if candidate.converged:
-                    return candidate
-            if candidate is local and local.resolved and not whole.resolved:
-                break
-        least = min(candidate.error[0] for candidate in everyone)
-        candidates = [each for each in candidates if each.error[0] <= HOPELESS * least]
-        stalled, allowance = budget.left == before, GROWTH * allowance
 
-    best = min(everyone, key=lambda candidate: (candidate.error[0], candidate.blown_up))
-    if best.failure:
-        raise best.failure
-    if not best.resolved and not best.blown_up:
-        status = best.status
-        best.refine(tolerances, 0)
-        best.status = status
+    candidates = _candidates(whole, budget)
+    for candidate in candidates:
+        turn, stalled = allowance * len(candidate.patches), False
+        while candidate.status is StopReason.OUT_OF_BUDGET and not stalled:
+            before = budget.left
+            _refine(candidate, budget, tolerances, turn)
+            _correct(candidate, budget, tolerances, turn)
+            # A local interpolant must also stay ahead of the one over the prior.
+            stalled = budget.left == before or candidate.error[0] > whole.error[0]
+            turn *= GROWTH
+        if candidate.converged and candidate.true_modes is None:
+            _check_modes(whole, budget)  # they have moved since the first turn
+            if not whole.converged:
+                return _interpolate(whole, budget, tolerances)
+        if candidate.converged:
+            return candidate
+
+    best = min(candidates, key=lambda each: (each.error[0], each.status is StopReason.BLOWN_UP))
+    for patch in best.patches:
+        if patch.failure:
+            raise patch.failure
+    if best.status is not StopReason.BLOWN_UP:
         best.correct(tolerances, budget.left)
     return best
 
 
-def _take_turn(
+def _check_modes(whole: PosteriorSurrogate, budget: Budget) -> None:
+    """Seek the forward map's own modes, unless the interpolant's can be taken for them."""
+    found, exact = whole.survey()[0], whole.exact
+    is_credible = whole.error[0] < UNKNOWN_EVIDENCE and not found.modes[0].fits_poorly
+    if is_credible or whole.true_modes is not None:
+        return
+    if not whole.converged:
+        whole.check_against(search_exact(exact, budget.left // 2, found.modes[:HINTS]))
+        return
+    beyond = search_beyond(exact, budget.left // 2, found)
+    if beyond.unseen > found.unseen or not set(beyond.modes) <= set(found.modes):
+        whole.status = StopReason.OUT_OF_BUDGET
+        whole.check_against(beyond)
+
+
+def _refine(
     candidate: PosteriorSurrogate, budget: Budget, tolerances: Tolerances, allowance: int
 ) -> None:
     if not candidate.resolved:
         candidate.resolve(min(allowance, budget.left // 2))
-    if not candidate.resolved:
-        return
-    for_correction = budget.left // 3 if budget.left > 3000 else 0
-    candidate.refine(tolerances, min(allowance, budget.left - for_correction))
-    if candidate.converged:
+    if candidate.resolved:
+        for_correction = budget.left // 3 if budget.left > 3000 else 0
+        candidate.refine(tolerances, min(allowance, budget.left - for_correction))
+
+
+def _correct(
+    candidate: PosteriorSurrogate, budget: Budget, tolerances: Tolerances, allowance: int
+) -> None:
+    """Sample the interpolant's error, unless one more turn of refining should be enough."""
+    if candidate.converged or not candidate.resolved:
         return
     if candidate.status is not StopReason.OUT_OF_BUDGET or budget.left < allowance:
         candidate.correct(tolerances, budget.left)
@@ -98,14 +160,26 @@ def _take_turn(
         candidate.correct(tolerances, min(2 * allowance, budget.left))
 
 
-def _local(whole: PosteriorSurrogate, budget: Budget) -> PosteriorSurrogate | None:
-    """An interpolant around the mode, if there is only one and that promises to be cheaper."""
-    priors, trusted = whole.exact.priors, whole.resolved and not whole.blown_up
-    modes = whole.modes if trusted else search_exact(whole.exact, budget)
+def _candidates(whole: PosteriorSurrogate, budget: Budget) -> list[PosteriorSurrogate]:
+    """An interpolant around each mode goes first, if the modes are few and narrow enough."""
+    exact, dim = whole.exact, whole.exact.priors.dim
     # Along a ridge through many weak parameters, a local interpolant has no less to cover.
-    enough = priors.dim / 4 if trusted else 1
-    if len(modes) != 1 or len(modes[0].informed()) < enough or budget.left < 4 * priors.dim + 50:
-        return None
-    frame = LaplaceFrame(priors, modes[0], modes[0].informed(), LOCAL_WIDTH)
-    run = AdaptiveGrid(lambda u: budget(frame.to_prior(u)[0]), frame.rules)
-    return PosteriorSurrogate(run, whole.exact, frame)
+    found, least_informed = whole.survey()[0], dim / 4
+    if whole.true_modes is not None:
+        found, least_informed = whole.true_modes, 1
+    if not 0 < len(found.modes) <= min(MAX_PROPOSAL_MODES, budget.left // (4 * dim + 50)):
+        return [whole]
+    if min(len(mode.informed()) for mode in found.modes) < least_informed:
+        return [whole]
+    patches = [LocalPatch(budget, exact, mode) for mode in found.modes]
+    return [PosteriorSurrogate(exact, patches, found), whole]
+
+
+def _has_quantiles(posterior: Posterior, mode: LinearisedMode) -> bool:
+    """Whether the priors' quantiles are known all over this mode, those of the noise included."""
+    sd = mode.standard_deviations()
+    covered = posterior.priors.covers(mode.x + np.copysign(EXTENT * sd, mode.x))
+    for group, scale in zip(posterior.likelihood.scaled, mode.noise_levels, strict=True):
+        score = scale.score + np.copysign(EXTENT * scale.score_sd, scale.score)
+        covered &= group.table.scale.priors.covers(score[None])
+    return covered

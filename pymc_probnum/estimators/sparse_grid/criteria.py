@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from pymc_probnum.estimators.stopping import ROUNDING, TINY, Tolerance
+from pymc_probnum.estimators.stopping import NEAR_ZERO, ROUNDING, TINY, Tolerance
 
 from . import loops
 from .grid import SparseGrid
@@ -60,20 +60,33 @@ def block_scores(grid: SparseGrid, surpluses: np.ndarray) -> tuple[np.ndarray, n
     return (sizes + squares / (spread + TINY)) * unit, spread * unit
 
 
+def cancellation(values: np.ndarray) -> np.ndarray:
+    """The most that the positive and negative parts of each column can cancel in its mean.
+
+    A mean far below the spread is excused from `rtol` for that reason, but not for a long tail.
+    """
+    return np.minimum(values.max(axis=0, initial=0), -values.min(axis=0, initial=0))
+
+
 class IntegralCriterion:
-    """Integrate each output to a tolerance."""
+    """Integrate each output to a tolerance.
+
+    `is_long_tailed` marks the outputs whose spread dwarfs their mean, and not by cancellation.
+    """
 
     def __init__(self, tolerance: Tolerance) -> None:
         self.tolerance = tolerance
 
     def columns(self, values: np.ndarray) -> np.ndarray:
+        self.cancellation = cancellation(values)
         return values
 
     def assess(self, grid: SparseGrid, surpluses: np.ndarray) -> Assessment:
         value = grid.integrate(surpluses)
         scores, spread = block_scores(grid, surpluses)
         rounding = ROUNDING * (np.abs(value) + spread)
-        tolerance = self.tolerance(value, spread)
+        tolerance = self.tolerance(value, np.minimum(spread, self.cancellation))
+        self.is_long_tailed = (np.abs(value) + self.cancellation) < NEAR_ZERO * spread
         # The foot of a peak can lie below atol. Go on until its shape is resolved.
         main = spread.argmax()
         if spread[main] > NEARLY_CONSTANT * abs(value[main]):

@@ -159,6 +159,16 @@ class SparseGrid:
         """Each block's sum of squared surpluses: about its share of the function's variance."""
         return loops.block_sums(self.blocks, surpluses, np.zeros(self.size))[1]
 
+    def by_level(self, scores: np.ndarray, least: int) -> list[np.ndarray]:
+        """For each dimension with `least` levels or more, the blocks' scores summed by level."""
+        dims, levels = self.slots[:, 0], self.slots[:, 1]
+        blocks = np.repeat(np.arange(len(scores)), np.diff(self.blocks[:, 1]))
+        result = []
+        for j in np.unique(dims[levels == least]):
+            result.append(np.zeros((levels[dims == j].max(), scores.shape[1])))
+            np.add.at(result[-1], levels[dims == j] - 1, scores[blocks[dims == j]])
+        return result
+
     def on_edge(self) -> np.ndarray:
         """Whether each point lies in a block that has no successors."""
         edge = np.zeros(len(self.blocks) - 1, bool)

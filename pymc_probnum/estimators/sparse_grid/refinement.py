@@ -1,27 +1,39 @@
 """The dimension-adaptive loop, and the evidence it wants before it calls a result converged."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from contextlib import suppress
 
 import numpy as np
-from scipy.stats import qmc
 
+from pymc_probnum.estimators.evaluations import NotFiniteError
 from pymc_probnum.estimators.leja import Rule
-from pymc_probnum.estimators.stopping import ROUNDING, TINY, Outcome, StopReason
+from pymc_probnum.estimators.stopping import (
+    ROUNDING,
+    STANDARD_ERRORS,
+    TINY,
+    Approximation,
+    StopReason,
+)
 
 from . import loops
 from .criteria import ArrayMap, Assessment, Criterion, ScoreKind
 from .grid import NEVER, SparseGrid
+from .probes import OUTER_MASS, PROBES, outer_probes, random_probes
 
 type Decay = np.ndarray | str | None
 type History = list[tuple[int, np.ndarray]]  # the grid's size and the value, round by round
 
 SAFETY = 10.0  # times the frontier's scores
 DRIFT_SAFETY = 5.0  # times the value's recent movement
+UNFINISHED_SAFETY = 4.0  # more, for a run that has not passed the checks, or that they do not suit
 BULK = 0.6  # the share of the estimated error that one round refines
-PROBES = 16
 UNEXPLAINED = 3.0  # a probe's miss over what the frontier predicts there
 HARMFUL, NEGLIGIBLE = 0.3, 0.01  # a probe's miss over the slack
+ROUGH_PROBES = 512  # the most, for a function with a kink or a jump
+ROUGH_LEVEL, SLOW_DECAY = 12, 1e-3  # see `_looks_rough`
+OUTER_WEIGHT = 0.01  # of the prior, between the first nodes and an outer probe
+OUTER_UNEXPLAINED = 10.0
+TAIL_SAFETY = 10.0  # the mass that an outer probe stands for, over the mass beyond it
 MAX_STORED = 50_000_000  # points times outputs
 ROUND_SIZE = 4_000_000  # points times dimensions
 
@@ -37,6 +49,8 @@ class AdaptiveGrid:
         self.function, self.grid, self.decay = function, SparseGrid(rules), decay
         self.values = function(self.grid.centre[None])
         self.probes, self.probe_values = np.empty((0, len(rules))), self.values[:0]
+        self.probe_outer(*outer_probes(rules))
+        self.is_rough, self._off_grid = False, 0
         self.trusted_from = 0  # the first round after the last that the probes contradicted
         order = list(range(len(rules)))
         if isinstance(decay, np.ndarray):
@@ -45,7 +59,7 @@ class AdaptiveGrid:
 
     @property
     def evaluations(self) -> int:
-        return self.grid.size + len(self.probes)
+        return self.grid.size + self._off_grid
 
     def refine_axes(self, dims: np.ndarray) -> None:
         """Lay these axes out in full: one where the function is flat would block its dimension."""
@@ -55,14 +69,21 @@ class AdaptiveGrid:
 
     def probe(self, points: np.ndarray | None = None) -> None:
         """Set the points off the grid at which the interpolant is checked."""
-        self.probes = _probes(self.grid.rules) if points is None else points
+        self.probes = random_probes(self.grid.rules, PROBES) if points is None else points
         self.probe_values = self.function(self.probes)
+        self._off_grid += len(self.probes)
+
+    def probe_outer(self, points: np.ndarray, masses: np.ndarray | float = OUTER_MASS) -> None:
+        """Set points far out to check it at, as the run ends, and the mass beyond each."""
+        self._outer_masses = np.broadcast_to(masses, len(points))
+        self._outer_points, self.outer, self.outer_values = points, points[:0], self.values[:0]
 
     def advance(
         self, criterion: Criterion, allowance: int, give_up: Callable[[], bool] = lambda: False
-    ) -> Outcome:
+    ) -> Approximation:
         """Refine until the criterion is met, with at most `allowance` more evaluations."""
-        grid, surprises, limit = self.grid, 0, self.grid.size + allowance
+        grid, surprises, most = self.grid, 0, self.evaluations + allowance
+        limit = most - self._off_grid
         history: History = []
         if self.decay is None:
             self._open(len(self._closed), limit)
@@ -75,18 +96,18 @@ class AdaptiveGrid:
             found = criterion.assess(grid, grid.surpluses(columns[: grid.size]))
             history.append((grid.size, found.value))
             error, candidates, is_stuck = self._estimate(found)
-            surprised, claimed = False, (error <= found.tolerance).all()
+            surprised, claimed = False, bool((error <= found.tolerance).all())
+            if self._add_probes(found, claimed, is_stuck, limit - grid.size):
+                limit = most - self._off_grid
+                continue
             if claimed:
-                if not len(self.probes):
-                    if grid.size + PROBES > limit:
-                        status = StopReason.OUT_OF_BUDGET
-                        return Outcome(found.value, error, found.tolerance, status)
-                    self.probe()
-                    limit -= PROBES
-                    continue
+                if not len(self.probes) or len(self._outer_points):
+                    return Approximation(
+                        found.value, error, found.tolerance, StopReason.OUT_OF_BUDGET
+                    )
                 error, surprised = self._verify(found, columns[grid.size :], history, error)
                 if not surprised and (error <= found.tolerance).all():
-                    return Outcome(found.value, error, found.tolerance, StopReason.CONVERGED)
+                    return Approximation(found.value, error, found.tolerance, StopReason.CONVERGED)
 
             room = MAX_STORED // max(columns.shape[1], self.values.shape[1])
             priority = (candidates / _unit(found)).max(axis=1)
@@ -109,13 +130,55 @@ class AdaptiveGrid:
             if len(self.probes):
                 error = self._verify(found, columns[grid.size :], history, error)[0]
             if stop is not StopReason.ROUNDING:
-                error = np.maximum(error, _drift(history, grid.sizes[1]))
+                error = self._unfinished(found, history, error)
             if stop is StopReason.OUT_OF_BUDGET and room < limit:
                 stop = StopReason.OUT_OF_MEMORY
-            return Outcome(found.value, error, found.tolerance, stop)
+            return Approximation(found.value, error, found.tolerance, stop)
 
     def _all_values(self) -> np.ndarray:
-        return np.concatenate([self.values, self.probe_values]) if len(self.probes) else self.values
+        if not len(self.probes):
+            return self.values
+        return np.concatenate([self.values, self.probe_values, self.outer_values])
+
+    def _add_probes(self, found: Assessment, claimed: bool, is_stuck: bool, room: int) -> bool:
+        """Evaluate the probes that are due, if there is room for them. Says if there were any."""
+        # A smooth function can look rough until it is resolved, so wait for the run's end.
+        is_ending = claimed or is_stuck or room < self.grid.size
+        count = min(ROUGH_PROBES, room // 2)
+        if is_ending and count > 2 * PROBES and not self.is_rough and self._looks_rough(found):
+            self.is_rough = True
+            self.probe(random_probes(self.grid.rules, count))
+            return True
+        if claimed and not len(self.probes) and room >= PROBES:
+            self.probe()
+            return True
+        if is_ending and len(self.probes) and 0 < len(self._outer_points) <= room:
+            points, self._outer_points = self._outer_points, self._outer_points[:0]
+            self._off_grid += len(points)
+            # A solver that fails this far out says nothing about the interpolant.
+            with suppress(NotFiniteError), np.errstate(all="ignore"):
+                self.outer_values, self.outer = self.function(points), points
+            return True
+        return False
+
+    def _looks_rough(self, found: Assessment) -> bool:
+        """Whether the surpluses in some dimension fall like a power of the level, as at a kink.
+
+        Over levels 1 to k, it compares their squares in the last quarter with those in the second.
+        """
+        # A bound is checked by the posterior's probes, not by the prior's.
+        if found.kind is ScoreKind.BOUND or self.grid.slots[:, 1].max(initial=0) < ROUGH_LEVEL:
+            return False
+        unit = np.abs(found.surpluses).max(axis=0) + TINY
+        floor = np.maximum(NEGLIGIBLE * found.slack / unit, 1e-10)
+        for squares in self.grid.by_level(
+            self.grid.block_squares(found.surpluses / unit), ROUGH_LEVEL
+        ):
+            quarter = len(squares) // 4
+            late, early = squares[-quarter:].sum(axis=0), squares[quarter : 2 * quarter].sum(axis=0)
+            if ((late > SLOW_DECAY * early) & (np.sqrt(late) > floor)).any():
+                return True
+        return False
 
     def _estimate(self, found: Assessment) -> tuple[np.ndarray, np.ndarray, bool]:
         """The error by the scores alone, and the scores of the frontier and the closed dimensions.
@@ -135,31 +198,64 @@ class AdaptiveGrid:
         return error, np.concatenate([frontier, unopened]), bool(is_stuck)
 
     def _verify(
-        self, found: Assessment, at_probes: np.ndarray, history: History, error: np.ndarray
+        self, found: Assessment, off_grid: np.ndarray, history: History, error: np.ndarray
     ) -> tuple[np.ndarray, bool]:
         """Widen the error by what the frontier cannot see; say if the probes contradict it."""
-        grid = self.grid
-        numbers, basis = grid.basis(self.probes)
-        surpluses = found.surpluses[numbers]
-        misses = np.abs(basis.T @ surpluses - at_probes).mean(axis=0)
-        edge = grid.on_edge()[numbers]
-        expected = np.abs(basis[edge]).mean(axis=1) @ np.abs(surpluses[edge])
-        rounding = 100 * ROUNDING * np.abs(at_probes).max(axis=0)
-        excess = np.where(misses > rounding, misses / (found.slack + TINY), 0.0)
-        hidden = (excess > HARMFUL) & (misses > UNEXPLAINED * expected)
-        if hidden.any():
-            return np.maximum(error, excess[hidden].max() * found.tolerance), True
+        at_probes, at_outer = np.split(off_grid, [len(self.probes)])
+        misses, expected = self._misses(found, self.probes, at_probes)
+        outer, expected_outer = map(np.abs, self._misses(found, self.outer, at_outer))
+        typical, slack = np.abs(misses).mean(axis=0), found.slack + TINY
+        weight = OUTER_WEIGHT**0.5 if found.kind is ScoreKind.POINTWISE else OUTER_WEIGHT
+        unexplained = np.maximum(
+            np.where(typical > UNEXPLAINED * expected.mean(axis=0), typical, 0.0),
+            weight * outer.max(axis=0, where=outer > OUTER_UNEXPLAINED * expected_outer, initial=0),
+        )
+        hidden = unexplained / slack
+
         if found.kind is ScoreKind.POINTWISE:
-            return np.maximum(error, excess.max() ** 2 * found.tolerance), False
-        if found.kind is ScoreKind.INTEGRAL and excess.max() > NEGLIGIBLE:
+            in_tails = TAIL_SAFETY * self._outer_masses[: len(outer)] @ outer**2
+            error = np.max([error, (misses**2).mean(axis=0) + in_tails, hidden**2], axis=0)
+            error *= UNFINISHED_SAFETY if self.is_rough else 1
+        elif hidden.max() > HARMFUL:
+            error = np.maximum(error, hidden.max() * found.tolerance)
+        if found.kind is ScoreKind.INTEGRAL and (typical > NEGLIGIBLE * slack).any():
             # An interpolant that is off by e leaves about e^2 / spread in its integral.
-            spread = np.abs(at_probes - at_probes.mean(axis=0)).mean(axis=0) + misses + TINY
-            error = np.maximum(error, excess * misses / spread * found.tolerance)
+            spread = np.abs(at_probes - at_probes.mean(axis=0)).mean(axis=0) + typical + TINY
+            left = typical * (typical / spread)
+            if self.is_rough:
+                # The scores mean little here, but the probes are a Monte Carlo sample of the error.
+                doubt = STANDARD_ERRORS * misses.std(axis=0) / np.sqrt(len(misses))
+                left = np.maximum(left, np.abs(misses.mean(axis=0)) + doubt)
             # Slow convergence shows as a drifting value, long after each increment looks small.
-            error = np.maximum(error, _drift(history))
+            error = np.max([error, left / slack * found.tolerance, _drift(history)], axis=0)
         # A function seen to be zero everywhere may yet live in a corner.
-        unseen = not (found.surpluses.any() or at_probes.any())
-        return error, unseen and grid.size < min(1000, 100 * len(grid.rules))
+        unseen = not (found.surpluses.any() or off_grid.any())
+        searching = unseen and self.grid.size < min(1000, 100 * len(self.grid.rules))
+        return error, searching or hidden.max() > HARMFUL
+
+    def _unfinished(self, found: Assessment, history: History, error: np.ndarray) -> np.ndarray:
+        """The error of a run that stopped short: at least what its latter half has changed."""
+        grid = self.grid
+        if found.kind is ScoreKind.BOUND:
+            return error
+        if found.kind is ScoreKind.POINTWISE:
+            change = found.scores[2 * grid.blocks[:-1, 0] >= grid.size + grid.sizes[1]].sum(axis=0)
+        else:
+            change = _drift(history, grid.sizes[1])
+        return UNFINISHED_SAFETY * np.maximum(error, change)
+
+    def _misses(
+        self, found: Assessment, points: np.ndarray, values: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The interpolant's errors at `points`, and the sizes that its frontier predicts."""
+        if not len(points):
+            return values, values
+        numbers, basis = self.grid.basis(points)
+        surpluses, edge = found.surpluses[numbers], self.grid.on_edge()[numbers]
+        misses = basis.T @ surpluses - values
+        rounding = 100 * ROUNDING * np.abs(basis.T) @ np.abs(surpluses)
+        expected = np.abs(basis[edge].T) @ np.abs(surpluses[edge])
+        return np.where(np.abs(misses) > rounding, misses, 0.0), expected
 
     def _unopened(self, scores: np.ndarray) -> np.ndarray:
         """The scores expected of the dimensions still closed, next first: const * decay^2."""
@@ -229,16 +325,6 @@ def _drift(history: History, base: int = 0) -> np.ndarray:
     start = max((i for i, (n, _) in enumerate(history) if 2 * n <= size + base), default=0)
     recent = np.array([earlier for _, earlier in history[start:]])
     return DRIFT_SAFETY * np.abs(recent - value).max(axis=0)
-
-
-@lru_cache(maxsize=8)
-def _design(dim: int) -> np.ndarray:
-    return qmc.LatinHypercube(dim, rng=np.random.default_rng(0)).random(PROBES)
-
-
-def _probes(rules: Sequence[Rule]) -> np.ndarray:
-    design = _design(len(rules))
-    return np.column_stack([rule.quantile(u) for rule, u in zip(rules, design.T, strict=True)])
 
 
 def checked_decay(decay: object, dim: int) -> Decay:

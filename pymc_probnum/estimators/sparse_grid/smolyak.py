@@ -5,6 +5,7 @@ from concurrent.futures import Executor
 from functools import partial
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from pymc_probnum.estimators.evaluations import BatchFunction, Budget, SolveCache
@@ -40,8 +41,8 @@ def smolyak(
         f: Maps points of shape `(n, dim)` to values of shape `(n, ...)`.
         priors: One frozen continuous `scipy.stats` distribution for each parameter.
         atol: Absolute tolerance. Each output must meet `max(atol, rtol * abs(value))`.
-        rtol: Relative tolerance; 1e-6 if neither is given. Without `atol`, a value below a
-            thousandth of the spread of `f` is judged as if it were that large.
+        rtol: Relative tolerance; 1e-6 if neither is given. Without `atol`, a value that
+            cancels to below a thousandth of the spread of `f` is judged as if it were that large.
         max_evaluations: The most points to evaluate.
         decay: The relative influence of each parameter, if known, or `"ordered"` if only known
             to fall. Dimensions are then opened one at a time, as needed.
@@ -96,9 +97,11 @@ def _integrate(
             same |= {"atol": atol, "rtol": rtol}
         return again(**same | changes)
 
+    # Until such a run converges, most of the integral may lie beyond its nodes.
+    errors = np.where(criterion.is_long_tailed & (not outcome.converged), np.inf, outcome.error)
     result = Integral(
         value=shaped(outcome.value, solves.shapes[0]),
-        error=shaped(outcome.error, solves.shapes[0]),
+        error=shaped(errors, solves.shapes[0]),
         evaluations=solves.count,
         converged=outcome.converged,
         message=outcome.status.value,

@@ -11,7 +11,10 @@ from pymc_probnum.estimators.results import Estimate, shaped
 
 from .criteria import InterpolationCriterion
 from .grid import SparseGrid
+from .probes import PROBES, outer_probes
 from .refinement import AdaptiveGrid, Decay
+
+TAIL_MASSES = (1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -44,6 +47,11 @@ class Surrogate(Estimate):
 def fit_surrogate(budget: Budget, decay: Decay, tolerance: float | np.ndarray) -> Surrogate:
     solves = budget.solves
     run = AdaptiveGrid(budget, solves.priors.rules, decay)
+    # A mean square error can lie mostly in the tails, so they are probed at several depths.
+    outer, masses = outer_probes(run.grid.rules, TAIL_MASSES)
+    if budget.left > 4 * (PROBES + len(outer)):
+        run.probe()
+        run.probe_outer(outer, masses)
     criterion = InterpolationCriterion(lambda values: solves.unpack(values)[0] / tolerance)
     outcome, grid = run.advance(criterion, budget.left), run.grid
     surpluses = grid.surpluses(solves.unpack(run.values)[0])

@@ -1,0 +1,1 @@
+"""Reads an inverse problem off a PyMC model. Imported only when one is asked for."""
