@@ -37,7 +37,9 @@ from .noise import LocalErrorNoise as LocalErrorNoise
 from .noise import Noise as Noise
 from .noise import RandomSteps as RandomSteps
 from .noise.mesh import RandomMesh as RandomMesh
+from .ode.event import Event as Event
 from .ode.methods import RK4 as RK4
+from .ode.methods import Auto as Auto
 from .ode.methods import Euler as Euler
 from .ode.methods import Heun as Heun
 from .ode.methods import ImplicitEuler as ImplicitEuler

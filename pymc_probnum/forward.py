@@ -218,11 +218,11 @@ class _Given:
     """
 
     def __init__(self) -> None:
-        self._limit = _serial_number(pt.scalar())
+        self._limit = serial_number(pt.scalar())
         self._known: set[Variable] = set()
 
     def __contains__(self, var: Variable) -> bool:
-        if _serial_number(var) < self._limit:
+        if serial_number(var) < self._limit:
             self._known.add(var)
         return var in self._known
 
@@ -230,7 +230,7 @@ class _Given:
         return {"_limit": 0, "_known": self._known}
 
 
-def _serial_number(var: Variable) -> int:
+def serial_number(var: Variable) -> int:
     return int(var.auto_name.removeprefix("auto_"))
 
 

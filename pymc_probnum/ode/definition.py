@@ -1,25 +1,32 @@
 """A checked initial value problem, and the Op that solves it."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
+import pytensor
 from pytensor.graph.fg import FrozenFunctionGraph
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.inputs import current_shape
-from pymc_probnum.ode.methods.base import Adaptive, FixedStep, Method
+from pymc_probnum.ode.methods import Method
+from pymc_probnum.ode.methods.controls import FixedGrid
 
 from . import simd  # noqa: F401 (registers a rewrite)
 from .ops import Integrate
-from .program import NoiseGraph, Program
+from .program import INPUTS, EquationGraph, Input, NoiseGraph, Program
 from .queue import Queue
 from .schedule import Jumps, Schedule
 
+# By their kind in `INPUTS`. A kind that has several is a list.
+type Inputs = Mapping[str, TensorVariable | list[TensorVariable]]
+
 MAX_STATES, MAX_IMPLICIT_STATES = 1_000_000, 4_000
-_LARGEST_TAPE = 4_000_000  # doubles: about the most that malloc reuses; past it, checkpoints serve
+
+# In doubles. Pages that are never written cost nothing, and past the tape, checkpoints serve.
+_LARGEST_TAPE = 4_000_000  # about the most that malloc reuses
+_TAPE_PER_STATE, _LONG_GRID = 2**19, 5_000
 
 
 def require_fit(method: Any, n_states: int) -> None:
@@ -28,28 +35,32 @@ def require_fit(method: Any, n_states: int) -> None:
             f"`method` is {method!r}, but a method object is needed, such as pmp.Tsit5(), "
             "pmp.Rosenbrock() or pmp.RK4(step=0.1)."
         )
-    limit = MAX_IMPLICIT_STATES if method.is_implicit else MAX_STATES
+    limit = MAX_IMPLICIT_STATES if method.formula.is_implicit else MAX_STATES
     if not 0 < n_states <= limit:
-        advice = " An explicit method, or pmp.Heat, takes more." * (n_states > limit < MAX_STATES)
-        raise ValueError(f"`y0` has {n_states} states, but {method} takes 1 to {limit:,}.{advice}")
-    for name in ("rtol", "atol") if isinstance(method, Adaptive) else ():
-        if np.size(getattr(method, name)) not in (1, n_states):
-            raise ValueError(f"`{name}` must be one number, or one for each of {n_states} states.")
+        message = f"`y0` has {n_states} states, but {method} takes 1 to {limit:,}."
+        if limit < n_states <= MAX_STATES:
+            message += " An explicit method, or pmp.Heat, takes more."
+        raise ValueError(message)
+    method.control.require_states(n_states)
 
 
 @dataclass(frozen=True, eq=False)
 class Definition:
-    """The user's arguments as tensors and graphs. `Program` describes the fields they share."""
+    """The user's arguments as tensors and graphs. `Program` describes the fields they share.
+
+    Attributes:
+        per_subject: Those of `y0`, `t0` and the `parameters` that have an axis of subjects.
+    """
 
     method: Method
-    field: FrozenFunctionGraph
-    parameters: Mapping[str, TensorVariable]
+    equation: EquationGraph
+    parameters: list[TensorVariable]
     y0: TensorVariable
     state_shape: tuple[int, ...]
     per_subject: frozenset[str]
     schedule: Schedule
     jumps: Jumps | None
-    trusts_breakpoints: bool
+    accumulators: tuple[int, ...]
 
     @property
     def n_states(self) -> int:
@@ -67,45 +78,69 @@ class Definition:
     def integrate(
         self,
         rows: Schedule | None = None,
-        inputs: Mapping[str, TensorVariable] = {},
+        inputs: Inputs | None = None,
         noise: NoiseGraph | None = None,
         observe: FrozenFunctionGraph | None = None,
         smooth: bool = False,
     ) -> list[TensorVariable]:
-        """The rows and the report of one program, with further `inputs` by name."""
+        """The outputs and the report of one program, with further `inputs`."""
         rows = rows or self.schedule
-        given = {"y0": self.y0, "t0": rows.t0, "times": rows.times}
-        given["rows"] = Queue()(rows.times, rows.subjects)
+        given = {"y0": self.y0, "t0": rows.t0, **_queued("row", rows)}
         if self.jumps is not None:
-            given |= {"jump_times": self.jumps.times, "increments": self.jumps.increments}
-            given["jumps"] = Queue()(self.jumps.times, self.jumps.subjects)
-        given |= {**self.parameters, **inputs}
-        own_noise = {
-            name for name in ("knots", "span", "memory") if name in inputs and inputs[name].ndim
-        }
+            given |= {**_queued("jump", self.jumps), "increments": self.jumps.increments}
+        if self.accumulators:
+            given |= _queued("restart", self.schedule.restarts_for(rows))
+        described = dict(self._described({**given, "equation": self.parameters, **(inputs or {})}))
         program = Program(
-            method=self.method,
-            field=self.field,
+            formula=self.method.formula,
+            stiff_formula=self.method.stiff_formula
+            if self.n_states <= MAX_IMPLICIT_STATES
+            else None,
+            control=self.method.control,
+            equation=self.equation,
             state_shape=self.state_shape,
-            names=tuple(given),
-            per_subject=self.per_subject | own_noise if self.is_batch else self.per_subject,
-            between=rows.may_fall_between(self.method),
-            tape_size=self._tape_size(rows, noise.size if noise and observe else 0),
-            trusts_breakpoints=self.trusts_breakpoints,
+            accumulators=self.accumulators,
+            inputs=tuple(described),
+            between=self._may_fall_between(rows),
+            tape_size=self._tape_size(rows, is_filtered=observe is not None),
             noise=noise,
             observe=observe,
             smooth=smooth,
         )
-        return Integrate(program)(*given.values())
+        return Integrate(program)(*described.values())
 
-    def _tape_size(self, rows: Schedule, filtered_noise: int) -> int:
-        """Room for a generous guess at the records. Pages that are never written cost nothing."""
-        n, m = self.n_states, filtered_noise
-        record = 6 + n * (4 if n > 12 else 20 + 3 * n) + (m and (n + m) * (n + m + 1))
-        n_records = _LARGEST_TAPE
-        if isinstance(self.method, FixedStep) and rows.is_fixed and not self.is_batch:
-            assert rows.today is not None
-            n_records = 2 * (rows.n_cells(self.method) + len(rows.today[1])) + 1000
-        elif isinstance(self.method, Adaptive) and not self.is_batch:
-            n_records = self.method.max_steps // 4
-        return max(min(n_records * record, _LARGEST_TAPE), 8 * record)
+    def _described(self, inputs: Inputs) -> Iterator[tuple[Input, TensorVariable]]:
+        for kind, given in inputs.items():
+            numbered = enumerate(given) if isinstance(given, list) else [(None, given)]
+            for position, tensor in numbered:
+                entry = replace(INPUTS[kind], position=position)
+                # Each subject has its own noise process, unless a time scale is one number.
+                is_own_noise = self.is_batch and kind in ("knots", "span", "memory") and tensor.ndim
+                per_subject = entry.name in self.per_subject or bool(is_own_noise)
+                yield replace(entry, per_subject=per_subject), tensor
+
+    def _may_fall_between(self, rows: Schedule) -> bool:
+        """Whether an output can ever lie between two nodes of a fixed grid."""
+        if not isinstance(grid := self.method.control, FixedGrid):
+            return False
+        # JAX may round even a constant time to 32 bits.
+        if rows.today is None or not rows.is_fixed or pytensor.config.floatX != "float64":
+            return True
+        return not grid.are_nodes(*rows.today)
+
+    def _tape_size(self, rows: Schedule, is_filtered: bool) -> int:
+        """Several of the largest in one model would slow malloc, so a small solve asks less."""
+        is_long = isinstance(grid := self.method.control, FixedGrid) and (
+            rows.today is None or not rows.is_fixed or grid.n_cells(*rows.today) > _LONG_GRID
+        )
+        if self.is_batch or is_long:
+            return _LARGEST_TAPE
+        entries = self.n_states**2 if is_filtered else self.n_states
+        return min(_TAPE_PER_STATE * entries, _LARGEST_TAPE)
+
+
+def _queued(name: str, entries: Schedule | Jumps) -> dict[str, TensorVariable]:
+    return {
+        f"{name}_times": entries.times,
+        f"{name}_queue": Queue()(entries.times, entries.subjects),
+    }

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -11,18 +11,20 @@ import pytensor.tensor as pt
 from pytensor.graph import Constant, ancestors, vectorize_graph
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.forward import Evaluate, ForwardModel, Observe, Randomisable
-from pymc_probnum.inputs import as_tensor, current_shape, current_value, is_fixed
+from pymc_probnum.forward import Evaluate, ForwardModel, Observe, Randomisable, require_level
+from pymc_probnum.inputs import as_tensor, current_shape, current_value
 from pymc_probnum.noise import Noise
-from pymc_probnum.ode.methods.base import FixedStep, Method, Tsit5
+from pymc_probnum.ode.methods import Auto, FixedStep, Method
 
 from .definition import Definition, require_fit
+from .event import Event
+from .program import INPUTS, EquationGraph
 from .randomised import Randomised
-from .schedule import Schedule, as_subjects, as_vector, gather_jumps
+from .schedule import Schedule, as_accumulators, as_subjects, as_vector, gather_jumps
 from .status import SolveReport, explain
-from .tracing import as_argument, state_length, trace_field, trace_observe
+from .tracing import as_argument, state_length, trace_equation, trace_observe
 
-_DEFAULT_METHOD = Tsit5()
+_DEFAULT_METHOD = Auto()
 
 
 class ODE(Randomisable):
@@ -38,11 +40,14 @@ class ODE(Randomisable):
         times: The output times, in any order, none before `t0`.
         args: Further arguments for `rhs`.
         t0: The time at which `y0` holds.
-        method: How to step.
-        breakpoints: Times at which a step must end, because `rhs` is not smooth there. Switches
-            such as `t < 2` and `floor(t)` are found without them.
+        method: How to step. By default a solve is adaptive, and copes with stiffness.
+        breakpoints: Times at which a step must end. Switches, corners and pulses in `rhs` are found
+            without them.
         jumps: `(times, increments)`, added to the state. An output at such a time holds the
             value after the jump.
+        events: Resets of the state, each set off when a condition crosses zero.
+        accumulators: The positions of entries that restart from 0 after each output time, such as
+            the day's new cases. An output then holds what has built up since the one before.
     """
 
     def __init__(
@@ -56,6 +61,8 @@ class ODE(Randomisable):
         method: Method = _DEFAULT_METHOD,
         breakpoints: Any = (),
         jumps: Any = None,
+        events: Event | Sequence[Event] = (),
+        accumulators: Any = (),
     ) -> None:
         arguments, y0 = [*map(as_argument, _as_tuple(args))], as_tensor(y0, "y0")
         if (shape := current_shape(y0)) is None:
@@ -66,7 +73,9 @@ class ODE(Randomisable):
         if t0.ndim:
             raise ValueError(f"`t0` has shape {t0.type.shape}, but must be one number.")
         schedule = Schedule(t0, times, pt.zeros_like(times), None)
-        self._define(rhs, y0, shape, schedule, arguments, {}, method, breakpoints, jumps)
+        require_fit(method, math.prod(shape))
+        equation = trace_equation(rhs, events, shape, arguments)
+        self._define(equation, y0, shape, schedule, {}, method, breakpoints, jumps, accumulators)
 
     @classmethod
     def batch(
@@ -82,6 +91,8 @@ class ODE(Randomisable):
         method: Method = _DEFAULT_METHOD,
         breakpoints: Any = (),
         jumps: Any = None,
+        events: Event | Sequence[Event] = (),
+        accumulators: Any = (),
     ) -> Self:
         """Many subjects in long format, solved by one Op. Each has its own solver noise.
 
@@ -98,6 +109,8 @@ class ODE(Randomisable):
             method: How to step.
             breakpoints: A vector for all, or a matrix with a row for each subject.
             jumps: `(times, increments, subject)`, or `(times, increments)` for every subject.
+            events: As for one subject. Their functions take the same arguments as `rhs`.
+            accumulators: As for one subject. They restart at that subject's own times.
         """
         self, y0, t0 = cls.__new__(cls), as_tensor(y0, "y0"), as_tensor(t0, "t0")
         shape = current_shape(y0) or y0.type.shape
@@ -110,43 +123,46 @@ class ODE(Randomisable):
             _per_subject(t0, "t0", shape[0])
         own = dict(_per_subject(x, f"args[{i}]", shape[0]) for i, x in enumerate(_as_tuple(args)))
         arguments = [*own, *map(as_argument, _as_tuple(shared))]
-        self._define(rhs, y0, shape[1:], schedule, arguments, own, method, breakpoints, jumps)
+        require_fit(method, math.prod(shape[1:]))
+        equation = trace_equation(rhs, events, shape[1:], arguments)
+        self._define(
+            equation, y0, shape[1:], schedule, own, method, breakpoints, jumps, accumulators
+        )
         return self
 
     def _define(
         self,
-        rhs: Callable[..., Any],
+        equation: tuple[EquationGraph, list[TensorVariable]],
         y0: TensorVariable,
         shape: tuple[int, ...],
         schedule: Schedule,
-        arguments: list[Any],
         stand_ins: dict[TensorVariable, TensorVariable],
         method: Method,
         breakpoints: Any,
         jumps: Any,
+        accumulators: Any,
     ) -> None:
-        require_fit(method, math.prod(shape))
+        """`stand_ins` maps what `rhs` saw of one subject to the values of all."""
         doses, stops = gather_jumps(jumps, breakpoints, y0, shape)
-        schedule.check(method, doses)
-        field, parameters = trace_field(rhs, shape, arguments), {}
+        schedule.check(method.control, doses)
+        graph, parameters = equation
         per_subject = {"y0"} if y0.ndim > len(shape) else set()
         per_subject |= {"t0"} if schedule.t0.ndim else set()
-        for i, parameter in enumerate(field.parameters):
+        for i, parameter in enumerate(parameters):
             if own := {x: stand_ins[x] for x in ancestors([parameter]) if x in stand_ins}:
-                parameter = vectorize_graph(parameter, own)
-                per_subject.add(f"field{i}")
-            parameters[f"field{i}"] = parameter
+                parameters[i] = vectorize_graph(parameter, own)
+                per_subject.add(replace(INPUTS["equation"], position=i).name)
         self._fitted_span: TensorVariable | None = None
         self._problem = Definition(
             method=method,
-            field=field.graph,
+            equation=graph,
             parameters=parameters,
             y0=y0,
             state_shape=shape,
             per_subject=frozenset(per_subject),
             schedule=schedule,
             jumps=stops,
-            trusts_breakpoints=not is_fixed(as_tensor(breakpoints, "breakpoints")),
+            accumulators=as_accumulators(accumulators, math.prod(shape)),
         )
 
     def __repr__(self) -> str:
@@ -167,7 +183,7 @@ class ODE(Randomisable):
     def with_method(self, method: Method) -> Self:
         """The same problem, solved by another method."""
         require_fit(method, self._problem.n_states)
-        self._problem.schedule.check(method, None)
+        self._problem.schedule.check(method.control)
         other = copy.copy(self)
         other._problem = replace(self._problem, method=method)
         return other
@@ -182,6 +198,12 @@ class ODE(Randomisable):
 
     def refined(self) -> Self:
         return self.with_method(self.method.refined())
+
+    def at_level(self, level: int) -> Self:
+        method = self.method
+        for _ in range(require_level(level)):
+            method = method.halved()
+        return self.with_method(method)
 
     def solution(self) -> TensorVariable:
         return self._problem.integrate()[0]
@@ -270,7 +292,7 @@ class ODE(Randomisable):
         else:
             raise TypeError("For a batch, `times` must be a tuple (times, subject).")
         asked = replace(self._problem.schedule, times=vector, subjects=subjects)
-        asked.check(self.method, None)
+        asked.check(self.method.control)
         return asked
 
 

@@ -7,19 +7,17 @@ from typing import Any
 import pytensor
 from pytensor.compile import optdb
 from pytensor.gradient import DisconnectedType, NullType, disconnected_type, grad_undefined
-from pytensor.graph import Apply, FunctionGraph, Variable
+from pytensor.graph import Apply, FunctionGraph, Variable, ancestors
 from pytensor.graph.rewriting.basic import in2out, node_rewriter
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.utils import safe_signature
 
 from pymc_probnum.backends.kernel_op import KernelOp, Layout
-from pymc_probnum.ode.events.time_switches import without_gradient
 from pymc_probnum.ode.loop.build import compile_kernels
-from pymc_probnum.ode.methods.base import Adaptive
+from pymc_probnum.ode.rhs.expansion import unlocatable
+from pymc_probnum.ode.rhs.graph import Moving
 
 from .program import Program
-
-_DISCRETE = ("rows", "jumps", "component")
 
 
 class _ProgramOp(KernelOp):
@@ -32,10 +30,10 @@ class _ProgramOp(KernelOp):
         self.program, self.wanted, self.taped = program, wanted, taped
 
     def __str__(self) -> str:
-        return f"{type(self).__name__}({self.program.method})"
+        return f"{type(self).__name__}({type(self.program.formula).__name__})"
 
     def kernel(self, inputs: tuple[Layout, ...]) -> int:
-        own = inputs[: len(self.program.names)]
+        own = inputs[: len(self.program.inputs)]
         return compile_kernels(self.program, own, self.wanted, self.taped)[self.entry]
 
     @property
@@ -54,19 +52,23 @@ class Integrate(_ProgramOp):
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         others = [False] * (len(node.outputs) - 1)
-        return [[name not in _DISCRETE, *others] for name in self.program.names]
+        return [[entry.differentiable, *others] for entry in self.program.inputs]
 
     def pullback(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
-        names, undefined = self.program.names, _undefined_gradients(self.program)
         if isinstance(cotangents[0].type, DisconnectedType):
             return [disconnected_type() for _ in inputs]
-        wanted = tuple(name for name in names if name not in (*_DISCRETE, *undefined))
-        found = Adjoint(self.program, wanted)(*inputs, cotangents[0], return_list=True)
+        entries, undefined = self.program.inputs, _undefined_gradients(self.program)
+        wanted = tuple(x.name for x in entries if x.differentiable and x.name not in undefined)
+        found = (
+            Adjoint(self.program, wanted)(*inputs, cotangents[0], return_list=True)
+            if wanted
+            else []
+        )
         gradients = dict(zip(wanted, found, strict=True))
-        for i, name in enumerate(names):
-            if name in undefined:
-                gradients[name] = grad_undefined(self, i, inputs[i], undefined[name])
-        return [gradients.get(name, disconnected_type()) for name in names]
+        for i, entry in enumerate(entries):
+            if entry.name in undefined:
+                gradients[entry.name] = grad_undefined(self, i, inputs[i], undefined[entry.name])
+        return [gradients.get(entry.name, disconnected_type()) for entry in entries]
 
 
 class Adjoint(_ProgramOp):
@@ -76,7 +78,8 @@ class Adjoint(_ProgramOp):
 
     def layouts(self, shapes: Sequence[Any]) -> tuple[list[Layout], list[Layout]]:
         inputs = self.program.input_layouts(shapes)
-        outputs = [inputs[self.program.names.index(name)] for name in self.wanted]
+        by_name = dict(zip(self.program.by_name, inputs, strict=True))
+        outputs = [by_name[name] for name in self.wanted]
         return [*inputs, self.program.output_layouts[0], *self._tape], outputs
 
     def pullback(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
@@ -88,27 +91,28 @@ class Adjoint(_ProgramOp):
 
 @cache
 def _undefined_gradients(program: Program) -> dict[str, str]:
-    """The right-hand side's parameters whose gradient would be wrong, each with the reason."""
-    graph = program.field.unfreeze()
-    (t, y, *parameters), (output,) = graph.inputs, graph.outputs
-    gradients = (
-        pytensor.grad(
-            output.sum(), parameters, disconnected_inputs="ignore", null_gradients="return"
-        )
-        if parameters
-        else []
-    )
-    hidden = without_gradient(t, y, output, isinstance(program.method, Adaptive))
+    """The inputs whose gradient would be wrong, each with the reason."""
+    graph = program.equation.graph.unfreeze()
+    t, y, *parameters = graph.inputs
+    derivative, conditions, _ = program.equation.split(graph.outputs)
+    names = [entry.name for entry in program.parameters if entry.kind == "equation"]
     reasons = {}
-    for i, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True)):
-        if isinstance(gradient.type, NullType):
-            reasons[f"field{i}"] = gradient.type.why_null
-        elif parameter in hidden and not program.trusts_breakpoints:
-            reasons[f"field{i}"] = (
-                "It acts on the right-hand side only through a switch whose time is not known in "
-                "advance, so its gradient would be zero. Smooth the switch (pm.math.sigmoid), pass "
-                "its time in `breakpoints`, or write it as a comparison and use an adaptive method."
-            )
+    if parameters:
+        total = sum(output.sum() for output in graph.outputs)
+        options = {"disconnected_inputs": "ignore", "null_gradients": "return"}
+        for name, gradient in zip(names, pytensor.grad(total, parameters, **options), strict=True):
+            if isinstance(gradient.type, NullType):
+                reasons[name] = gradient.type.why_null
+    for node in unlocatable([derivative, *conditions], Moving(t, y)):
+        read = set(ancestors(node.inputs))
+        # If the state moves the jump, so does everything that moves the state.
+        affected = [name for name, var in zip(names, parameters, strict=True) if var in read]
+        affected = [x.name for x in program.inputs if x.differentiable] if y in read else affected
+        reason = (
+            f"The right-hand side can jump inside {node.op}, where the solver cannot see when. "
+            "Write that part with comparisons and array operations."
+        )
+        reasons |= dict.fromkeys(affected, reason)
     return reasons
 
 

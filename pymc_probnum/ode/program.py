@@ -1,27 +1,106 @@
 """A hashable description of one compiled solve. Ops hold it; kernels are built from it."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from enum import IntEnum
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import cached_property
-from math import prod
 from typing import Any
 
 from pytensor.graph.fg import FrozenFunctionGraph
 
 from pymc_probnum.backends.kernel_op import Layout
 from pymc_probnum.noise.process import Process
-from pymc_probnum.ode.methods.base import Method
+from pymc_probnum.ode.methods.controls import StepControl
+from pymc_probnum.ode.methods.formula import Formula
+
+from .status import REPORT_COLUMNS
 
 
-class Status(IntEnum):
-    """How a subject's solve ended."""
+class Use(Enum):
+    """Who reads an input."""
 
-    SOLVED = 0
-    NOT_FINITE = 1
-    TOO_MANY_STEPS = 2
-    STEP_UNDERFLOW = 3
-    BAD_TIME = 4
+    LOOP = auto()  # the time loop itself, by name
+    STEP = auto()  # the step's graphs, whole: a parameter
+    ROW = auto()  # the reading of an output, which gets its own entry
+
+
+@dataclass(frozen=True)
+class Input:
+    """One input of the loop.
+
+    Attributes:
+        kind: Its row of the table below.
+        layout: Its axes, or None for whatever shape it comes in. The kernel is specialised to
+            every length that has no name. "state" stands for `y0`'s axes, "flat" for their product.
+        position: Which one it is, of a kind that has several.
+        per_subject: Whether an axis of subjects comes first.
+    """
+
+    kind: str
+    use: Use
+    layout: Layout | None
+    differentiable: bool = True
+    position: int | None = None
+    per_subject: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.kind if self.position is None else f"{self.kind}{self.position}"
+
+
+# A *queue* lists (position, subject, time) in the order in which the loop meets them.
+INPUTS = {
+    entry.kind: entry
+    for entry in (
+        Input("y0", Use.LOOP, ("state",)),
+        Input("t0", Use.LOOP, ()),
+        # The outputs, or rows of the solution.
+        Input("row_times", Use.LOOP, ("rows",)),
+        Input("row_queue", Use.LOOP, ("rows", 3), differentiable=False),
+        # The doses. A breakpoint is a jump of zero.
+        Input("jump_times", Use.LOOP, ("jumps",)),
+        Input("jump_queue", Use.LOOP, ("jumps", 3), differentiable=False),
+        Input("increments", Use.LOOP, ("jumps", "flat")),
+        # When the accumulators restart.
+        Input("restart_times", Use.LOOP, ("restarts",)),
+        Input("restart_queue", Use.LOOP, ("restarts", 3), differentiable=False),
+        # The parameters of the program's three graphs.
+        Input("equation", Use.STEP, None),
+        Input("noise", Use.STEP, None),
+        Input("observe", Use.STEP, None),
+        # The noise process: its time scales and, if it is sampled, its values.
+        Input("span", Use.STEP, ()),
+        Input("memory", Use.STEP, ()),
+        Input("knots", Use.LOOP, None),
+        # For the filter, which has a row for each measured number.
+        Input("data", Use.ROW, ("rows",)),
+        Input("sigma", Use.ROW, ("rows",)),
+        Input("component", Use.ROW, ("rows",), differentiable=False),
+    )
+}
+
+
+@dataclass(frozen=True)
+class EquationGraph:
+    """The right-hand side and the events.
+
+    Attributes:
+        graph: From `t`, a flat state and parameters, to the flat derivative, each event's
+            condition, and the flat resets of those that have one.
+        directions: Each event's.
+        has_reset: Likewise.
+    """
+
+    graph: FrozenFunctionGraph
+    directions: tuple[int, ...]
+    has_reset: tuple[bool, ...]
+
+    def split(self, outputs: Sequence[Any]) -> tuple[Any, list[Any], list[Any]]:
+        """The graph's outputs as the derivative, the conditions, and each reset or None."""
+        derivative, *rest = outputs
+        conditions, resets = rest[: len(self.directions)], iter(rest[len(self.directions) :])
+        return derivative, conditions, [next(resets) if has else None for has in self.has_reset]
 
 
 @dataclass(frozen=True)
@@ -50,77 +129,69 @@ class NoiseGraph:
 
 @dataclass(frozen=True)
 class Program:
-    """What is solved, and what each input of its Op means.
-
-    A *subject* is one subject of a batch, and a *row* is one output. The inputs are:
-
-    - "y0" and "t0";
-    - "times", and "rows", which lists (position, subject, time) in the order they are reached;
-    - if there are jumps, "jump_times", "jumps" (like "rows") and "increments";
-    - if noise is sampled, "knots";
-    - for the filter, "data", "sigma" and "component", with one row for each measured number;
-    - the parameters of `field`, `noise` and `observe`, then "span" and "memory" for the noise.
+    """What is solved, how, and what each input of its Op means.
 
     Attributes:
-        field: From `t`, a flat state and parameters, to the flat derivative.
-        names: The inputs' names. A parameter's is its graph's name and its position.
-        per_subject: The inputs that have a leading axis of subjects.
-        between: Whether a row can lie between two nodes.
+        stiff_formula: What solves it instead if `formula` finds it stiff.
+        accumulators: The entries of the flat state that restart.
+        between: Whether an output can lie between two nodes of a fixed grid.
+        tape_size: How many doubles to set aside for the gradient.
         observe: For the filter: from a flat state and parameters, to what is measured.
         smooth: Whether the filter has further rows that read the smoothed state.
-        tape_size: How many doubles to set aside for the gradient.
-        trusts_breakpoints: Whether the user's breakpoints vary, and so account for any switch.
     """
 
-    method: Method
-    field: FrozenFunctionGraph
+    formula: Formula
+    stiff_formula: Formula | None
+    control: StepControl
+    equation: EquationGraph
     state_shape: tuple[int, ...]
-    names: tuple[str, ...]
-    per_subject: frozenset[str]
+    accumulators: tuple[int, ...]
+    inputs: tuple[Input, ...]
     between: bool
     tape_size: int
-    trusts_breakpoints: bool
     noise: NoiseGraph | None = None
     observe: FrozenFunctionGraph | None = None
     smooth: bool = False
 
     @property
     def n_states(self) -> int:
-        return prod(self.state_shape)
+        return math.prod(self.state_shape)
+
+    @cached_property
+    def by_name(self) -> dict[str, Input]:
+        return {entry.name: entry for entry in self.inputs}
 
     @property
     def is_batch(self) -> bool:
-        return "y0" in self.per_subject
+        return self.by_name["y0"].per_subject
 
     @cached_property
-    def row_inputs(self) -> list[str]:
-        return [name for name in self.names if name in ("data", "sigma", "component")]
+    def parameters(self) -> list[Input]:
+        return [entry for entry in self.inputs if entry.use is Use.STEP]
 
     @cached_property
-    def parameters(self) -> list[str]:
-        prefixes = ("field", "noise", "observe", "span", "memory")
-        return [name for name in self.names if name.startswith(prefixes)]
+    def row_inputs(self) -> list[Input]:
+        return [entry for entry in self.inputs if entry.use is Use.ROW]
+
+    def when_stiff(self) -> "Program":
+        assert self.stiff_formula is not None
+        return replace(self, formula=self.stiff_formula, stiff_formula=None)
 
     def input_layouts(self, shapes: Sequence[Any]) -> list[Layout]:
-        """The kernel is specialised to every length but those of subjects, rows and jumps."""
-        fixed: dict[str, Layout] = {
-            "y0": self.state_shape,
-            "t0": (),
-            "times": ("rows",),
-            "rows": ("rows", 3),
-            "jump_times": ("jumps",),
-            "jumps": ("jumps", 3),
-            "increments": ("jumps", self.n_states),
-            **dict.fromkeys(self.row_inputs, ("rows",)),
-        }
+        known: dict[Any, Layout] = {"state": self.state_shape, "flat": (self.n_states,)}
         layouts = []
-        for name, shape in zip(self.names, shapes, strict=False):
-            subjects = ("subjects",) * (name in self.per_subject)
-            layouts.append((*subjects, *fixed.get(name, shape[len(subjects) :])))
+        for entry, shape in zip(self.inputs, shapes, strict=False):
+            axes = ["subjects"] if entry.per_subject else []
+            if entry.layout is None:
+                layouts.append((*axes, *shape[len(axes) :]))
+            else:
+                own = [n for axis in entry.layout for n in known.get(axis, (axis,))]
+                layouts.append((*axes, *own))
         return layouts
 
     @property
     def output_layouts(self) -> list[Layout]:
-        """The rows, and for each subject its status, the time it reached and its steps."""
+        """The outputs, and a report for each subject."""
         row = self.state_shape if self.observe is None else ()
-        return [("rows", *row), (*("subjects",) * self.is_batch, 3)]
+        subjects = ("subjects",) if self.is_batch else ()
+        return [("rows", *row), (*subjects, len(REPORT_COLUMNS))]

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pytensor.tensor as pt
@@ -14,18 +14,15 @@ from pymc_probnum.forward import Observe
 from pymc_probnum.inputs import as_tensor, current_value, frozen
 from pymc_probnum.noise import Noise
 from pymc_probnum.noise.process import DEFAULT_MEMORY, Process
-from pymc_probnum.ode.methods.base import FixedStep
+from pymc_probnum.ode.methods import FixedStep
 
-from .definition import Definition
+from .definition import Definition, Inputs
 from .program import NoiseGraph
-from .schedule import Schedule
+from .schedule import NO_SUBJECT, Schedule
 from .tracing import trace_noise, trace_observe
 
 MAX_FILTER_STATES = 200
 _LONGEST_MEMORY = 1e100  # in spans; it stays finite where all data lie at t0
-_NO_SUBJECT = -1.0
-
-type Inputs = dict[str, TensorVariable]
 
 
 @dataclass(frozen=True)
@@ -44,7 +41,7 @@ class Randomised:
     def method(self) -> FixedStep:
         method = self.problem.method
         if not isinstance(method, FixedStep):
-            suggestion = "ImplicitEuler" if method.is_implicit else "RK4"
+            suggestion = "ImplicitEuler" if method.formula.is_implicit else "RK4"
             raise ValueError(
                 f"Solver noise needs a fixed grid, but this ODE uses {method}. Pass "
                 f"method=pmp.{suggestion}(step=...), or keep the adaptive method and use solve()."
@@ -74,7 +71,7 @@ class Randomised:
             return Process.correlated(DEFAULT_MEMORY if memory is None else memory.min(), extended)
         if schedule.today is None:
             raise ValueError("Independent noise needs `times` with a value: an array or pm.Data.")
-        return Process(schedule.n_cells(method), True, extended)
+        return Process(method.control.n_cells(*schedule.today), True, extended)
 
     def shape(self, process: Process) -> tuple[int, ...]:
         """That of the standard normal variables behind `process`."""
@@ -85,8 +82,7 @@ class Randomised:
         self, process: Process | None = None, normals: TensorVariable | None = None
     ) -> tuple[NoiseGraph, Inputs]:
         traced = trace_noise(self.noise, self.method.order, self.problem.n_states)
-        inputs = {f"noise{i}": parameter for i, parameter in enumerate(traced.parameters)}
-        inputs["span"] = self.span
+        inputs: dict[str, Any] = {"noise": traced.parameters, "span": self.span}
         if not self.noise.independent:
             inputs["memory"] = self._memory
         if process is not None:
@@ -114,7 +110,7 @@ class Randomised:
         width = math.prod(measured.type.shape)
         traced = capture([state], [pt.specify_shape(measured.ravel(), width)])
         noise_graph, inputs = noise
-        inputs = columns | inputs | {f"observe{i}": x for i, x in enumerate(traced.parameters)}
+        inputs = {**columns, **inputs, "observe": traced.parameters}
         return self.problem.integrate(rows, inputs, noise_graph, traced.graph, smooth)[0]
 
     def _width(self, observe: Observe | None) -> int:
@@ -150,11 +146,7 @@ class Randomised:
         tilts = pt.zeros((asked.times.shape[0], n_states), "float64").copy()
         rows, columns = _entries(own, blurred, sigma, np.arange(width))
         probes, more = _entries(asked, tilts, pt.ones_like(tilts), width + np.arange(n_states))
-        both = replace(
-            rows,
-            times=pt.concatenate([rows.times, probes.times]),
-            subjects=pt.concatenate([rows.subjects, probes.subjects]),
-        )
+        both = replace(rows.joined(probes), forecast=asked)
         columns = {name: pt.concatenate([columns[name], more[name]]) for name in columns}
         noise = self._as_built._noise(process, normals)
         values = self._filter(noise, observe, both, columns, smooth=True)
@@ -173,6 +165,6 @@ def _entries(
         for x in (rows.times[:, None], rows.subjects[:, None], components.astype(float))
     )
     entries = replace(
-        rows, times=times, subjects=pt.switch(pt.isnan(data.ravel()), _NO_SUBJECT, subjects)
+        rows, times=times, subjects=pt.switch(pt.isnan(data.ravel()), NO_SUBJECT, subjects)
     )
     return entries, {"data": data.ravel(), "sigma": sigma.ravel(), "component": component}

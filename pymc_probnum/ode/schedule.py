@@ -1,7 +1,7 @@
 """When things happen: the outputs and jumps of each subject, checked when the model is built."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -19,8 +19,9 @@ from pymc_probnum.inputs import (
     is_symbolic,
     with_whole_data,
 )
-from pymc_probnum.ode.methods.base import MAX_STEPS, TIME_RESOLUTION, FixedStep, Method
+from pymc_probnum.ode.methods.controls import TIME_RESOLUTION, StepControl
 
+NO_SUBJECT = -1.0  # the loop never reaches such an entry
 _SHORTEST_SPAN = 1e-300  # for data that all lie at t0
 
 
@@ -53,6 +54,21 @@ def as_subjects(
                 f"`{name}` has {len(known)} entries, but there are {current_shape(times)} times."
             )
     return subjects
+
+
+def as_accumulators(value: Any, n_states: int) -> tuple[int, ...]:
+    """Positions in the flat state, from 0."""
+    given = np.atleast_1d(np.asarray(value if not is_symbolic(value) else None))
+    if given.size and (given.ndim > 1 or given.dtype.kind not in "iu"):
+        raise TypeError(
+            f"`accumulators` is {value!r}, but must list positions in the state, as in "
+            "accumulators=[2]. For a state with several axes, count along y0.ravel()."
+        )
+    if ((given < -n_states) | (given >= n_states)).any():
+        raise ValueError(
+            f"`accumulators` is {value!r}, but the state's entries run from 0 to {n_states - 1}."
+        )
+    return tuple(np.unique(given.astype(int) % n_states).tolist())
 
 
 @dataclass(frozen=True)
@@ -129,12 +145,18 @@ def gather_jumps(
 
 @dataclass(frozen=True)
 class Schedule:
-    """The start and the output times. `n_subjects` is None unless this is a batch."""
+    """The start and the output times.
+
+    Attributes:
+        n_subjects: None unless this is a batch.
+        forecast: If the outputs are a fit's data and then further times, those further times.
+    """
 
     t0: TensorVariable
     times: TensorVariable
     subjects: TensorVariable
     n_subjects: TensorVariable | None
+    forecast: "Schedule | None" = None
 
     @cached_property
     def today(self) -> tuple[np.ndarray, np.ndarray] | None:
@@ -152,48 +174,32 @@ class Schedule:
     def is_fixed(self) -> bool:
         return is_fixed(self.t0) and is_fixed(self.times)
 
-    def check(self, method: Method, doses: Jumps | None) -> None:
+    def check(self, control: StepControl, doses: Jumps | None = None) -> None:
         if doses is not None:
             _require_ordered(self._starts_and(doses.times, doses.subjects), "jumps")
         _require_ordered(self.today, "times")
-        if self.today is None or not isinstance(method, FixedStep) or not self.today[1].size:
-            return
-        first, last = self.today[0].min(), self.today[1].max()
-        if method.grid is None:
-            if (n_steps := self.n_cells(method)) > MAX_STEPS:
-                raise ValueError(
-                    f"`step` is {method.step}, which makes {n_steps:.3g} steps, but the limit is "
-                    f"{MAX_STEPS:,}. Take a longer step, or an adaptive method."
-                )
-            return
-        slack = TIME_RESOLUTION * (abs(first) + abs(last)) / 2
-        if method.grid[0] > first + slack or method.grid[-1] < last - slack:
-            raise ValueError(
-                f"`grid` runs from {method.grid[0]} to {method.grid[-1]}, but must cover t0 and "
-                f"all times, from {first} to {last}. Extend it."
-            )
+        if self.today is not None and self.today[1].size:
+            control.require_times(*self.today)
 
-    def n_cells(self, method: FixedStep) -> int:
-        """How many cells of the grid the rows touch today."""
-        assert self.today is not None
-        starts, times = self.today
-        if method.grid is not None:
-            return max(int(np.searchsorted(method.grid, times.max(initial=-np.inf))), 1)
-        return max(math.ceil((times - starts).max(initial=0) / method.step - 1e-9), 1)
+    def restarts_for(self, rows: "Schedule") -> "Schedule":
+        """When accumulators restart, in a solve that reads `rows`.
 
-    def may_fall_between(self, method: Method) -> bool:
-        """Whether a row can ever lie between two nodes."""
-        if not isinstance(method, FixedStep):
-            return False
-        if self.today is None or not self.is_fixed:
-            return True
-        starts, times = self.today
-        if method.grid is None:
-            nearest = starts + np.round((times - starts) / method.step) * method.step
-        else:
-            grid = np.array(method.grid)
-            nearest = grid[np.searchsorted((grid[1:] + grid[:-1]) / 2, times)]
-        return bool((abs(times - nearest) > TIME_RESOLUTION / 2 * abs(times)).any())
+        That is at each of these times, whether or not it has data or is in today's minibatch. A
+        forecast must not change what the data mean, so its times count only past the last of them.
+        """
+        own = replace(
+            self, times=with_whole_data(self.times), subjects=with_whole_data(self.subjects)
+        )
+        if (asked := rows.forecast) is None:
+            return own
+        last = own.t0 + own.span(pt.constant(True))
+        is_later = asked.times > (last[asked.subjects.astype("int64")] if last.ndim else last)
+        subjects = pt.switch(is_later, asked.subjects, NO_SUBJECT)
+        return own.joined(replace(asked, subjects=subjects))
+
+    def joined(self, other: "Schedule") -> "Schedule":
+        times, subjects = [self.times, other.times], [self.subjects, other.subjects]
+        return replace(self, times=pt.concatenate(times), subjects=pt.concatenate(subjects))
 
     @cached_property
     def whole_span(self) -> TensorVariable:

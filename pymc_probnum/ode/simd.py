@@ -17,11 +17,13 @@ from pymc_probnum.backends.kernel_op import KernelOp, Layout, export
 from pymc_probnum.compiler import flow, ir, jit
 from pymc_probnum.compiler.memory import Block
 from pymc_probnum.ode.loop.build import fill, graphs_for
-from pymc_probnum.ode.loop.forward import Sweep, layouts, rewind
-from pymc_probnum.ode.methods.base import FixedStep
+from pymc_probnum.ode.loop.fixed import FixedSweep
+from pymc_probnum.ode.loop.vectors import shared_block
+from pymc_probnum.ode.methods.controls import FixedGrid
 
 from .ops import Integrate
 from .program import Program
+from .status import REPORT_COLUMNS
 from .tracing import in_float64
 
 _LANES = 16  # more than a register holds, so that independent work hides each step's latency
@@ -52,14 +54,12 @@ def _kernel(op: "Ensemble", inputs: tuple[Layout, ...]) -> int:
         for group in flow.count(ir.index((values.shape[0] + (lanes - 1)) / lanes)):
             named = {
                 name: _group(block, group * lanes) if varies else block
-                for name, block, varies in zip(program.names, given, op.varies, strict=True)
+                for name, block, varies in zip(program.by_name, given, op.varies, strict=True)
             }
-            cursor, report = (
-                ir.allocate(layouts(graphs)[0].size),
-                Block.over(ir.allocate(3), (3,)),
-            )
-            rewind(graphs, cursor, named, capacity=0)
-            Sweep(graphs, named, (_group(values, group * lanes), report), cursor, None).write()
+            cursor = ir.allocate(FixedSweep.cursor_layout(graphs).size)
+            FixedSweep.rewind(graphs, cursor, named, capacity=0)
+            outputs = _group(values, group * lanes), shared_block(len(REPORT_COLUMNS))
+            FixedSweep(graphs, named, outputs, cursor, None).write()
 
     try:
         export(module := ir.Module(_LANES), "solve", inputs, op.output_layouts, body)
@@ -95,12 +95,9 @@ def _solve_in_lanes(fgraph: FunctionGraph, node: Apply) -> dict[Variable, Variab
         return None
     program, depth = node.op.core_op.program, node.op.batch_ndim(node)
     varies = tuple(not all(x.type.broadcastable[:depth]) for x in node.inputs)
-    varying = {name for name, flag in zip(program.names, varies, strict=True) if flag}
-    shares_grid = isinstance(program.method, FixedStep) and varying <= {
-        "y0",
-        "knots",
-        *program.parameters,
-    }
+    varying = {entry for entry, flag in zip(program.inputs, varies, strict=True) if flag}
+    may_vary = {program.by_name["y0"], program.by_name.get("knots"), *program.parameters}
+    shares_grid = isinstance(program.control, FixedGrid) and varying <= may_vary
     if not (varying and shares_grid) or program.observe or program.n_states > _MAX_STATES:
         return None
     batch = [

@@ -1,12 +1,26 @@
-"""Why a solve failed, in words."""
+"""How a solve ended: as a code, and in words."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 
 import numpy as np
 
-from pymc_probnum.ode.methods.base import Adaptive, Method
+from pymc_probnum.ode.methods import FixedStep, Method
 
-from .program import Status
+# What the loop reports of each subject. The last two are those of a table that was overrun.
+REPORT_COLUMNS = ("status", "t", "steps", "index", "length")
+
+
+class Status(IntEnum):
+    SOLVED = 0
+    NOT_FINITE = 1
+    TOO_MANY_STEPS = 2
+    STEP_UNDERFLOW = 3
+    BAD_TIME = 4
+    BAD_INDEX = 5
+    CHATTERING = 6
+    EVENTS_PILE_UP = 7
+    REGROWTH = 8
 
 
 @dataclass(frozen=True)
@@ -17,7 +31,7 @@ class SolveReport:
         ok: Whether every output was reached.
         reason: Why not, and what to try.
         time: How far it got.
-        steps: The steps that it tried; an adaptive method leaves out those that reach an output.
+        steps: The steps that it tried; an adaptive method leaves out those that reach a dose.
     """
 
     ok: bool
@@ -31,12 +45,14 @@ class SolveReport:
 
 
 def explain(row: np.ndarray, method: Method) -> SolveReport:
-    status = Status(int(row[0]))
-    return SolveReport(status == Status.SOLVED, _reason(status, method), float(row[1]), int(row[2]))
+    status, time, steps, index, length = row.tolist()
+    reason = _reason(Status(int(status)), method, index, length)
+    return SolveReport(status == Status.SOLVED, reason, time, int(steps))
 
 
-def _reason(status: Status, method: Method) -> str:
-    stiff = "" if method.is_implicit else " If the problem is stiff, use method=pmp.Rosenbrock()."
+def _reason(status: Status, method: Method, index: float, length: float) -> str:
+    takes_stiff = method.formula.is_implicit or method.stiff_formula is not None
+    stiff = "" if takes_stiff else " If the problem is stiff, use pmp.Auto() or pmp.Rosenbrock()."
     match status:
         case Status.SOLVED:
             return ""
@@ -46,8 +62,25 @@ def _reason(status: Status, method: Method) -> str:
             return f"It ran out of steps.{stiff} For a long solve, raise `max_steps`."
         case Status.STEP_UNDERFLOW:
             return "The step shrank to nothing: the solution probably blows up here."
-    if isinstance(method, Adaptive):
+        case Status.BAD_INDEX:
+            return (
+                f"The index {index:.0f} is out of range for a table of length {length:.0f} in rhs. "
+                "Extend the table, or clip the index."
+            )
+        case Status.CHATTERING:
+            return (
+                "A switch in rhs chatters: each side of it drives the state to the other. Smooth "
+                "it, as in pt.tanh(x / width) for pt.sign(x), or give it two thresholds."
+            )
+        case Status.EVENTS_PILE_UP:
+            return (
+                "An event chatters: it recurs at ever shorter intervals, as for a ball that comes "
+                "to rest. End the times before that, or let the reset stop the motion."
+            )
+        case Status.REGROWTH:
+            return "A state fell below the range of float64 and then grew back. Solve for its log."
+    if not isinstance(method, FixedStep):
         return "The state or its derivative is not finite: check y0, args and the domain of rhs."
-    if method.is_implicit:
+    if method.formula.is_implicit:
         return "Newton's method did not converge, or the state is not finite. Try a shorter step."
     return f"The state is not finite: it blows up, or the step is too long to be stable.{stiff}"

@@ -9,24 +9,31 @@ from typing import Any
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from pytensor import scalar as ps
 from pytensor.graph import Constant, Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import toposort
 from pytensor.sparse import as_sparse_variable
 from pytensor.tensor import TensorVariable
+from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 from pytensor.xtensor.type import XTensorVariable
 from scipy import sparse
 
 from pymc_probnum.compiler.capture import Captured, capture
 from pymc_probnum.compiler.functions import placeholder, shaped
-from pymc_probnum.forward import Observe
+from pymc_probnum.forward import Observe, serial_number
 from pymc_probnum.inputs import as_numbers, as_tensor, current_shape, is_symbolic
 from pymc_probnum.noise import Noise, Step
+from pymc_probnum.ode.rhs.graph import operation
+from pymc_probnum.ode.rhs.indices import without_padding
+
+from .event import Event
+from .program import EquationGraph
 
 _STATE_NAMES, _TIME_NAMES = {"y", "z", "u", "x", "state", "states"}, {"t", "time"}
 _ADVICE = (
-    "It is called once, as rhs(t, y, *args), with symbolic tensors. Write it with operators, "
+    "It is called once, as {role}(t, y, *args), with symbolic tensors. Write it with operators, "
     "pytensor.tensor or pm.math: pt.switch(condition, a, b) for `if`, pt.exp for math.exp, and "
     "pt.maximum for max. Pass a sparse matrix in `args`."
 )
@@ -79,10 +86,10 @@ def _try_constant_indices(outputs: Sequence[Variable]) -> None:
                 node.op.perform(node, [zeros, *(i.data for i in indices)], [[None]])
 
 
-def _require_time_first(rhs: Callable) -> None:
+def _require_time_first(rhs: Callable, role: str) -> None:
     if not callable(rhs):
         raise TypeError(
-            f"`rhs` is a {type(rhs).__name__}, but a function rhs(t, y, *args) is needed."
+            f"`{role}` is a {type(rhs).__name__}, but a function {role}(t, y, *args) is needed."
         )
     names = [name.lower() for name in inspect.signature(rhs).parameters]
     if (
@@ -91,8 +98,8 @@ def _require_time_first(rhs: Callable) -> None:
         and (names[1] in _TIME_NAMES or (names[0] in _STATE_NAMES and names[1].startswith("_")))
     ):
         raise TypeError(
-            f"`rhs` takes ({', '.join(names)}), but time must come first, as in SciPy's solve_ivp. "
-            "Write rhs(t, y, *args), and pass the parameters in `args`."
+            f"`{role}` takes ({', '.join(names)}), but time must come first, as in SciPy's "
+            f"solve_ivp. Write {role}(t, y, *args), and pass the parameters in `args`."
         )
 
 
@@ -115,46 +122,101 @@ def state_length(rhs: Callable, args: Sequence[Any]) -> int:
 
 
 @in_float64
-def trace_field(rhs: Callable, shape: tuple[int, ...], args: Sequence[Any]) -> Captured:
-    """The right-hand side, as a graph from `t` and the flat state to the flat derivative."""
-    _require_time_first(rhs)
-    t, z = placeholder(), placeholder(math.prod(shape))
-    y = z if len(shape) == 1 else z.reshape(shape)
-    try:
-        try:
-            pieces = _pieces(rhs(t, y, *args))
-        except (TypeError, ValueError):
-            # Unpacking needs a length, which a variable with dims or pm.Data does not declare.
-            pieces = _pieces(rhs(t, y, *map(_with_static_shape, args)))
-        _try_constant_indices(pieces)
-    except Exception as error:
+def trace_equation(
+    rhs: Callable, events: Any, shape: tuple[int, ...], args: Sequence[Any]
+) -> tuple[EquationGraph, list[TensorVariable]]:
+    """The graph of the right-hand side and the events, and its parameters."""
+    events = [events] if isinstance(events, Event) else events or []
+    if not (isinstance(events, list | tuple) and all(isinstance(x, Event) for x in events)):
         raise TypeError(
-            f"`rhs` failed for a state of shape {shape} and {len(args)} args, with "
-            f"{type(error).__name__}: {error}\n{_ADVICE}"
-        ) from error
-    if all(piece.ndim == 0 for piece in pieces):
-        derivative = pt.stack(pieces) if pieces else pt.zeros((0,))
-    else:
-        derivative = pt.concatenate([piece.ravel() for piece in pieces])
-    returned = pieces[0] if len(pieces) == 1 else derivative
-    _require_shape(
-        returned, shape, {t: pt.constant(0.0, dtype="float64"), z: pt.ones(z.type.shape)}
-    )
-    return capture([t, z], [pt.specify_shape(derivative, z.type.shape)])
-
-
-def _require_shape(result: TensorVariable, shape: tuple[int, ...], example: dict) -> None:
-    given = result.type.shape
-    if None in given:
-        given = current_shape(graph_replace(result, example, strict=False))
-    if given is None:
-        return
-    same_axes = [n for n in given if n != 1] == [n for n in shape if n != 1]
-    if not (same_axes or given == (math.prod(shape),)):
-        raise ValueError(
-            f"`rhs` returned shape {given}, but `y0` has shape {shape}. "
-            "Return one derivative for each state, in the same order."
+            f"`events` is {events!r}, but must be a list of pmp.Event(condition, reset, direction)."
         )
+    tracer = _Tracer(shape, args)
+    outputs = [tracer.state_like(rhs, "rhs")]
+    outputs += [tracer.number(event.condition, "condition") for event in events]
+    outputs += [tracer.state_like(event.reset, "reset") for event in events if event.reset]
+    if replacements := without_padding(outputs):
+        outputs = graph_replace(outputs, replacements)
+    captured = capture([tracer.t, tracer.z], outputs)
+    directions = tuple(int(np.sign(event.direction)) for event in events)
+    has_reset = tuple(event.reset is not None for event in events)
+    return EquationGraph(captured.graph, directions, has_reset), captured.parameters
+
+
+class _Tracer:
+    """Calls functions of `(t, y, *args)`. `role` is what an error calls the function."""
+
+    def __init__(self, shape: tuple[int, ...], args: Sequence[Any]) -> None:
+        self.shape, self.args = shape, args
+        self.t, self.z = placeholder(), placeholder(math.prod(shape))
+
+    def _call(self, function: Callable, role: str) -> list[TensorVariable]:
+        _require_time_first(function, role)
+        y = self.z if len(self.shape) == 1 else self.z.reshape(self.shape)
+        try:
+            try:
+                pieces = _pieces(function(self.t, y, *self.args))
+            except (TypeError, ValueError):
+                # Unpacking needs a length, which a variable with dims or pm.Data does not declare.
+                pieces = _pieces(function(self.t, y, *map(_with_static_shape, self.args)))
+            _try_constant_indices(pieces)
+        except Exception as error:
+            raise TypeError(
+                f"`{role}` failed for a state of shape {self.shape} and {len(self.args)} args, "
+                f"with {type(error).__name__}: {error}\n{_ADVICE.format(role=role)}"
+            ) from error
+        _refuse_new_randomness(pieces, role, since=self.t)
+        return pieces
+
+    def _shape_of(self, result: TensorVariable) -> tuple[int, ...] | None:
+        if None not in result.type.shape:
+            return result.type.shape
+        example = {self.t: pt.constant(0.0, dtype="float64"), self.z: pt.ones(self.z.type.shape)}
+        return current_shape(graph_replace(result, example, strict=False))
+
+    def state_like(self, function: Callable, role: str) -> TensorVariable:
+        """The function's result, as a flat vector with an entry for each state."""
+        pieces = self._call(function, role)
+        if all(piece.ndim == 0 for piece in pieces):
+            vector = pt.stack(pieces) if pieces else pt.zeros((0,))
+        else:
+            vector = pt.concatenate([piece.ravel() for piece in pieces])
+        if (given := self._shape_of(pieces[0] if len(pieces) == 1 else vector)) is not None:
+            same_axes = [n for n in given if n != 1] == [n for n in self.shape if n != 1]
+            if not (same_axes or given == self.z.type.shape):
+                entry = "derivative" if role == "rhs" else "new value"
+                raise ValueError(
+                    f"`{role}` returned shape {given}, but `y0` has shape {self.shape}. "
+                    f"Return one {entry} for each state, in the same order."
+                )
+        return pt.specify_shape(vector, self.z.type.shape)
+
+    def number(self, function: Callable, role: str) -> TensorVariable:
+        pieces = self._call(function, role)
+        if (size := sum(math.prod(self._shape_of(piece) or ()) for piece in pieces)) != 1:
+            raise ValueError(
+                f"`{role}` returned {size} numbers, but one is needed. Make an Event for each."
+            )
+        (piece,) = pieces
+        is_cast = piece.owner is not None and isinstance(operation(piece.owner), ps.Cast)
+        if is_cast and piece.owner.inputs[0].dtype == "bool":
+            raise TypeError(
+                f"`{role}` returned a comparison, but a number that crosses zero is needed. "
+                "For y[0] > level, write y[0] - level and direction=1."
+            )
+        return shaped(piece.reshape(()), ())
+
+
+def _refuse_new_randomness(outputs: Sequence[Variable], role: str, since: Variable) -> None:
+    """A variable that the function makes itself would be drawn once, and then stay constant."""
+    for node in toposort(outputs):
+        is_random = isinstance(node.op, RNGConsumerOp)
+        if is_random and serial_number(node.outputs[0]) > serial_number(since):
+            raise TypeError(
+                f"`{role}` makes a random variable, but it is called only once. Make a random "
+                "parameter outside it. For a stochastic differential equation, use "
+                "pmp.RandomSolution with noise=pmp.AdditiveNoise(scale, exponent=0.5)."
+            )
 
 
 @in_float64
@@ -171,6 +233,7 @@ def trace_observe(
             f"`observe` failed for a state of shape {shape}, with {type(error).__name__}: {error}\n"
             "It maps the state at one time to what is measured, as in lambda z: z[0] or pt.log."
         ) from error
+    _refuse_new_randomness([measured], "observe", since=z)
     example = graph_replace(measured, {z: pt.ones(z.type.shape)}, strict=False)
     if (known := current_shape(example)) is None:
         raise ValueError("The shape of what `observe` returns is unknown; use pt.specify_shape.")

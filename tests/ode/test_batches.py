@@ -107,6 +107,7 @@ def test_a_failing_member_does_not_harm_the_others():
             subject=range(4),
             args=(x[:4],),
             shared=(x[4],),
+            method=pmp.Tsit5(),
         )
 
     point = np.array([0.1, 1e9, np.nan, -1e4, 1])

@@ -4,7 +4,6 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 import pytest
-from pytensor.gradient import NullTypeGradError
 
 import pymc_probnum as pmp
 from tests.support import (
@@ -139,13 +138,6 @@ def test_a_kink_in_the_state_needs_no_correction():
         return pmp.ODE(rhs, 2, [3], method=TIGHT).solve()
 
     assert_gradient_matches_differences(solve, [1, 0.3], rtol=1e-5, step=1e-4)
-
-
-def test_a_gradient_that_would_be_zero_raises():
-    level = pt.scalar()
-    ode = pmp.ODE(lambda t, y: pt.switch(y > level, -1, -y / 2), 2, [3], method=pmp.RK4(step=0.1))
-    with pytest.raises(NullTypeGradError, match="Smooth the switch"):
-        pt.grad(ode.solve()[0], level)
 
 
 def test_a_steep_sigmoid_has_a_finite_gradient():

@@ -188,7 +188,7 @@ def test_value_and_gradient_share_one_forward_pass(inflated):
     ours = [
         (type(n.op).__name__, n.op.wanted, n.op.taped) for n in nodes if hasattr(n.op, "program")
     ]
-    assert ours == [("Integrate", ("field0",), True), ("Adjoint", ("field0",), True)]
+    assert ours == [("Integrate", ("equation0",), True), ("Adjoint", ("equation0",), True)]
 
 
 SCRIPT = """

@@ -1,113 +1,364 @@
-"""The time loop with step-size control."""
+"""The time loop under error control."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from pymc_probnum.compiler import arrays, flow, ir
-from pymc_probnum.compiler.arrays import Array, elementwise, fold
+from pymc_probnum.compiler.arrays import Array, elementwise
 from pymc_probnum.compiler.fast_math import rough_exp2, rough_log2
-from pymc_probnum.compiler.flow import when
+from pymc_probnum.compiler.flow import Variable, when
 from pymc_probnum.compiler.ir import compare, select
-from pymc_probnum.compiler.scalars import (
-    absolute,
-    fast_maximum,
-    is_finite,
-    larger,
-    smaller,
-)
-from pymc_probnum.ode.methods.base import Adaptive
-from pymc_probnum.ode.program import Status
+from pymc_probnum.compiler.memory import Block
+from pymc_probnum.compiler.scalars import absolute, is_finite, larger, smaller
+from pymc_probnum.ode.methods import bezier
+from pymc_probnum.ode.status import Status
+from pymc_probnum.ode.step.adaptive import AdaptiveStepGraphs, Trial
+from pymc_probnum.ode.step.graphs import Shapes
 
-from .forward import Sweep
-from .tape import Record
+from .crossing import CrossingSweep, Sighting
+from .probe import Probe, directions
+from .stiffness import watch_stiffness
+from .subject import flat
+from .tape import Record, TapeLayout
+from .tolerance import mean_square, tolerance_class
+from .vectors import all_finite, blend, entries, scaled
 
-_DEFAULT_ATOL = 1e-6  # times rtol, times the largest size that any state has had
-
-# A proportional-integral controller. Its gains are divided by the method's order.
+# A proportional-integral controller. Its gains are divided by the formula's order.
 _GAIN_NOW, _GAIN_BEFORE, _SAFETY = 0.85, 0.2, 0.9
+_LEAST_STEPS = 16  # over the span, as a net under pulses that cannot be read from the graph
+_MAX_PASSES = 4
+
+# As shares of the time since the last discontinuity: the shortest step, and one so short that it
+# only shifts the solution by a rounding error in time.
+_SHORTEST, _ROUNDING_STEP = 2.0**-60, 2.0**-44
+# As shares of the span: the steps below which the probe, and the watch for pulses, have no say.
+_PROBE_LIMIT, _PULSE_LIMIT = 2.0**-66, 2.0**-40
 
 
-class AdaptiveSweep(Sweep):
-    """Steps end at each row, so no interpolant is needed. The gradient holds the nodes fixed."""
+@dataclass(frozen=True)
+class DenseOutput:
+    """The Bezier curve of a step of length `h`."""
+
+    points: list[Array]
+    h: Any
 
     @property
-    def method(self) -> Adaptive:
-        assert isinstance(self.graphs.program.method, Adaptive)
-        return self.graphs.program.method
+    def degree(self) -> int:
+        return len(self.points) - 1
+
+    def at(self, elapsed: Any) -> Array:
+        return blend(bezier.point(self.degree, elapsed / self.h), self.points)
+
+    def velocity(self, elapsed: Any) -> Array:
+        weights = bezier.velocity(self.degree, elapsed / self.h)
+        return scaled(1 / self.h, blend(weights, self.points, from_first=False))
+
+    def section(self, start: Any, stop: Any) -> list[Array]:
+        rows = bezier.section(self.degree, start / self.h, stop / self.h)
+        return [blend(weights, self.points) for weights in rows]
+
+
+class AdaptiveSweep(CrossingSweep):
+    """Steps end at doses and restarts. Outputs and crossings are read off the dense output."""
+
+    # The slope `is_outdated` once the state or the modes have jumped, and `is_fresh` from its
+    # renewal until the next step. `age` is the time since then.
+    integers = (*CrossingSweep.integers, "passes", "is_outdated", "is_fresh", "stiff_steps")
+    reals = (*CrossingSweep.reals, "proposal", "last_error", "last_time", "age")
+
+    @classmethod
+    def array_shapes(cls, graphs: AdaptiveStepGraphs) -> dict[str, Shapes]:
+        n, control = graphs.program.n_states, graphs.program.control
+        return super().array_shapes(graphs) | {
+            "slope": [(n,)],
+            "probe": Probe.memory_shapes(n),
+            "tolerance": tolerance_class(control).memory_shapes(n),  # type: ignore[arg-type]
+        }
+
+    @classmethod
+    def tape_layout(cls, graphs: AdaptiveStepGraphs) -> TapeLayout:
+        """A step's outputs run from `index` to `row`, and it ends after `elapsed` of its `h`.
+
+        The approach to a crossing is the dense output's velocity there.
+        """
+        return TapeLayout(graphs, ["row", "is_fresh"], ["elapsed"], graphs.state_shapes)
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.control, self.n_points = self.program.control, self.graphs.degree + 1
+        self.z, self.slope = self.state[0], self.kept["slope"][0]
+        self.probe = Probe(self.kept["probe"])
+        self.tolerance = tolerance_class(self.control)(self.control, self.kept["tolerance"])
+
+    @property
+    def step_scale(self) -> Any:
+        return self["proposal"]
+
+    @property
+    def _span(self) -> Any:
+        return self["last_time"] - self.view.t0
+
+    # A subject's beginning and end.
+
+    def _enter_subject(self) -> None:
+        super()._enter_subject()
+        self._directions = directions(self.view.equation_parameters)
 
     def _start(self) -> None:
         super()._start()
-        place, last = flow.Variable(self["row"]), flow.Variable(self.view.t0)
+        place, self["last_time"] = Variable(self["row"]), self.view.t0
         with flow.loop() as leave_if:
-            time = self._time_at("row", place.value)
+            time = self.time_at("row", place.value)
             leave_if(~(time < math.inf))
-            last.value = time
+            self["last_time"] = time
             place.value += 1
-        # A solution at rest shows no error, but its sensitivities still need resolving.
-        self["longest"] = longest = (last.value - self.view.t0) / 16
-        self["h"], self["peak"], self["last_error"] = longest / 16, 0.0, 0.0
+        self["proposal"], self["last_error"] = self._span / _LEAST_STEPS**2, 0.0
+        self["stiff_steps"] = 0
+        self.tolerance.begin(is_first_pass=compare("eq", self["passes"], 0))
+        self.after_jump()
 
-    def _next_event(self) -> None:
-        t, time = self["t"], self["row_time"]
-        end, event = self._next_stop(larger(time, t))
-        is_due = (time <= t + self.view.slack(t)) & compare("eq", event, Record.TO_NODE)
-        with when(is_due):
-            self._read(time - t)
-        with when(~is_due):
-            self._attempt(larger(end, t), event)
-
-    def _squared_error(self, result: Array, error: Array) -> Any:
-        """The mean square of the error, in units of the tolerance."""
-        rtol, atol = np.asarray(self.method.rtol), self.method.atol
-        if atol is None:
-            size = fold(fast_maximum, 0.0, elementwise(absolute, self.state[0]))
-            self["peak"] = peak = larger(self["peak"], size)
-            scale = arrays.settled(_DEFAULT_ATOL * select(peak > 0, peak, 1.0))
-            floor = elementwise(lambda a, b: a * b, rtol, scale)
-        else:
-            floor = np.asarray(atol)
-
-        def squared(e: Any, before: Any, after: Any, relative: Any, least: Any) -> Any:
-            tolerance = least + relative * larger(absolute(after), absolute(before))
-            share = e * (error.shape[0] ** -0.5 / tolerance)
-            return share * share
-
-        return arrays.total(elementwise(squared, error, self.state[0], result, rtol, floor))
-
-    def _attempt(self, end: Any, event: Any) -> None:
-        t, proposed = self["t"], self["h"]
-        remaining = end - t
-        arrives = remaining <= 1.05 * proposed
-        # Two even steps err less than a full one and a sliver.
-        h = select(arrives, remaining, smaller(proposed, remaining / 2))
-        event = select(arrives, event, Record.TO_NODE)
-        *results, error = self._advanced(h, event)
-        squared = self._squared_error(results[0], error)
-        log_error, gain = rough_log2(squared), 0.5 / self.method.order
-
-        # The smallest step may cross a discontinuity of unknown place, but not twice running.
-        smallest = 4 * self.view.slack(t) + 1e-300
-        is_smallest = h <= 1.05 * smallest
-        is_accepted = (squared <= 1) | (
-            is_smallest & is_finite(squared) & compare("eq", self["forced"], 0)
+    def _finish_subject(self) -> None:
+        status, self["passes"] = self["status"], self["passes"] + 1
+        repeats = self.tolerance.prepare_another_pass(
+            is_solved=compare("eq", status, Status.SOLVED) & (self["passes"] < _MAX_PASSES),
+            has_regrown=compare("eq", status, Status.REGROWTH),
         )
+        with when(flow.rarely(repeats)):
+            self.log(Record.ABANDON)
+            last, self["started"] = self["row"], 0
+            self.rewind_queues()
+            for place in flow.count(last, self["row"]):
+                position = ir.index(self.inputs["row_queue"].at(place, 0))
+                arrays.assign(flat(self.values[position]), np.array(math.nan))
+        with when(ir.negate(repeats)):
+            super()._finish_subject()
+            self["passes"] = 0
+
+    # Between steps.
+
+    def after_jump(self) -> None:
+        super().after_jump()
+        self.tolerance.after_jump(self.z)
+        self.probe.excite(self.z, self.tolerance.typical_size())
+        self._outdate_slope()
+
+    def _outdate_slope(self) -> None:
+        self["is_outdated"], self["is_fresh"], self["age"] = 1, 1, 0.0
+
+    def _renew_slope(self) -> None:
+        now = [arrays.settled(self[name]) for name in ("t", "proposal")]
+        time = arrays.scalar(self.graphs.start_time.evaluate(*now))
+        arguments = [
+            *self.view.point(time, self.z, self.modes),
+            self.probe.value,
+            *self._directions,
+        ]
+        slopes = self.graphs.tangent_field.function.lower(arguments, [True, True])
+        arrays.update([self.slope, self.probe.slope], slopes)
+        self["is_outdated"] = 0
+
+    def _proceed(self) -> None:
+        """At one time, doses come first, then outputs, then the accumulators' restart."""
+        with when(flow.rarely(self["is_outdated"] > 0)):
+            self._renew_slope()
+        now = self["t"] + self.view.slack(self["t"])
+        is_idle: Any = True
+        actions = {"jump": self._jump, "row": self._read, "restart": self._restart}
+        times = {queue: self[f"{queue}_time"] for queue in actions if self.has(queue)}
+        for queue, time in times.items():
+            with when(flow.rarely(is_idle & (time <= now))):
+                actions[queue]()
+            is_idle &= ~(time <= now)
+        with when(is_idle):
+            self._attempt()
+
+    def _jump(self) -> None:
+        self.log(Record.JUMP, self["jump"], stages=[self.slope])
+        self.jump()
+        self.fail_unless(all_finite(self.z), Status.NOT_FINITE)
+        self.after_jump()
+
+    def _read(self) -> None:
+        self.log(Record.READ, self["row"], stages=[self.slope])
+        arrays.assign(flat(self.values[self.position("row")]), self.z)
+        self.pop("row")
+
+    def _restart(self) -> None:
+        self.log(Record.RESTART, self["restart"], stages=[self.slope])
+        self.restart_accumulators()
+        kept = elementwise(lambda x, m: x * m, self.probe.value, *self.graphs.restart_masks)
+        arrays.update([self.probe.value], [kept])
+        if self.equation.watches_state:
+            self.settle()
+        self._outdate_slope()
+
+    # One step.
+
+    def _attempt(self) -> None:
+        t, proposal, end = self["t"], self["proposal"], self["last_time"]
+        stop: Any = math.inf
+        for queue in filter(self.has, ("jump", "restart")):
+            stop = smaller(self[f"{queue}_time"], stop)
+        end = smaller(end, stop)
+        arrives = end - t <= 1.05 * proposal
+        # Two even steps err less than a full one and a sliver.
+        h = select(arrives, end - t, smaller(proposal, (end - t) / 2))
+        end = select(arrives, end, t + h)
+        ends_at_stop = arrives & (stop <= end + self.view.slack(end))
+
+        trial = self._trial(h)
+        allowed = self._allowed(trial, h)
+        path = DenseOutput([self.z, *trial.path[:-1], self._result(trial, h)], h)
+        squared = self._squared_error(trial, allowed, path)
+        # The step that would just meet each limit, as a multiple of this one.
+        gain, log_error = 0.5 / self.program.formula.order, rough_log2(squared)
+        for_pulses = self._room_for_pulses(path)
+        is_accepted = (squared <= 1) & (for_pulses >= _SAFETY)
         with when(is_accepted):
             trend = math.log2(_SAFETY) + _GAIN_BEFORE * gain * self["last_error"]
-            growth = rough_exp2(trend - _GAIN_NOW * gain * log_error)
-            longest = smaller(larger(10 * h, proposed), self["longest"])
-            self["h"] = larger(
-                smaller(h * growth + select(h < smallest, proposed, 0.0), longest), smallest
+            growth = smaller(rough_exp2(trend - _GAIN_NOW * gain * log_error), for_pulses)
+            longest = smaller(larger(10 * h, proposal), self._span / _LEAST_STEPS)
+            self["last_error"] = larger(log_error, -12.0)
+            watch_stiffness(self, trial, allowed, h)
+            self._accept(trial, path, end, ends_at_stop, smaller(h * growth, longest))
+        with when(flow.rarely(~is_accepted)):
+            shrinkage = smaller(_SAFETY * rough_exp2(-gain * log_error), _SAFETY * for_pulses)
+            self["proposal"] = h * select((squared < 1e10) & (shrinkage > 0.1), shrinkage, 0.1)
+            has_room = self["proposal"] > _SHORTEST * self["age"] + 1e-290
+            self.fail_unless(
+                all_finite(self.slope) & (has_room | is_finite(squared)), Status.NOT_FINITE
             )
-            self["last_error"], self["forced"] = larger(log_error, -12.0), squared > 1
-            self._accept(h, select(arrives, end, t + h), event, results)
-        with when(ir.negate(is_accepted)):
-            shrinkage = _SAFETY * rough_exp2(-gain * log_error)
-            self["h"] = larger(h * select(squared < 1e10, shrinkage, 0.1), smallest)
-            with when(is_smallest):
-                self._fail_unless(is_finite(squared), Status.NOT_FINITE)
-                self._fail_unless(False, Status.STEP_UNDERFLOW)
-        is_free = arrives & is_accepted & compare("ne", event, Record.TO_SWITCH)
-        self["steps"] += ir.index(~is_free)
-        self._fail_unless(self["steps"] <= self.method.max_steps, Status.TOO_MANY_STEPS)
+            self.fail_unless(has_room, Status.STEP_UNDERFLOW)
+        self["steps"] += ir.index(~(is_accepted & ends_at_stop))
+        self.fail_unless(self["steps"] <= self.control.max_steps, Status.TOO_MANY_STEPS)
+
+    def _trial(self, h: Any) -> Trial:
+        wanted = {"path", "slopes", "probe", "errors"}
+        wanted |= {"stages"} if self.tape is not None else set()
+        wanted |= {"rounding"} if self.control.atol is None else set()
+        wanted |= {"secant"} if self.program.stiff_formula is not None else set()
+        probe = [self.probe.value, self.probe.slope, *self._directions]
+        trial = self.graphs.attempt([*self.point, arrays.settled(h), self.slope, *probe], wanted)
+        # The rest are read once, and mostly not at all, so they are computed where they are read.
+        trial.path[-1], trial.probe[0] = map(arrays.snapshot, (trial.path[-1], trial.probe[0]))
+        for part in (trial.slopes, trial.rounding, trial.errors)[: 3 if trial.rounding else 1]:
+            part[:] = map(arrays.snapshot, part)
+        trial.rounding[:] = trial.rounding or [np.zeros(())]
+        return trial
+
+    def _allowed(self, trial: Trial, h: Any) -> list[Array]:
+        """The errors that the state and the probe may take."""
+        # Under a root a state can run out in finite time, where no step has relative accuracy.
+        can_run_out = self.equation.outside_domain is not None
+        leniency = _ROUNDING_STEP * self["age"] / h if can_run_out else 0.0
+
+        def entry(old: Any, new: Any, rtol: Any, atol: Any, rounding: Any) -> Any:
+            rtol += select(absolute(new) < absolute(old), leniency, 0.0) if can_run_out else 0.0
+            return rtol * larger(absolute(new), absolute(old)) + (atol + rounding)
+
+        tolerances = self.tolerance.rtol, self.tolerance.atol(), *trial.rounding
+        for_state = elementwise(entry, self.z, trial.path[-1], *tolerances)
+        return [for_state, self.probe.allowed(*trial.probe, for_state, self.tolerance.rtol)]
+
+    def _result(self, trial: Trial, h: Any) -> Array:
+        result = self.tolerance.result(self.z, trial.path[-1], trial.errors[0])
+        if self.equation.outside_domain is not None:
+            runs_out = h < 256 * _ROUNDING_STEP * self["age"]
+            result = elementwise(
+                lambda old, new: select(runs_out & (old > 0) & (new < 0), 0.0, new), self.z, result
+            )
+        return arrays.snapshot(result)
+
+    def _squared_error(self, trial: Trial, allowed: list[Array], path: DenseOutput) -> Any:
+        """In units of the tolerance. NaN if the step ends where it must not."""
+        of_state, of_probe = map(mean_square, trial.errors, allowed)
+        has_say = path.h > larger(_PROBE_LIMIT * self._span, _ROUNDING_STEP * self["age"])
+        is_valid = True
+        if (outside_domain := self.equation.outside_domain) is not None:
+            point = self.view.point(self["t"] + path.h, path.points[-1], self.modes)
+            is_valid = compare("eq", arrays.scalar(outside_domain.evaluate(*point)), 0)
+        return select(is_valid, select(has_say, larger(of_state, of_probe), of_state), math.nan)
+
+    def _room_for_pulses(self, path: DenseOutput) -> Any:
+        """By what factor the next step may be longer. Below `_SAFETY`, this one was too long."""
+        if (sweep := self.equation.sweep(len(path.points))) is None:
+            return math.inf
+        share = arrays.scalar(sweep.evaluate(*self.hull(0.0, path.h, path.points)))
+        has_say = path.h > _PULSE_LIMIT * self._span + self.view.slack(self["t"])
+        return select(has_say, _SAFETY / larger(share, 1e-3), 2.0)
+
+    def _refined(self, path: DenseOutput, is_needed: Any) -> DenseOutput:
+        """Unless it is needed, only its last point has a value."""
+        points = [Block.new(self.z.shape) for _ in range(self.n_points - 2)]
+        with when(is_needed):
+            arguments = [*self.point, arrays.settled(path.h), *path.points[1:]]
+            arrays.update(points, self.graphs.refine.inline(arguments)[1:-1])
+        return DenseOutput([self.z, *points, path.points[-1]], path.h)
+
+    def _accept(
+        self, trial: Trial, path: DenseOutput, end: Any, ends_at_stop: Any, proposal: Any
+    ) -> None:
+        """Move on to the step's end, or to the first crossing before it."""
+        has_output = self["row_time"] <= end + self.view.slack(end)
+        if not self.equation.n_modes:
+            path = self._refined(path, has_output)
+            self._move(trial, path, path.h, end, path.points[-1], is_event=False)
+            self["proposal"] = proposal
+            return
+        if self.equation.watches_state:
+            path = self._refined(path, True)
+        sighting, elapsed = self.look(path, path.h, ends_at_stop)
+        crosses, time = compare("eq", sighting, Sighting.CROSSING), self["t"] + elapsed
+        with when(flow.rarely(compare("eq", sighting, Sighting.STALE))):
+            self._outdate_slope()
+        with when(compare("ne", sighting, Sighting.STALE)):
+            if not self.equation.watches_state:
+                path = self._refined(path, has_output | crosses)
+            reached, velocity = arrays.copied(path.points[-1]), Block.new(self.z.shape)
+            with when(flow.rarely(crosses)):
+                arrays.update([reached, velocity], [path.at(elapsed), path.velocity(elapsed)])
+            end = select(crosses, smaller(time, end), end)
+            self._move(trial, path, elapsed, end, reached, crosses & self.equation.has_events)
+            self.spend_grace(elapsed)
+            with when(flow.rarely(crosses)):
+                self.cross(time, is_timed=True, approach=[velocity])
+                self._outdate_slope()
+            # A step that was cut short has not shown that a longer one would be of use.
+            self["proposal"] = select(crosses, smaller(proposal, self["proposal"]), proposal)
+
+    def _move(
+        self, trial: Trial, path: DenseOutput, elapsed: Any, end: Any, reached: Array, is_event: Any
+    ) -> None:
+        first_row, slack = self["row"], self.view.slack(end)
+        # An output at the time of a dose or an event is read after it.
+        until = select(is_event, end - slack, end + slack)
+        until = smaller(until, self["jump_time"] - slack) if self.has("jump") else until
+        with flow.loop() as leave_if:
+            leave_if(~(self["row_time"] <= until) | compare("ne", self["status"], 0))
+            value = path.at(smaller(self["row_time"] - self["t"], elapsed))
+            row = flat(self.values[self.position("row")])
+            arrays.assign(row, self.tolerance.output(value, path.points[-1]))
+            self.pop("row")
+        stages = [self.slope, *trial.stages]
+        self.log(Record.TO_NODE, first_row, h=path.h, elapsed=elapsed, stages=stages)
+
+        def slope(z: Array) -> Array:
+            return self.equation.field.evaluate(*self.view.point(end, z, self.modes))
+
+        has_regrown = self.tolerance.accept(
+            self.z, reached, trial.errors[0], *trial.rounding, slope
+        )
+        self.fail_unless(ir.negate(has_regrown), Status.REGROWTH)
+        is_in_range = self.probe.accept(*trial.probe, trial.slopes[1])
+        total = Variable(0.0)
+        for i, (x, x_slope) in entries(reached, trial.slopes[0]):
+            self.z[i], self.slope[i] = x, x_slope
+            total.value += x
+        self.fail_unless(is_finite(total.value), Status.NOT_FINITE)
+        self["t"], self["age"], self["is_fresh"] = end, self["age"] + elapsed, 0
+        with when(flow.rarely(~is_in_range)):
+            self.probe.excite(self.z, self.tolerance.typical_size())
+            self["is_outdated"] = 1

@@ -1,194 +1,212 @@
-"""Writes the time loop, backwards: the exact gradient of what the sweep computed."""
+"""Writes the time loop, backwards: the gradient of what the sweep computed.
+
+`x_bar` is the cotangent of `x`. That of the *clock* says what a later start of the present stretch
+would change, from the same state. Whatever fixed that start takes it: `t0`, a dose's time, or the
+parameters and the state that move a crossing.
+"""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from pymc_probnum.backends.interrupts import interrupted
 from pymc_probnum.compiler import arrays, flow, ir
 from pymc_probnum.compiler.arrays import Array, elementwise
-from pymc_probnum.compiler.flow import when
+from pymc_probnum.compiler.flow import Variable, when
 from pymc_probnum.compiler.functions import Function
-from pymc_probnum.compiler.ir import Value, compare
+from pymc_probnum.compiler.ir import Value, compare, select
 from pymc_probnum.compiler.memory import Block
-from pymc_probnum.compiler.scalars import absolute
-from pymc_probnum.ode.step.graphs import StepGraphs
+from pymc_probnum.compiler.scalars import absolute, is_finite
 
-from .forward import layouts
 from .subject import SubjectView, flat
-from .tape import Record
+from .tape import Record, TapeLayout
+from .vectors import inner, one_hot
+
+_TIMES = ("t0", "row_times", "jump_times", "restart_times")
 
 
-class Reverse:
+class Reverse(ABC):
     """Walks a tape from its end, adding to `gradients`. A long solve is walked tape by tape."""
+
+    view_class: ClassVar[type[SubjectView]] = SubjectView
 
     def __init__(
         self,
-        graphs: StepGraphs,
+        graphs: Any,
+        records: TapeLayout,
         inputs: Mapping[str, Block],
         cotangent: Block,
         gradients: Mapping[str, Block],
     ) -> None:
-        self.graphs, self.inputs, self.cotangent = graphs, inputs, cotangent
+        self.graphs, self.program, self.equation = graphs, graphs.program, graphs.equation
+        self.records, self.inputs, self.cotangent = records, inputs, cotangent
         self.all_gradients = gradients
-        self.record = layouts(graphs)[1]
-        self.moves_switches = graphs.next_switch is not None and any(
-            name in gradients and graphs.next_switch.reads(1 + i)
-            for i, name in enumerate(graphs.program.parameters)
+        self.equation_names = [x.name for x in self.program.parameters if x.kind == "equation"]
+        # The smoother sees crossings only through the filter's own saltation matrix.
+        self.moves_crossings = self.equation.n_modes > 0 and not self.program.smooth
+        self.moves_crossings &= self.equation.watches_state or any(
+            name in gradients and self.equation.n_modes and self.equation.gaps.reads(position)
+            for position, name in enumerate(self.equation_names, 3)
         )
-        self.is_timed = self.moves_switches or not {"t0", "times", "jump_times"}.isdisjoint(
-            gradients
-        )
-        self.state_bar = [arrays.copied(np.zeros(part.type.shape)) for part in graphs.state]
-        self.clock_bar = flow.Variable(0.0)
-        # Steps after a subject's last row matter to nothing, and after a failure are not finite.
-        self.is_live = flow.Variable(False)
+        self.is_timed = self.moves_crossings or any(name in gradients for name in _TIMES)
+        self.state_bar = [arrays.copied(np.zeros(shape)) for shape in graphs.state_shapes]
+        self.clock_bar = Variable(0.0)
+        # What coincident crossings owe to the state that reached them all.
+        self._reached_bar = arrays.copied(np.zeros(graphs.state_shapes[0]))
+        # Steps after a subject's last output matter to nothing, and after a failure are not finite.
+        self.is_live, self.is_void = Variable(False), Variable(False)
 
     def write(self, tape: Value, n_records: Any) -> None:
-        remaining = flow.Variable(n_records)
+        remaining = Variable(n_records)
         with flow.loop() as leave_if:
             leave_if(remaining.value <= 0)
-            last = ir.offset(tape, (remaining.value - 1) * self.record.size)
-            self.view = SubjectView(self.graphs, self.inputs, self.record.get(last, "subject"))
+            self.pointer = ir.offset(tape, (remaining.value - 1) * self.records.size)
+            self.view: Any = self.view_class(self.graphs, self.inputs, self["subject"])
             self.gradients = self.view.share(self.all_gradients)
             with flow.loop() as change_subject_if:
                 remaining.value -= 1
-                self.pointer = ir.offset(tape, remaining.value * self.record.size)
-                event = self["event"]
-                with when((event < Record.READ) & self.is_live.value):
-                    self._step(event)
-                with when(flow.rarely(compare("eq", event, Record.READ))):
-                    self._read()
-                with when(flow.rarely(compare("eq", event, Record.FAIL))):
-                    self._fail()
-                with when(flow.rarely(compare("eq", event, Record.START))):
+                self.pointer = ir.offset(tape, remaining.value * self.records.size)
+                kind = self["kind"]
+                with when(~self.is_void.value):
+                    self._undo(kind)
+                with when(flow.rarely(compare("eq", kind, Record.START))):
                     self._start()
-                remaining.value = ir.select(interrupted(), 0, remaining.value)
-                change_subject_if(compare("eq", event, Record.START) | (remaining.value <= 0))
+                remaining.value = select(interrupted(), 0, remaining.value)
+                change_subject_if(compare("eq", kind, Record.START) | (remaining.value <= 0))
+
+    def _undo(self, kind: Value) -> None:
+        with when(kind < Record.READ):
+            self._step(kind)
+        with when(flow.rarely(kind >= Record.READ)):
+            for record, undo in self._other_records().items():
+                with when(compare("eq", kind, record)):
+                    undo()
+
+    def _other_records(self) -> dict[Record, Any]:
+        records = {Record.READ: self._read, Record.FAIL: self._fail}
+        if "restart_queue" in self.inputs:
+            records[Record.RESTART] = self._restart
+        if self.moves_crossings or self.graphs.cross is not None:
+            records[Record.CROSSING] = self._crossing
+        return records
+
+    @abstractmethod
+    def _step(self, kind: Value) -> None: ...
+
+    @abstractmethod
+    def _read(self) -> None: ...
+
+    @abstractmethod
+    def _pace(self, state_bar: Sequence[Array]) -> Any:
+        """The product of a cotangent with the state's velocity as it reaches this crossing."""
+
+    # The present record, and the gradients.
 
     def __getitem__(self, name: str) -> Value:
-        return self.record.get(self.pointer, name)
+        return self.records.crossing.get(self.pointer, name)  # its scalars include a record's
 
-    def _add(self, name: str, value: Array | None, position: Any = ()) -> None:
-        if name in self.gradients and value is not None:
-            block = self.gradients[name][position]
-            arrays.assign(
-                block if block.shape == value.shape else flat(block), value, accumulate=True
-            )
+    def blocks(self, name: str) -> list[Block]:
+        return self.records.record.blocks(self.pointer, name)
 
-    def _pull(
-        self,
-        adjoint: Function,
-        h: Any,
-        completes_cell: Any,
-        extra: Sequence[Array],
-        position: Any = None,
-        only_time: bool = False,
-    ) -> Any:
-        """Pull the state's cotangent back through one function; returns that of its `h`."""
-        program, n_parts = self.graphs.program, len(self.state_bar)
-        state = self.record.arrays(self.pointer)[:n_parts]
-        arguments = self.view.arguments(self["t"], h, self["cell"], completes_cell, state)
-        names = program.parameters + ([] if position is None else program.row_inputs)
-        wanted = [
-            "knots" in self.gradients,
-            *[True] * n_parts,
-            *map(self.gradients.__contains__, names),
-        ]
-        used = [self.is_timed] * 2 + [False] * 2 + [flag and not only_time for flag in wanted]
-        t_bar, h_bar, _, _, zeta_bar, *rest = adjoint.inline([*arguments, *extra], used)
+    def crossing_blocks(self, name: str) -> list[Block]:
+        return self.records.crossing.blocks(self.pointer, name)
 
-        for name, value in zip(names, rest[n_parts:], strict=True):
-            self._add(name, value, position if name in program.row_inputs else ())
-        if zeta_bar is not None:
-            zeta_bar = arrays.snapshot(zeta_bar)
-            for knot, weight in self.view.knots(self["cell"]):
-                self._add("knots", elementwise(lambda w, x: w * x, weight, zeta_bar), knot)
-        if not only_time:
-            arrays.update(self.state_bar, rest[:n_parts])
-        if not self.is_timed:
-            return 0.0
-        self.clock_bar.value += arrays.scalar(t_bar) - arrays.scalar(h_bar)
-        return arrays.scalar(h_bar)
+    def position(self, queue: str, place: Any) -> Any:
+        return ir.index(self.inputs[f"{queue}_queue"].at(place, 0))
 
-    def _step(self, event: Value) -> None:
-        view = self.view
-        if "jumps" in self.inputs:
-            jump = flow.Variable(0)
-            with when(compare("eq", event, Record.TO_JUMP)):
-                jump.value = self.inputs["jumps"].at(self["index"], 0)
-                self._add("increments", self.state_bar[0], jump.value)
-        end_bar, self.clock_bar.value = self.clock_bar.value, 0.0
-        h = self["h"] if view.has_stops or view.step is None else view.step
-        completes_cell = compare("eq", event, Record.TO_NODE) if view.has_stops else True
-        stages = self.record.arrays(self.pointer)[len(self.state_bar) :]
-        end_bar = arrays.settled(
-            end_bar
-            + self._pull(self.graphs.step_vjp, h, completes_cell, [*stages, *self.state_bar])
-        )
-
-        # The step's end moves with whatever fixed it. An adaptive or given node stays put.
-        if view.step is not None:
-            with when(completes_cell):
-                self._add("t0", end_bar)
-        if "jumps" in self.inputs:
-            with when(compare("eq", event, Record.TO_JUMP)):
-                self._add("jump_times", end_bar, jump.value)
-        if self.moves_switches:
-            assert self.graphs.next_switch is not None
-            with when(compare("eq", event, Record.TO_SWITCH)):
-                # Any time inside the step has this switch next.
-                inside = self["t"] + self["h"] / 2
-                names = self.graphs.program.parameters
-                arguments = [arrays.settled(inside), *view.parameters, end_bar]
-                used = [False, *(name in self.gradients for name in names)]
-                for name, value in zip(
-                    names, self.graphs.next_switch.adjoint.lower(arguments, used)[1:], strict=True
-                ):
-                    self._add(name, value)
-
-    def _row_cotangent(self, position: Any) -> Block:
+    def row_bar(self, position: Any) -> Block:
         row = self.cotangent[position]
-        return flat(row) if self.graphs.program.observe is None else row
+        return flat(row) if self.program.observe is None else row
 
-    def _read(self) -> None:
-        self.is_live.value = True
-        position, h = ir.index(self.inputs["rows"].at(self["index"], 0)), self["h"]
+    def add(self, name: str, value: Any, position: Any = ()) -> None:
+        if name in self.gradients and value is not None:
+            value = value if hasattr(value, "shape") else arrays.settled(value)
+            block = self.gradients[name][position]
+            arrays.assign(block if block.shape == value.shape else flat(block), value, True)
 
-        def pull(reading: Function, h: Any, only_time: bool = False) -> None:
-            row = [*self.view.row_inputs(position), *self.state_bar, self._row_cotangent(position)]
-            time_bar = self._pull(reading.adjoint, h, False, row, position, only_time)
-            self._add("times", arrays.settled(time_bar), position)
+    def pull_point(
+        self, adjoint: Function, arguments: Sequence[Array], further: Sequence[bool] = ()
+    ) -> tuple[Any, Array, list[Any]]:
+        """Call the adjoint of a function of a point and `further` inputs, and add the parameters'
+        gradients. Returns the cotangents of the time, the state, and those others that are true."""
+        wanted = [name in self.gradients for name in self.equation_names]
+        t_bar, z_bar, _, *rest = adjoint.lower(arguments, [True, True, False, *wanted, *further])
+        for name, value in zip(self.equation_names, rest, strict=False):
+            self.add(name, value)
+        return arrays.scalar(t_bar), z_bar, rest[len(wanted) :]
 
-        if self.graphs.program.between:
-            with when(h > 0):
-                pull(self.graphs.between, h)
-        with when(h <= 0 if self.graphs.program.between else True):
-            if self.is_timed:  # a step of length zero changes nothing, but has a derivative
-                pull(self.graphs.between, 0.0, only_time=True)
-            pull(self.graphs.on_node, 0.0)
+    # The records that every step control writes alike.
+
+    def _restart(self) -> None:
+        masked = zip(self.state_bar, self.graphs.restart_masks, strict=True)
+        arrays.update(self.state_bar, [elementwise(lambda x, m: x * m, *pair) for pair in masked])
+
+    def _crossing(self) -> None:
+        with when(self.is_live.value):
+            (z, *extras), (modes,) = map(self.crossing_blocks, ("state", "modes"))
+            point, n_gaps = self.view.point(self["t"], z, modes), 2 * self.equation.n_modes
+            if (cross := self.graphs.cross) is not None:
+                given = [*self.crossing_blocks("after"), one_hot(n_gaps, self["index"]), *extras]
+                t_bar, z_bar, rest = self.pull_point(
+                    cross.adjoint,
+                    [*point, *given, *self.state_bar],
+                    [False, False, *[True] * len(extras)],
+                )
+                arrays.update(self.state_bar, [z_bar, *rest[2:]])
+                self.clock_bar.value += t_bar
+            if self.moves_crossings:
+                self._saltation(point)
+
+    def arrival(self, point: Sequence[Array]) -> Any:
+        """What a later crossing would change by the motion before it."""
+        return inner(self.state_bar[0], self.equation.field.evaluate(*point))
+
+    def _saltation(self, point: Sequence[Array]) -> None:
+        """The gap `g` is zero at the crossing, so its time moves by `-dg / (dg/dt)`.
+
+        All of several coincident crossings are timed by the motion before the first. Otherwise two
+        ways to write one threshold could meet a motion between them that never happens.
+        """
+        gaps, n_gaps = self.equation.gaps, 2 * self.equation.n_modes
+        reached = [point[0], *self.crossing_blocks("reached"), *point[2:]]
+        used = [i < 2 for i in range(len(reached))]
+        gap_t, gap_z, *_ = gaps.adjoint.lower([*reached, one_hot(n_gaps, self["index"])], used)
+        rate = arrays.scalar(gap_t)
+        if self.equation.watches_state:
+            rate += self._pace([gap_z, *(np.zeros(part.shape) for part in self.state_bar[1:])])
+        arrival = self.arrival(point)
+        with when((self["is_timed"] > 0) & is_finite(rate) & (absolute(rate) > 0)):
+            gap_bar = one_hot(n_gaps, self["index"], -(self.clock_bar.value + arrival) / rate)
+            _, z_bar, _ = self.pull_point(gaps.adjoint, [*reached, gap_bar])
+            arrays.assign(self._reached_bar, z_bar, accumulate=True)
+            self.clock_bar.value = -arrival
+        with when(self["is_first"] > 0):
+            arrays.assign(self.state_bar[0], self._reached_bar, accumulate=True)
+            arrays.assign(self._reached_bar, np.zeros(()))
 
     def _fail(self) -> None:
-        """If anything depends on a row that was not reached, this subject's gradient is NaN."""
-        rows, weight = self.inputs["rows"], flow.Variable(0.0)
-        place = flow.Variable(self["index"])
+        """If anything depends on an output that was not reached, this subject's gradient is NaN."""
+        rows, weight = self.inputs["row_queue"], Variable(0.0)
+        place = Variable(self["index"])
         with flow.loop() as leave_if:
             leave_if(place.value >= rows.shape[0])
             leave_if(compare("ne", rows.at(place.value, 1), self.view.subject))
-            sizes = elementwise(absolute, self._row_cotangent(ir.index(rows.at(place.value, 0))))
+            sizes = elementwise(absolute, self.row_bar(self.position("row", place.value)))
             weight.value += arrays.total(sizes)
             place.value += 1
         with when(compare("ne", weight.value, 0)):
             self.clock_bar.value = math.nan
             arrays.assign(self.state_bar[0], np.array(math.nan))
-            for name in filter(self.gradients.__contains__, self.graphs.program.parameters):
-                arrays.assign(self.gradients[name], np.array(math.nan))
+            for entry in self.program.parameters:
+                if entry.name in self.gradients:
+                    arrays.assign(self.gradients[entry.name], np.array(math.nan))
 
     def _start(self) -> None:
-        self._add("y0", self.state_bar[0])
-        self._add("t0", arrays.settled(self.clock_bar.value))
-        self.clock_bar.value, self.is_live.value = 0.0, False
+        self.add("y0", self.state_bar[0])
+        self.add("t0", self.clock_bar.value)
+        self.clock_bar.value, self.is_live.value, self.is_void.value = 0.0, False, False
         for part in self.state_bar:
             arrays.assign(part, np.zeros(()))

@@ -2,26 +2,42 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from pymc_probnum.backends.kernel_op import Layout, export, reserve
+from pymc_probnum.backends.runtime import Outcome
 from pymc_probnum.compiler import flow, ir, jit
 from pymc_probnum.compiler.flow import Variable, when
 from pymc_probnum.compiler.ir import NULL, POINTER, Module, Routine, Value
 from pymc_probnum.compiler.memory import Block
-from pymc_probnum.ode.methods.base import Adaptive
+from pymc_probnum.ode.methods.controls import ErrorControl, FixedGrid
 from pymc_probnum.ode.program import Program
+from pymc_probnum.ode.status import REPORT_COLUMNS
+from pymc_probnum.ode.step.adaptive import AdaptiveStepGraphs
+from pymc_probnum.ode.step.fixed import FixedStepGraphs
 from pymc_probnum.ode.step.graphs import StepGraphs
 from pymc_probnum.ode.step.kalman import KalmanFilter
 from pymc_probnum.ode.tracing import in_float64
 
 from .adaptive import AdaptiveSweep
-from .adjoint import Reverse
-from .forward import Sweep, layouts, rewind
+from .adaptive_adjoint import AdaptiveReverse
+from .fixed import FixedSweep
+from .fixed_adjoint import FixedReverse
+from .stiffness import STIFF
+
+# For each step control: its graphs, and the loop's two directions.
+_PARTS: dict[type, tuple[Any, Any, Any]] = {
+    FixedGrid: (FixedStepGraphs, FixedSweep, FixedReverse),
+    ErrorControl: (AdaptiveStepGraphs, AdaptiveSweep, AdaptiveReverse),
+}
 
 # Without a whole tape, the gradient repeats the sweep in pieces of about this many doubles.
 _PIECE, _LEAST_RECORDS = 2**20, 256
+
+# A tape begins with its number of records, which is negative if they did not fit, and with
+# whether an implicit formula wrote them.
+_N_RECORDS, _IS_IMPLICIT, _HEADER = range(3)
 
 
 def _n_entries(block: Block) -> Any:
@@ -37,97 +53,122 @@ def _copy(target: Value, source: Value, doubles: int) -> None:
     ir.call(POINTER, "memcpy", target, source, 8 * doubles)
 
 
+def _free(*pointers: Variable) -> None:
+    for pointer in pointers:
+        ir.call("void", "free", pointer.value)
+
+
 def graphs_for(program: Program, input_layouts: Sequence[Layout]) -> StepGraphs:
     shapes: dict[str, Any] = {
-        name: layout[name in program.per_subject :]
-        for name, layout in zip(program.names, input_layouts, strict=True)
+        entry.name: layout[1:] if entry.per_subject else layout
+        for entry, layout in zip(program.inputs, input_layouts, strict=True)
     }
-    return (StepGraphs if program.observe is None else KalmanFilter)(program, shapes)
+    kind = _PARTS[type(program.control)][0] if program.observe is None else KalmanFilter
+    return kind(program, shapes)
 
 
 class _Writer:
     def __init__(self, program: Program, input_layouts: Sequence[Layout], taped: bool) -> None:
-        self.program = program
-        self.graphs = graphs_for(program, input_layouts)
-        self.cursor, self.record = layouts(self.graphs)
+        self.program, self.graphs = program, graphs_for(program, input_layouts)
+        _, self.sweep_class, self.reverse_class = _PARTS[type(program.control)]
+        self.cursor = self.sweep_class.cursor_layout(self.graphs)
+        self.records = self.sweep_class.tape_layout(self.graphs)
+        self.piece = max(_PIECE // self.records.size, _LEAST_RECORDS) + self.records.reserve
         self.module = Module()
         all_layouts = [*input_layouts, *program.output_layouts]
         with Routine(self.module, len(all_layouts) + 2) as self.sweep:
             *pointers, cursor, tape = self.sweep.arguments
             shapes_only = [tuple(None if isinstance(n, str) else n for n in x) for x in all_layouts]
             *inputs, values, report = map(Block.over, pointers, shapes_only)
-            kind = AdaptiveSweep if isinstance(program.method, Adaptive) else Sweep
-            sweep = kind(
+            sweep = self.sweep_class(
                 self.graphs, self.named(inputs), (values, report), cursor, tape if taped else None
             )
             sweep.write()
             flow.finish(sweep.written.value)
 
     def named(self, blocks: Sequence[Block]) -> dict[str, Block]:
-        return dict(zip(self.program.names, blocks, strict=False))
+        return dict(zip(self.program.by_name, blocks, strict=False))
 
-    def run(self, inputs: Mapping[str, Block], *pointers: Value) -> Value:
-        return self.sweep(*(block.pointer for block in inputs.values()), *pointers)
+    def run(self, inputs: Mapping[str, Block], pointers: Sequence[Value], *held: Variable) -> Value:
+        """Sweep. If that finds the problem stiff, free what is `held` and hand the call over."""
+        written = self.sweep(*(block.pointer for block in inputs.values()), *pointers)
+        if self.program.stiff_formula is not None:
+            with when(ir.compare("eq", written, STIFF)):
+                _free(*held)
+                flow.finish(Outcome.DECLINED)
+        return written
+
+    def new_cursor(self, inputs: Mapping[str, Block], capacity: int) -> Value:
+        cursor = ir.allocate(self.cursor.size)
+        self.sweep_class.rewind(self.graphs, cursor, inputs, capacity)
+        return cursor
 
     def has_ended(self, cursor: Value) -> Any:
         return self.cursor.get(cursor, "subject") >= self.cursor.get(cursor, "n_subjects")
 
     def solve(self, *blocks: Block) -> None:
-        """The tape begins with its number of records, which is negative if they did not fit."""
-        inputs, (values, report, *tape) = self.named(blocks), blocks[len(self.program.names) :]
+        inputs, (values, report, *tapes) = self.named(blocks), blocks[len(self.program.inputs) :]
         fill(values, math.nan)
-        cursor = ir.allocate(self.cursor.size)
-        capacity = (self.program.tape_size - 1) // self.record.size
-        rewind(self.graphs, cursor, inputs, capacity)
-        records = ir.offset(tape[0].pointer, 1) if tape else NULL
-        n_pieces = Variable(0)
+        if not tapes:
+            self.run(inputs, [values.pointer, report.pointer, self.new_cursor(inputs, 0), NULL])
+            return
+        (tape,), capacity = tapes, (self.program.tape_size - _HEADER) // self.records.size
+        records, memory = ir.offset(tape.pointer, _HEADER), Variable(NULL)
+        is_too_small = capacity <= self.records.reserve
+        if is_too_small:
+            capacity = self.records.reserve + 1
+            records = memory.value = reserve(capacity * self.records.size)
+        cursor, is_whole = self.new_cursor(inputs, capacity), Variable(not is_too_small)
+        tape[_IS_IMPLICIT] = self.program.formula.is_implicit
         with flow.loop() as leave_if:
-            written = self.run(inputs, values.pointer, report.pointer, cursor, records)
-            if tape:
-                tape[0][0] = ir.select(n_pieces.value > 0, -1, written)
-            n_pieces.value += 1
-            leave_if(self.has_ended(cursor) if tape else True)
+            written = self.run(inputs, [values.pointer, report.pointer, cursor, records], memory)
+            tape[_N_RECORDS] = ir.select(is_whole.value, written, -1)
+            is_whole.value = False
+            leave_if(self.has_ended(cursor))
+        _free(memory)
 
     def gradient(self, wanted: Sequence[str], has_tape: bool, *blocks: Block) -> None:
-        inputs, (cotangent, *rest) = self.named(blocks), blocks[len(self.program.names) :]
-        gradients = dict(zip(wanted, rest[has_tape:], strict=True))
+        inputs, (cotangent, *rest) = self.named(blocks), blocks[len(self.program.inputs) :]
+        tape = rest.pop(0) if has_tape else None
+        if tape is not None and self.program.stiff_formula is not None:
+            with when(tape.at(_IS_IMPLICIT) > 0):
+                flow.finish(Outcome.DECLINED)
+        gradients = dict(zip(wanted, rest, strict=True))
         for block in gradients.values():
             fill(block, 0.0)
-        records = Variable(ir.offset(rest[0].pointer, 1) if has_tape else NULL)
-        n_records = Variable(ir.index(rest[0].at(0)) if has_tape else -1)
+        records = Variable(NULL if tape is None else ir.offset(tape.pointer, _HEADER))
+        n_records = Variable(-1 if tape is None else ir.index(tape.at(_N_RECORDS)))
         memory, checkpoints, n_checkpoints = Variable(NULL), Variable(NULL), Variable(0)
-        capacity = max(_PIECE // self.record.size, _LEAST_RECORDS)
 
         def sweep_from(cursor: Value) -> None:
-            values = ir.offset(memory.value, capacity * self.record.size)
+            values = ir.offset(memory.value, self.piece * self.records.size)
             report = ir.offset(values, _n_entries(cotangent))
-            n_records.value = self.run(inputs, values, report, cursor, memory.value)
+            pointers = [values, report, cursor, memory.value]
+            n_records.value = self.run(inputs, pointers, memory, checkpoints)
 
         def checkpoint() -> Value:
             return ir.offset(checkpoints.value, n_checkpoints.value * self.cursor.size)
 
         with when(n_records.value < 0):
-            cursor = ir.allocate(self.cursor.size)
-            rewind(self.graphs, cursor, inputs, capacity)
-            outputs = _n_entries(cotangent) + 3 * self.cursor.get(cursor, "n_subjects")
-            records.value = memory.value = reserve(capacity * self.record.size + outputs)
+            cursor = self.new_cursor(inputs, self.piece)
+            reports = len(REPORT_COLUMNS) * self.cursor.get(cursor, "n_subjects")
+            size = self.piece * self.records.size + _n_entries(cotangent) + reports
+            records.value = memory.value = reserve(size)
             with flow.loop() as leave_if:
-                checkpoints.value = reserve(
-                    (n_checkpoints.value + 1) * self.cursor.size, checkpoints.value
-                )
+                size = (n_checkpoints.value + 1) * self.cursor.size
+                checkpoints.value = reserve(size, checkpoints.value)
                 _copy(checkpoint(), cursor, self.cursor.size)
                 sweep_from(cursor)
                 leave_if(self.has_ended(cursor))
                 n_checkpoints.value += 1
 
-        reverse = Reverse(self.graphs, inputs, cotangent, gradients)
+        reverse = self.reverse_class(self.graphs, self.records, inputs, cotangent, gradients)
         with flow.loop() as leave_if:
             reverse.write(records.value, n_records.value)
             leave_if(n_checkpoints.value <= 0)
             n_checkpoints.value -= 1
             sweep_from(checkpoint())
-        for pointer in (memory, checkpoints):
-            ir.call("void", "free", pointer.value)
+        _free(memory, checkpoints)
 
 
 @cache
@@ -140,15 +181,19 @@ def compile_kernels(
     If `taped`, the first leaves a tape for the second.
     """
     writer = _Writer(program, inputs, taped=bool(wanted))
-    tape: list[Layout] = [(program.tape_size,)] * taped
+
+    def when_stiff(entry: str) -> int:
+        return compile_kernels(program.when_stiff(), inputs, wanted, taped)[entry]
+
+    def add(entry: str, given: list[Layout], results: list[Layout], body: Any) -> None:
+        otherwise = None if program.stiff_formula is None else partial(when_stiff, entry)
+        export(writer.module, entry, given, results, body, otherwise)
+
+    tape: list[Layout] = [(program.tape_size,)] if taped else []
     if taped or not wanted:
-        export(writer.module, "solve", inputs, [*program.output_layouts, *tape], writer.solve)
+        add("solve", [*inputs], [*program.output_layouts, *tape], writer.solve)
     if wanted:
-        export(
-            writer.module,
-            "gradient",
-            [*inputs, program.output_layouts[0], *tape],
-            [inputs[program.names.index(name)] for name in wanted],
-            lambda *blocks: writer.gradient(wanted, taped, *blocks),
-        )
+        layouts = dict(zip(program.by_name, inputs, strict=True))
+        given, results = [*inputs, program.output_layouts[0], *tape], [layouts[x] for x in wanted]
+        add("gradient", given, results, partial(writer.gradient, wanted, taped))
     return jit.load(writer.module)

@@ -1,267 +1,242 @@
 """Writes the time loop, forwards: the one loop behind every method, noise and batch."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from pymc_probnum.backends.interrupts import interrupted
 from pymc_probnum.compiler import arrays, flow, ir
 from pymc_probnum.compiler.arrays import Array, elementwise
 from pymc_probnum.compiler.flow import when
-from pymc_probnum.compiler.functions import Function
-from pymc_probnum.compiler.ir import INDEX, REAL, Value, compare, select
+from pymc_probnum.compiler.ir import Value, compare, select
 from pymc_probnum.compiler.memory import Block
-from pymc_probnum.compiler.scalars import absolute, is_finite, larger
-from pymc_probnum.ode.methods.base import MAX_STEPS
-from pymc_probnum.ode.program import Status
-from pymc_probnum.ode.step.graphs import StepGraphs
+from pymc_probnum.compiler.scalars import absolute
+from pymc_probnum.ode.status import REPORT_COLUMNS, Status
+from pymc_probnum.ode.step.graphs import Shapes
 
 from .subject import SubjectView, flat
-from .tape import Record, Struct, record_layout
+from .tape import Record, Struct, TapeLayout
+from .vectors import all_finite, shared_block
 
-_COUNTERS = ("subject", "started", "row", "jump", "cell", "steps", "status", "forced")
-_TIMES = ("t", "row_time", "jump_time", "switch_time", "h", "longest", "peak", "last_error")
-_SIZES = ("n_subjects", "n_rows", "n_jumps", "capacity")
-
-
-def layouts(graphs: StepGraphs) -> tuple[Struct, Struct]:
-    """The layout of the cursor, from which a sweep can be resumed, and that of a record."""
-    state = [part.type.shape for part in graphs.state]
-    scalars = dict.fromkeys((*_SIZES, *_COUNTERS), INDEX) | dict.fromkeys(_TIMES, REAL)
-    return Struct(scalars, state), record_layout(state + [r.type.shape for r in graphs.stages])
+QUEUES = ("row", "jump", "restart")
+_SIZES = ("n_subjects", "capacity", *(f"n_{queue}s" for queue in QUEUES))
+_POSITION, _SUBJECT, _TIME = range(3)  # a queue's columns
 
 
-def rewind(graphs: StepGraphs, cursor: Value, inputs: Mapping[str, Block], capacity: Any) -> None:
-    """Set a cursor to the beginning."""
-    layouts(graphs)[0].put(
-        cursor,
-        (),
-        n_subjects=inputs["y0"].shape[0] if graphs.program.is_batch else 1,
-        n_rows=inputs["rows"].shape[0],
-        n_jumps=inputs["jumps"].shape[0] if "jumps" in inputs else 0,
-        capacity=capacity,
-        **dict.fromkeys((*_COUNTERS, *_TIMES), 0),
-    )
+class Sweep(ABC):
+    """Runs from `cursor` until the end, or until `tape` is full; returns the records written.
 
+    The cursor holds all that a sweep needs to go on. While it runs, the scalars among that are
+    `self[name]`, and the arrays `self.kept[name]`. A subclass says where steps end.
+    """
 
-def _all_finite(array: Array) -> Any:
-    return is_finite(arrays.total(array))
+    # `self["row"]` is the place of the next output in its queue, and `self["row_time"]` its time.
+    integers: ClassVar[tuple[str, ...]] = ("subject", "started", "steps", "status", *QUEUES)
+    reals: ClassVar[tuple[str, ...]] = ("t", *(f"{queue}_time" for queue in QUEUES))
+    view_class: ClassVar[type[SubjectView]] = SubjectView
 
+    @classmethod
+    def array_shapes(cls, graphs: Any) -> dict[str, Shapes]:
+        return {"state": graphs.state_shapes}
 
-class Sweep:
-    """Runs from `cursor` until the end, or until `tape` is full; returns the records written."""
+    @classmethod
+    def cursor_layout(cls, graphs: Any) -> Struct:
+        arrays = {"modes": [(graphs.equation.n_modes,)], **cls.array_shapes(graphs)}
+        return Struct((*_SIZES, *cls.integers), cls.reals, arrays)
+
+    @classmethod
+    @abstractmethod
+    def tape_layout(cls, graphs: Any) -> TapeLayout: ...
+
+    @classmethod
+    def rewind(cls, graphs: Any, cursor: Value, inputs: Mapping[str, Block], capacity: Any) -> None:
+        """Set a cursor to the beginning."""
+        queues = {queue: inputs.get(f"{queue}_queue") for queue in QUEUES}
+        cls.cursor_layout(graphs).put(
+            cursor,
+            n_subjects=inputs["y0"].shape[0] if graphs.program.is_batch else 1,
+            capacity=capacity,
+            **{f"n_{name}s": 0 if x is None else x.shape[0] for name, x in queues.items()},
+            **dict.fromkeys((*cls.integers, *cls.reals), 0),
+        )
 
     def __init__(
         self,
-        graphs: StepGraphs,
+        graphs: Any,
         inputs: Mapping[str, Block],
         outputs: Sequence[Block],
         cursor: Value,
         tape: Value | None,
     ) -> None:
-        self.graphs, self.inputs, self.cursor, self.tape = graphs, inputs, cursor, tape
+        self.graphs, self.program, self.equation = graphs, graphs.program, graphs.equation
+        self.inputs, self.cursor, self.tape = inputs, cursor, tape
         self.values, self.report = outputs
-        self.layout, self.record = layouts(graphs)
+        self.layout, self.records = self.cursor_layout(graphs), self.tape_layout(graphs)
         self.sizes = {name: self.layout.get(cursor, name) for name in _SIZES}
-        self.at = {
-            name: flow.Variable(self.layout.get(cursor, name)) for name in _COUNTERS + _TIMES
+        self._scalars = {
+            name: flow.Variable(self.layout.get(cursor, name))
+            for name in (*self.integers, *self.reals)
         }
-        self.state = [arrays.copied(part) for part in self.layout.arrays(cursor)]
+        self.kept = {
+            name: [arrays.copied(part) for part in self.layout.blocks(cursor, name)]
+            for name in self.array_shapes(graphs)
+        }
+        # Lanes that share a grid must share their switches too.
+        self.state, self.modes = self.kept["state"], shared_block(self.equation.n_modes)
+        arrays.assign(self.modes, self.layout.blocks(cursor, "modes")[0])
         self.written = flow.Variable(0)
 
     def __getitem__(self, name: str) -> Any:
-        return self.at[name].value
+        return self._scalars[name].value
 
     def __setitem__(self, name: str, value: Any) -> None:
-        self.at[name].value = value
+        self._scalars[name].value = value
+
+    def has(self, queue: str) -> bool:
+        return f"{queue}_queue" in self.inputs
+
+    @property
+    def point(self) -> list[Array]:
+        return self.view.point(self["t"], self.state[0], self.modes)
 
     def write(self) -> None:
         with flow.loop() as leave_if:
             leave_if(self["subject"] >= self.sizes["n_subjects"])
             self._pause_if_full()
-            self.view = SubjectView(self.graphs, self.inputs, self["subject"])
+            self._enter_subject()
             with when(compare("eq", self["started"], 0)):
                 self._start()
             with flow.loop() as finish_if:
                 finish_if(compare("ne", self["status"], 0) | (self["row_time"] >= math.inf))
                 self._pause_if_full()
-                self._next_event()
-                self._fail_unless(~interrupted(), Status.NOT_FINITE)
+                self._proceed()
+                self.fail_unless(~interrupted(), Status.NOT_FINITE)
             self._finish_subject()
         self._save()
 
+    @abstractmethod
+    def _proceed(self) -> None:
+        """Do the next thing: read an output, or try a step."""
+
     def _pause_if_full(self) -> None:
         if self.tape is not None:
-            with when(flow.rarely(self.written.value + 3 > self.sizes["capacity"])):
+            is_full = self.written.value + self.records.reserve > self.sizes["capacity"]
+            with when(flow.rarely(is_full)):
                 self._save()
                 flow.finish(self.written.value)
 
     def _save(self) -> None:
         if self.tape is not None:
-            self.layout.put(self.cursor, self.state, **{name: self[name] for name in self.at})
+            scalars = {name: self[name] for name in self._scalars}
+            self.layout.put(self.cursor, modes=[self.modes], **self.kept, **scalars)
 
-    def _log(self, event: Any, index: Any, h: Any = 0.0, stages: Sequence[Array] = ()) -> None:
+    def log(self, kind: Any, index: Any = 0, **fields: Any) -> None:
         if self.tape is not None:
-            pointer = ir.offset(self.tape, self.written.value * self.record.size)
-            where = {name: self[name] for name in ("subject", "cell", "t")}
-            self.record.put(pointer, [*self.state, *stages], event=event, index=index, h=h, **where)
+            layout = self.records.crossing if kind is Record.CROSSING else self.records.record
+            now = {name: self[name] for name in self._scalars if name in layout.scalars}
+            now |= {"kind": kind, "index": index, "state": self.state, "modes": [self.modes]}
+            layout.put(ir.offset(self.tape, self.written.value * self.records.size), **now | fields)
             self.written.value += 1
 
-    def _fail_unless(self, is_fine: Any, status: Status) -> None:
+    def fail_unless(self, is_fine: Any, status: Status) -> None:
         with when(flow.rarely(ir.negate(ir.in_any_lane(is_fine)))):
             self["status"] = select(compare("eq", self["status"], 0), int(status), self["status"])
 
     # A subject's beginning and end.
 
+    def _enter_subject(self) -> None:
+        self.view: Any = self.view_class(self.graphs, self.inputs, self["subject"])
+
     def _start(self) -> None:
-        view = self.view
-        for name in ("cell", "steps", "status", "forced"):
-            self[name] = 0
-        self["started"], self["t"] = 1, view.t0
-        arrays.update(self.state, [flat(view.inputs["y0"]), *self.graphs.initial_extras])
-        self._log(Record.START, 0)
-        self._fail_unless(view.slack(view.t0) < (view.step or math.inf), Status.BAD_TIME)
-        self._fail_unless(_all_finite(self.state[0]), Status.NOT_FINITE)
-        self._skip_earlier_subjects("row")
-        self._find_row()
-        if "jumps" in self.inputs:
-            self._skip_earlier_subjects("jump")
+        self["started"], self["steps"], self["status"], self["t"] = 1, 0, 0, self.view.t0
+        arrays.update(self.state, [flat(self.view.inputs["y0"]), *self.graphs.initial_extras])
+        self.log(Record.START)
+        self.fail_unless(self.view.slack(self.view.t0) < math.inf, Status.BAD_TIME)
+        self.fail_unless(all_finite(self.state[0]), Status.NOT_FINITE)
+        for queue in QUEUES:
+            self[f"{queue}_time"] = math.inf
+            if self.has(queue):
+                with flow.loop() as leave_if:
+                    leave_if(self.peek(queue, self[queue], _SUBJECT) >= self["subject"])
+                    self[queue] += 1
+                self[f"{queue}_time"] = self.time_at(queue, self[queue])
+        self._check_row()
+        if self.has("jump"):
             self._skip_early_breakpoints()
-        self["switch_time"] = -math.inf
-        self._find_switch()
-        if view.grid is not None:
-            self._fail_unless(view.t0 >= view.grid[0] - view.slack(view.t0), Status.BAD_TIME)
-            with flow.loop() as leave_if:
-                is_last = self["cell"] >= len(view.grid) - 1
-                leave_if(is_last | (view.node(self["cell"] + 1) > view.t0))
-                self["cell"] += 1
 
     def _finish_subject(self) -> None:
+        found: dict[str, Any] = {"index": flow.Variable(math.nan), "length": flow.Variable(0.0)}
         with when(compare("ne", self["status"], 0)):
-            self._log(Record.FAIL, self["row"])
-        report = self.report[self["subject"]] if self.graphs.program.is_batch else self.report
-        for column, name in enumerate(("status", "t", "steps")):
-            report[column] = self[name]
+            self.log(Record.FAIL, self["row"])
+            if (stray_index := self.equation.stray_index) is not None:
+                index, length = map(arrays.scalar, stray_index.lower(self.point, [True, True]))
+                found["index"].value, found["length"].value = index, length
+                is_cause = compare("eq", self["status"], Status.NOT_FINITE) & (length > 0)
+                self["status"] = select(is_cause, int(Status.BAD_INDEX), self["status"])
+        report = self.report[self["subject"]] if self.program.is_batch else self.report
+        for column, name in enumerate(REPORT_COLUMNS):
+            report[column] = found[name].value if name in found else self[name]
         self["subject"] += 1
         self["started"] = 0
 
-    # The queues of rows and jumps, each sorted by subject and then by time.
+    # The queues, each sorted by subject and then by time.
 
-    def _peek(self, queue: str, place: Any, column: int, otherwise: float) -> Any:
-        value = flow.Variable(otherwise)
+    def peek(self, queue: str, place: Any, column: int) -> Any:
+        """Infinity past the queue's end."""
+        value = flow.Variable(math.inf)
         with when(place < self.sizes[f"n_{queue}s"]):
-            value.value = self.inputs[f"{queue}s"].at(place, column)
+            value.value = self.inputs[f"{queue}_queue"].at(place, column)
         return value.value
 
-    def _time_at(self, queue: str, place: Any) -> Any:
+    def time_at(self, queue: str, place: Any) -> Any:
         """Infinity marks the end of this subject's entries."""
-        is_own = compare("eq", self._peek(queue, place, 1, math.inf), self["subject"])
-        return select(is_own, self._peek(queue, place, 2, math.inf), math.inf)
+        is_own = compare("eq", self.peek(queue, place, _SUBJECT), self["subject"])
+        return select(is_own, self.peek(queue, place, _TIME), math.inf)
 
-    def _skip_earlier_subjects(self, queue: str) -> None:
-        with flow.loop() as leave_if:
-            leave_if(self._peek(queue, self[queue], 1, math.inf) >= self["subject"])
-            self[queue] += 1
+    def position(self, queue: str) -> Any:
+        """Where the queue's next entry stands in the user's order."""
+        return ir.index(self.inputs[f"{queue}_queue"].at(self[queue], _POSITION))
+
+    def pop(self, queue: str) -> None:
+        self[queue] += 1
+        self[f"{queue}_time"] = self.time_at(queue, self[queue])
+        if queue == "row":
+            self._check_row()
+
+    def rewind_queues(self) -> None:
+        """Go back to this subject's first entries."""
+        for queue in filter(self.has, QUEUES):
+            with flow.loop() as leave_if:
+                leave_if(self[queue] <= 0)
+                leave_if(self.peek(queue, self[queue] - 1, _SUBJECT) < self["subject"])
+                self[queue] -= 1
 
     def _is_reachable(self, time: Any) -> Any:
         return time >= self.view.t0 - self.view.slack(self.view.t0)
 
-    def _find_row(self) -> None:
-        self["row_time"] = time = self._time_at("row", self["row"])
+    def _check_row(self) -> None:
+        time = self["row_time"]
         in_range = self._is_reachable(time) & (time <= self.view.last_time)
-        self._fail_unless(in_range | (time >= math.inf), Status.BAD_TIME)
-
-    def _increment(self) -> Block:
-        return self.inputs["increments"][ir.index(self.inputs["jumps"].at(self["jump"], 0))]
+        self.fail_unless(in_range | (time >= math.inf), Status.BAD_TIME)
 
     def _skip_early_breakpoints(self) -> None:
         with flow.loop() as leave_if:
-            self["jump_time"] = time = self._time_at("jump", self["jump"])
+            time = self["jump_time"]
             leave_if(self._is_reachable(time) | (time >= math.inf))
-            size = arrays.total(elementwise(absolute, self._increment()))
-            self._fail_unless(compare("eq", size, 0) & compare("eq", time, time), Status.BAD_TIME)
-            self["jump"] += 1
+            increment = self.inputs["increments"][self.position("jump")]
+            size = arrays.total(elementwise(absolute, increment))
+            self.fail_unless(compare("eq", size, 0) & compare("eq", time, time), Status.BAD_TIME)
+            self.pop("jump")
 
-    def _find_switch(self) -> None:
-        if (next_switch := self.graphs.next_switch) is not None:
-            t = self["t"]
-            with when(self["switch_time"] <= t + self.view.slack(t)):
-                found = arrays.scalar(next_switch.evaluate(*self.view.switch_arguments(t)))
-                self["switch_time"] = select(found > t, found, math.inf)
+    # What happens to the state at a known time.
 
-    # One event.
+    def jump(self) -> None:
+        increment = self.inputs["increments"][self.position("jump")]
+        arrays.assign(self.state[0], increment, accumulate=True)
+        self.pop("jump")
 
-    def _next_stop(self, end: Any) -> tuple[Any, Any]:
-        """Where a step towards `end` must stop, and the event that this makes."""
-        event = Record.TO_NODE
-        stops = {
-            "switch_time": (Record.TO_SWITCH, self.graphs.next_switch is not None),
-            "jump_time": (Record.TO_JUMP, "jumps" in self.inputs),
-        }
-        for name, (stop, exists) in stops.items():
-            if exists:  # in a tie the stop goes first, so a row holds the state after a jump
-                is_first = self[name] <= end + self.view.slack(end)
-                end, event = select(is_first, self[name], end), select(is_first, stop, event)
-        return end, event
-
-    def _next_event(self) -> None:
-        """A row between two nodes is read by a step to the side, which leaves the grid alone."""
-        t, time = self["t"], self["row_time"]
-        end, event = self._next_stop(self.view.node(self["cell"] + 1))
-        is_now = (time <= t + self.view.slack(t)) & compare("ne", event, Record.TO_JUMP)
-        is_due = (time < end - self.view.slack(end)) | (self.view.has_stops and is_now)
-        with when(flow.rarely(is_due)):
-            self._read(time - t)
-        with when(~is_due):
-            self._step(larger(end, t), event)
-
-    def _read(self, elapsed: Any) -> None:
-        is_between = elapsed > 2 * self.view.slack(self["row_time"])
-        if self.graphs.program.between:
-            with when(is_between):
-                self._read_with(self.graphs.between, elapsed)
-        with when(~is_between if self.graphs.program.between else True):
-            self._read_with(self.graphs.on_node, 0.0)
-
-    def _read_with(self, reading: Function, h: Any) -> None:
-        position = ir.index(self.inputs["rows"].at(self["row"], 0))
-        arguments = self.view.arguments(self["t"], h, self["cell"], False, self.state)
-        results = reading.inline([*arguments, *self.view.row_inputs(position)])
-        *state, value = map(arrays.snapshot, results)
-        is_fine = _all_finite(value)
-        self._fail_unless(is_fine, Status.NOT_FINITE)
-        with when(ir.in_any_lane(is_fine)):
-            row = flat(self.values[position]) if value.shape else self.values[position]
-            arrays.assign(row, elementwise(lambda x: select(is_fine, x, math.nan), value))
-            self._log(Record.READ, self["row"], h)
-            arrays.update(self.state, state)
-            self["row"] += 1
-            self._find_row()
-
-    def _advanced(self, h: Any, event: Any) -> list[Array]:
-        completes_cell = compare("eq", event, Record.TO_NODE)
-        arguments = self.view.arguments(self["t"], h, self["cell"], completes_cell, self.state)
-        return [arrays.snapshot(part) for part in self.graphs.advance.inline(arguments)]
-
-    def _accept(self, h: Any, end: Any, event: Any, results: Sequence[Array]) -> None:
-        """`results` are the new state and the step's stages."""
-        self._log(event, self["jump"], h, results[len(self.state) :])
-        arrays.update(self.state, results[: len(self.state)])
-        self["t"] = end
-        if "jumps" in self.inputs:
-            with when(compare("eq", event, Record.TO_JUMP)):
-                arrays.assign(self.state[0], self._increment(), accumulate=True)
-                self["jump"] += 1
-                self["jump_time"] = self._time_at("jump", self["jump"])
-        self._find_switch()
-        self._fail_unless(_all_finite(self.state[0]), Status.NOT_FINITE)
-
-    def _step(self, end: Any, event: Any) -> None:
-        view = self.view
-        h = end - self["t"] if view.has_stops or view.step is None else view.step
-        self._accept(h, end, event, self._advanced(h, event))
-        self["cell"] += ir.index(compare("eq", event, Record.TO_NODE))
-        self["steps"] += 1
-        self._fail_unless(self["steps"] <= MAX_STEPS, Status.TOO_MANY_STEPS)
-        if view.grid is not None:
-            self._fail_unless(self["cell"] < len(view.grid), Status.BAD_TIME)
+    def restart_accumulators(self) -> None:
+        masked = zip(self.state, self.graphs.restart_masks, strict=True)
+        arrays.update(self.state, [elementwise(lambda x, m: x * m, *pair) for pair in masked])
+        self.pop("restart")

@@ -10,7 +10,8 @@ from pymc_probnum.compiler import arrays, ir
 from pymc_probnum.compiler.arrays import Array
 from pymc_probnum.compiler.memory import Block, table
 from pymc_probnum.compiler.scalars import absolute
-from pymc_probnum.ode.methods.base import MAX_STEPS, TIME_RESOLUTION, FixedStep
+from pymc_probnum.ode.methods.controls import MAX_STEPS, TIME_RESOLUTION, FixedGrid
+from pymc_probnum.ode.step.fixed import FixedStepGraphs
 from pymc_probnum.ode.step.graphs import StepGraphs
 
 
@@ -20,44 +21,68 @@ def flat(block: Block) -> Block:
 
 
 class SubjectView:
+    """The inputs without their axis of subjects, and the arguments that they make."""
+
     def __init__(self, graphs: StepGraphs, inputs: Mapping[str, Block], subject: Any) -> None:
-        self.graphs, self.program, self.subject = graphs, graphs.program, subject
+        self.program, self.subject = graphs.program, subject
         self.inputs = self.share(inputs)
         self.t0 = self.inputs["t0"].at()
-        self.parameters = [arrays.snapshot(self.inputs[name]) for name in self.program.parameters]
-        method = self.program.method
-        self.step = method.step if isinstance(method, FixedStep) else None
-        self.grid = method.grid if isinstance(method, FixedStep) else None
-        if self.grid is not None:
-            # One node more, so that a row on the last node still lies in a cell.
-            self.nodes = table(np.array([*self.grid, 2 * self.grid[-1] - self.grid[-2]]))
+        self.parameters = {x: arrays.snapshot(self.inputs[x.name]) for x in self.program.parameters}
+        self.equation_parameters = [v for x, v in self.parameters.items() if x.kind == "equation"]
 
     def share(self, blocks: Mapping[str, Block]) -> dict[str, Block]:
         """This subject's part of the inputs, or of their gradients."""
-        per_subject = self.program.per_subject
-        return {name: x[self.subject] if name in per_subject else x for name, x in blocks.items()}
+        return {
+            name: block[self.subject] if self.program.by_name[name].per_subject else block
+            for name, block in blocks.items()
+        }
+
+    def point(self, t: Any, z: Array, modes: Array) -> list[Array]:
+        """What the equation's functions take."""
+        return [arrays.settled(t), z, modes, *self.equation_parameters]
+
+    def slack(self, time: Any) -> Any:
+        """How far from `time` another may lie and still be the same time."""
+        return TIME_RESOLUTION * (absolute(time) + absolute(self.t0))
+
+    @property
+    def last_time(self) -> Any:
+        """The latest time that can be reached."""
+        return np.finfo(float).max
+
+
+class GridView(SubjectView):
+    """A subject on a fixed grid."""
+
+    def __init__(self, graphs: FixedStepGraphs, inputs: Mapping[str, Block], subject: Any) -> None:
+        super().__init__(graphs, inputs, subject)
+        assert isinstance(self.program.control, FixedGrid)
+        self.graphs = graphs
+        self.step, self.grid = self.program.control.step, self.program.control.nodes
+        if self.grid is not None:
+            # One node more, so that an output on the last node still lies in a cell.
+            self.nodes = table(np.array([*self.grid, 2 * self.grid[-1] - self.grid[-2]]))
 
     @property
     def has_stops(self) -> bool:
         """Whether a step can end inside a cell."""
-        return "jumps" in self.inputs or self.graphs.next_switch is not None
+        has_queue = "jump_queue" in self.inputs or "restart_queue" in self.inputs
+        return has_queue or self.graphs.equation.n_modes > 0
+
+    def slack(self, time: Any) -> Any:
+        return super().slack(time) + TIME_RESOLUTION * (self.step or 0.0)
 
     @property
     def last_time(self) -> Any:
-        """The latest time that the grid reaches."""
         if self.grid is not None:
-            return self.grid[-1] + TIME_RESOLUTION * (abs(self.grid[-1]) + absolute(self.t0))
-        return np.finfo(float).max if self.step is None else self.t0 + MAX_STEPS * self.step
+            return self.grid[-1] + self.slack(self.grid[-1])
+        return self.t0 + MAX_STEPS * self.step
 
     def node(self, cell: Any) -> Any:
         return self.t0 + cell * self.step if self.grid is None else self.nodes.at(cell)
 
     def width(self, cell: Any) -> Any:
-        return self.step or 0.0 if self.grid is None else self.node(cell + 1) - self.node(cell)
-
-    def slack(self, time: Any) -> Any:
-        """How far from `time` another may lie and still be the same time."""
-        return TIME_RESOLUTION * (absolute(time) + absolute(self.t0) + (self.step or 0.0))
+        return self.step if self.grid is None else self.node(cell + 1) - self.node(cell)
 
     def knots(self, cell: Any) -> list[tuple[Any, Any]]:
         """The index and weight of each knot that makes up a cell's noise."""
@@ -67,24 +92,21 @@ class SubjectView:
             elapsed = (cell + 0.5) * self.step
         else:
             elapsed = self.node(cell) + self.width(cell) / 2 - self.t0
-        place = [arrays.settled(ir.real(cell)), arrays.settled(elapsed)]
-        knot, *weights = map(arrays.scalar, self.graphs.locate.inline([*place, *self.parameters]))
+        arguments = [*map(arrays.settled, (ir.real(cell), elapsed)), *self.parameters.values()]
+        knot, *weights = map(arrays.scalar, self.graphs.locate.inline(arguments))
         knot = ir.index(ir.select(knot > 0, knot, 0.0))
         return [(knot + i, arrays.settled(weight)) for i, weight in enumerate(weights)]
 
     def arguments(
-        self, t: Any, h: Any, cell: Any, completes_cell: Any, state: Sequence[Array]
+        self, t: Any, h: Any, cell: Any, completes_cell: Any, modes: Array, state: Sequence[Array]
     ) -> list[Array]:
-        """What the graphs's functions take."""
+        """What the step's functions take: `FixedStepGraphs.inputs`."""
         zeta: Array = np.zeros(self.graphs.zeta.type.shape)
         for knot, weight in self.knots(cell):
             values = self.inputs["knots"][knot]
             zeta = arrays.elementwise(lambda sum_, w, x: sum_ + w * x, zeta, weight, values)
         scalars = map(arrays.settled, (t, h, self.width(cell), completes_cell))
-        return [*scalars, zeta, *state, *self.parameters]
+        return [*scalars, zeta, modes, *state, *self.parameters.values()]
 
     def row_inputs(self, position: Any) -> list[Array]:
-        return [self.inputs[name][position] for name in self.program.row_inputs]
-
-    def switch_arguments(self, t: Any) -> list[Array]:
-        return [arrays.settled(t + 2 * self.slack(t) + 1e-300), *self.parameters]
+        return [self.inputs[entry.name][position] for entry in self.program.row_inputs]

@@ -1,54 +1,93 @@
 """What the forward sweep leaves for the gradient: one record for each thing it did."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import Any
 
 from pymc_probnum.compiler import ir
-from pymc_probnum.compiler.arrays import Array, assign, resolved
+from pymc_probnum.compiler.arrays import assign, resolved
 from pymc_probnum.compiler.ir import INDEX, REAL, Value
 from pymc_probnum.compiler.memory import Block
+from pymc_probnum.ode.step.graphs import Shapes, StepGraphs
+
+# Past this many crossings at one instant, the rest take their timing from the last of them.
+MAX_COINCIDENT = 256
 
 
 class Record(IntEnum):
-    """A step is named after what ended it."""
+    """The first four are steps, named after what ended them."""
 
     TO_NODE = 0
-    TO_SWITCH = 1
+    TO_CROSSING = 1
     TO_JUMP = 2
-    READ = 3
-    START = 4
-    FAIL = 5
+    TO_RESTART = 3
+    READ = 4
+    JUMP = 5
+    RESTART = 6
+    CROSSING = 7
+    START = 8
+    FAIL = 9
+    ABANDON = 10  # the records back to the last START are void
 
 
 class Struct:
-    """A layout in memory: named scalars, then arrays."""
+    """A layout in memory: named integers, then named reals, then named lists of arrays."""
 
-    def __init__(self, scalars: dict[str, str], shapes: Sequence[tuple[int, ...]]) -> None:
-        self.scalars, self.shapes = scalars, shapes
-        self.size = len(scalars) + sum(map(math.prod, shapes))
+    def __init__(
+        self, integers: Sequence[str], reals: Sequence[str], arrays: Mapping[str, Shapes]
+    ) -> None:
+        self.scalars = dict.fromkeys(integers, INDEX) | dict.fromkeys(reals, REAL)
+        self.arrays, self._starts, self.size = arrays, {}, len(self.scalars)
+        for name, shapes in arrays.items():
+            self._starts[name] = self.size
+            self.size += sum(map(math.prod, shapes))
+
+    def _field(self, pointer: Value, name: str) -> Value:
+        return ir.offset(pointer, list(self.scalars).index(name))
 
     def get(self, pointer: Value, name: str) -> Value:
-        return ir.load(ir.offset(pointer, list(self.scalars).index(name)), self.scalars[name])
+        return ir.load(self._field(pointer, name), self.scalars[name])
 
-    def put(self, pointer: Value, arrays: Sequence[Array] = (), **scalars: Any) -> None:
-        for name, value in scalars.items():
-            convert = ir.index if self.scalars[name] == INDEX else ir.real
-            ir.store(ir.offset(pointer, list(self.scalars).index(name)), convert(value))
-        for block, array in zip(self.arrays(pointer), arrays, strict=False):
-            assign(block, resolved(array))
-
-    def arrays(self, pointer: Value) -> list[Block]:
-        blocks, start = [], len(self.scalars)
-        for shape in self.shapes:
+    def blocks(self, pointer: Value, name: str) -> list[Block]:
+        blocks, start = [], self._starts[name]
+        for shape in self.arrays[name]:
             blocks.append(Block.over(ir.offset(pointer, start), shape))
             start += math.prod(shape)
         return blocks
 
+    def put(self, pointer: Value, **values: Any) -> None:
+        for name, value in values.items():
+            if name in self.scalars:
+                convert = ir.index if self.scalars[name] == INDEX else ir.real
+                ir.store(self._field(pointer, name), convert(value))
+            else:
+                for block, array in zip(self.blocks(pointer, name), value, strict=False):
+                    assign(block, array if block.shape == array.shape else resolved(array))
 
-def record_layout(shapes: Sequence[tuple[int, ...]]) -> Struct:
-    """`index` is the place in "rows" or "jumps". The arrays are the state before the event, then
-    the step's stages."""
-    integers = dict.fromkeys(("event", "subject", "index", "cell"), INDEX)
-    return Struct({**integers, "t": REAL, "h": REAL}, shapes)
+
+class TapeLayout:
+    """Every record begins alike, with the state and the modes as they were before it.
+
+    Attributes:
+        record: Its `index` is a place in a queue. The step control adds `integers` and `reals`.
+        crossing: Its `index` is the gap that closed. It also holds the new modes, the state that
+            was `reached` before any reset, and the `approach`: what tells how fast that moved.
+        size: That of each record, in doubles.
+        reserve: How many records one pass of the loop can write.
+    """
+
+    def __init__(
+        self, graphs: StepGraphs, integers: Sequence[str], reals: Sequence[str], approach: Shapes
+    ) -> None:
+        n_modes = graphs.equation.n_modes
+        integers, reals = ("kind", "subject", "index", *integers), ("t", "h", *reals)
+        before = {"state": graphs.state_shapes, "modes": [(n_modes,)]}
+        stages = [stage.type.shape for stage in graphs.stages]
+        self.record = Struct(integers, reals, {**before, "stages": stages})
+        further = {"after": [(n_modes,)], "reached": graphs.state_shapes[:1], "approach": approach}
+        self.crossing = Struct(
+            integers, (*reals, "start", "is_first", "is_timed"), {**before, **further}
+        )
+        self.size = max(self.record.size, self.crossing.size if n_modes else 0)
+        self.reserve = 4 + min(n_modes, MAX_COINCIDENT)

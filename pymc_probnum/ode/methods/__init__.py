@@ -1,7 +1,8 @@
-"""The time-stepping methods. Each writes its step once, as PyTensor mathematics."""
+"""The methods. Each pairs a formula, which takes one step, with a control, which places them."""
 
-from .base import (
+from .named import (
     RK4,
+    Auto,
     Euler,
     FixedStep,
     Heun,
@@ -14,6 +15,7 @@ from .base import (
 
 __all__ = [
     "RK4",
+    "Auto",
     "Euler",
     "FixedStep",
     "Heun",

@@ -7,11 +7,20 @@ type Row = tuple[float, ...]
 
 @dataclass(frozen=True)
 class Tableau:
-    """An explicit method. `a` has a row for each stage; `error` weights the embedded estimate."""
+    """An explicit method.
+
+    Attributes:
+        a: A row for each stage.
+        b: The result's weights.
+        error: Those of the embedded estimate.
+        dense: Those of the dense output's inner control points. The two at either end follow from
+            the state and the slope there.
+    """
 
     a: tuple[Row, ...]
     b: Row
     error: Row = ()
+    dense: tuple[Row, ...] = ()
 
     @property
     def c(self) -> Row:
@@ -44,6 +53,10 @@ TSIT5 = Tableau(
     error=(
         0.001780011052225777, 0.0008164344596567469, -0.007880878010261995, 0.1447110071732629,
         -0.5823571654525552, 0.45808210592918697, -1 / 66,
+    ),
+    dense=(
+        (0.03938230045419561, 0.021949999999999997, 0.6550493728157918, -2.0685128611556127,
+         6.251552236085173, -4.649421048199548, 0.25),
     ),
 )
 
@@ -84,5 +97,14 @@ RODAS_C = (
 RODAS_D = (
     RODAS_GAMMA, -0.42387512638858027, -0.3384627126235924, 1.8046452872882734, 2.325825639765069,
     0, 0, 0,
+)
+# The dense output's inner control points lie this far from the chord, as weights of the k_i.
+RODAS_DENSE = (
+    (6.4871967141659646, -0.6394931211461559, 2.6084538512222197, -0.5919812755671301,
+     0.13123713533026826, 0.2810272077612601, 0.10682190486079685, -0.043005552675388733),
+    (6.996980867729334, -1.014156571430127, 3.985239089012601, -4.8718457951254726,
+     3.5376725695585316, 3.0381468793894317, -0.989077510755583, -1.1757134152210802),
+    (6.863250481408603, -0.15975060734560986, 21.599749772286753, 13.31549216943553,
+     -7.842946122530636, -10.671290951843934, -1.6293948817010513, -0.49979277372780073),
 )
 # fmt: on

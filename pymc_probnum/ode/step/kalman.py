@@ -8,30 +8,39 @@ from pytensor.gradient import disconnected_grad
 from pytensor.graph import graph_replace, vectorize_graph
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.compiler.functions import like, pull_back, shaped
+from pymc_probnum.compiler.functions import Function, like, pull_back, shaped
 
-from .graphs import StepGraphs
+from .equation import stabilised
+from .fixed import FixedStepGraphs
 from .halving import Graphs
 
 # An update keeps this share of the variance it removes, to outweigh its own rounding errors.
 _ROUNDING = 4e-15
 
 
-class KalmanFilter(StepGraphs):
+class KalmanFilter(FixedStepGraphs):
     """The state is the mean of `z` and of the noise, then the three blocks of their covariance.
 
     Each row is one measured number. It is read as its log-density given the rows before it, and
     the model is linearised afresh about the updated mean.
 
-    To smooth, further rows read the entries of the filtered state, and move the mean along their
-    covariance by their "data", which are zero. The log-density's derivative with respect to those
-    is then what the later data add to the filtered state: the Bryson-Frazier smoother.
+    To smooth, further rows read entry `i` of the filtered mean `m`, and then tilt it:
+
+        m <- m + tilt * P[:, i], at tilt = 0
+        smoothed m[i] = filtered m[i] + d log p(later data) / d tilt
+
+    That is the Bryson-Frazier smoother, with the filter's adjoint as its backward pass.
     """
 
     @property
     def initial_extras(self) -> list[np.ndarray]:
         n, (m,) = self.program.n_states, self.zeta.type.shape
         return [np.zeros(m), np.zeros((n, n)), np.zeros((n, m)), np.eye(m)]
+
+    @property
+    def restart_masks(self) -> list[np.ndarray]:
+        (kept,), every = super().restart_masks, np.ones(self.zeta.type.shape)
+        return [kept, every, np.outer(kept, kept), np.outer(kept, every), np.outer(every, every)]
 
     def _noise(self) -> TensorVariable:
         """The noise at its mean. `self.zeta` is zero but for a draw from the posterior."""
@@ -91,12 +100,40 @@ class KalmanFilter(StepGraphs):
             return pt.constant(0.0, dtype="float64")
         return pt.exp(-self.cell / (self.parameters["memory"] * self.parameters["span"]))
 
+    def crossed(
+        self, point: list[TensorVariable], after: TensorVariable, closed: TensorVariable
+    ) -> list[TensorVariable] | None:
+        """A nearby path crosses the gap `g` a little earlier or later. With the reset `R`,
+
+            S = R_z + (f_after - R_z f_before - R_t) g_z / (g_t + g_z f_before)
+
+        is the saltation matrix, which carries the covariance across.
+        """
+        equation, (t, _, _, *parameters) = self.equation, point
+        if not (equation.has_resets or equation.watches_state):
+            return None
+        _, mean, zz, zn, nn = self.state
+        z, slope, modes = equation.reset(*point, after), equation.field(*point), after
+        by_t, by_z = (equation.reset.jacobian(i)(*point, after) for i in (0, 1))
+        if equation.has_resets:
+            has_reset = pt.full_like(after, equation.resetting(*point, after).max())
+            modes = disconnected_grad(equation.settled(t, z, after, *parameters, has_reset))
+        gap_t, gap_z, *_ = equation.gaps.adjoint(*point, closed)
+        rate = gap_t + (gap_z * slope).sum()
+        is_transversal = (abs(rate) > 0) & (abs(rate) < np.inf)
+        normal = pt.switch(is_transversal, gap_z / pt.switch(is_transversal, rate, 1.0), 0.0)
+        change = equation.field(t, z, modes, *parameters) - pt.dot(by_z, slope) - by_t
+        z, saltation = self._anchored(z, by_z + change[:, None] * normal)
+        zz = _symmetric(pt.dot(pt.dot(saltation, zz), saltation.T), zz.type.shape[0])
+        return self._typed([z, mean, zz, pt.dot(saltation, zn), nn], self.state)
+
     def read(self, between: bool) -> list[TensorVariable]:
         assert self.program.observe is not None
         (z, mean, zz, zn, nn), (datum, sigma, component) = self.state, self.row
         there = like(z)
-        observe, parameters = self.user_function(self.program.observe, "observe", z)
-        values = observe(there, *parameters)
+        inner = [like(var) for var in (z, *self.own("observe"))]
+        observe = Function(inner, stabilised(self.program.observe, inner))
+        values = observe(there, *self.own("observe"))
         is_datum = component < values.type.shape[0] if self.program.smooth else pt.constant(True)
         if self.program.smooth:
             values = pt.concatenate([values, there])

@@ -1,1 +1,0 @@
-"""Discontinuities of the right-hand side and of the state."""

@@ -1,0 +1,97 @@
+"""Explicit Runge-Kutta formulas."""
+
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from . import bezier
+from .formula import Attempt, EmbeddedFormula, Formula, RightHandSide, State, combine, stage_time
+from .tableaus import Tableau
+
+
+def _stages(
+    tableau: Tableau, f: RightHandSide, t: Any, h: Any, z: State, slope: State | None = None
+) -> tuple[list[State], list[State]]:
+    """Each stage's state and slope."""
+    points, slopes = [z], [f(stage_time(t, h, 0), z) if slope is None else slope]
+    for row, share in zip(tableau.a[1:], tableau.c[1:], strict=True):
+        points.append(combine(z, h, row, slopes))
+        slopes.append(f(stage_time(t, h, share), points[-1]))
+    return points, slopes
+
+
+@dataclass(frozen=True)
+class RungeKutta(Formula):
+    """`better` has a higher order: a step of it costs about what doubling does, and misses less."""
+
+    tableau: Tableau
+    order: int
+    splits_from: float | None = None
+    better: Tableau | None = None
+
+    def advance(self, f: RightHandSide, t: Any, h: Any, z: State) -> State:
+        return combine(z, h, self.tableau.b, _stages(self.tableau, f, t, h, z)[1])
+
+    def local_error(self, f: RightHandSide, t: Any, h: Any, z: State, result: State) -> State:
+        if self.better is None:
+            return super().local_error(f, t, h, z, result)
+        slopes = _stages(self.better, f, t, h, z)[1]
+        shares_stages = self.better.a[: len(self.tableau.a)] == self.tableau.a
+        if shares_stages:
+            weights = [a - b for a, b in zip_longest(self.better.b, self.tableau.b, fillvalue=0)]
+            return combine(None, h, weights, slopes)
+        return combine(z - result, h, self.better.b, slopes)
+
+
+@dataclass(frozen=True)
+class EmbeddedRungeKutta(EmbeddedFormula):
+    """A pair whose last two stages lie at the step's end, and the last of them on its result."""
+
+    tableau: Tableau
+    order: int
+
+    def attempt(self, f: RightHandSide, t: Any, h: Any, z: State, slope: State) -> Attempt:
+        points, slopes = _stages(self.tableau, f, t, h, z, slope)
+        result, degree = points[-1], len(self.tableau.dense) + 3
+        path = [
+            z,
+            z + slope * (h / degree),
+            *(combine(z, h, row, slopes) for row in self.tableau.dense),
+            result + slopes[-1] * (-h / degree),
+            result,
+        ]
+        return Attempt(
+            path=path,
+            slope=slopes[-1],
+            errors=[combine(None, h, self.tableau.error, slopes)],
+            stages=points[1:],
+            rounding=lambda error: h * error,
+            secant=(result - points[-2], slopes[-1] - slopes[-2]),
+        )
+
+    def refined_path(self, f: RightHandSide, t: Any, h: Any, path: list[State]) -> list[State]:
+        """One degree higher, with the equation's own slope at evenly spaced points inside.
+
+        A slope read off the first curve errs as much as that curve does, but enters the new one
+        times `h`. So outputs become as accurate as the steps' ends.
+        """
+        z, result, degree = path[0], path[-1], len(path)
+        offsets = [point - z for point in path[1:]]
+        shares = np.linspace(0, 1, degree - 1)[1:-1].tolist()
+        slopes = [
+            f(stage_time(t, h, share), combine(z, 1, bezier.point(degree - 1, share)[1:], offsets))
+            for share in shares
+        ]
+        # The two points at either end keep the state and the slope there; the rest are unknown.
+        shrink = (degree - 1) / degree
+        known = [offsets[0] * shrink, offsets[-1] + (path[-2] - result) * shrink, offsets[-1]]
+        velocities = np.array([bezier.velocity(degree, share) for share in shares])
+        by_slope = np.linalg.inv(velocities[:, 2:-2])
+        by_known = -by_slope @ velocities[:, [1, -2, -1]]
+        inner = [
+            z + combine(combine(None, 1, a, known), h, b, slopes)
+            for a, b in zip(by_known.tolist(), by_slope.tolist(), strict=True)
+        ]
+        return [z, z + known[0], *inner, result + (path[-2] - result) * shrink, result]

@@ -1,0 +1,30 @@
+"""Implicit formulas with one stage, solved by Newton's method."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from .formula import Formula, RightHandSide, State, stage_time
+
+
+@dataclass(frozen=True)
+class BackwardEulerRule(Formula):
+    order, is_implicit = 1, True
+
+    def advance(self, f: RightHandSide, t: Any, h: Any, z: State) -> State:
+        return f.implicit(stage_time(t, h, 1), z, h)
+
+    def local_error(self, f: RightHandSide, t: Any, h: Any, z: State, result: State) -> State:
+        # The defect of the straight line, by Radau's rule, whose node at the end has none. The
+        # resolvents carry it to the end of the step, and damp its stiff part.
+        node = (stage_time(t, h, 1 / 3), (2 * z + result) / 3)
+        damped = f.resolvent(*node, h / 4)
+        carried = damped(damped(h * f(*node) - (result - z)))
+        return (carried + 2 * damped(carried)) / 4
+
+
+@dataclass(frozen=True)
+class MidpointRule(Formula):
+    order, is_implicit, splits_from = 2, True, 0.8
+
+    def advance(self, f: RightHandSide, t: Any, h: Any, z: State) -> State:
+        return 2 * f.implicit(stage_time(t, h, 1 / 2), z, h / 2) - z

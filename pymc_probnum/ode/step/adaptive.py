@@ -1,0 +1,160 @@
+"""A step under error control."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from pytensor.graph import Variable
+from pytensor.tensor import TensorVariable
+
+from pymc_probnum.compiler.arrays import Array
+from pymc_probnum.compiler.functions import Function, like, pull_back, shaped
+from pymc_probnum.ode.methods.formula import Attempt, EmbeddedFormula, stage_time
+from pymc_probnum.ode.program import Program
+
+from .graphs import StepGraphs
+from .tangent import Dual, TangentField
+
+_TAPE_STAGES_UP_TO = {"explicit": 1000, "implicit": 12}  # states
+
+
+def scatter(shape: tuple[int, ...], seed: int = 0) -> np.ndarray:
+    """Fixed factors near 1 or -1, in no pattern, so that they do not cancel in any equation."""
+    rng = np.random.default_rng(seed)
+    return np.asarray(rng.uniform(0.5, 1.5, shape) * rng.choice([-1, 1], shape))
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What an attempt gives, each as a list: of graphs, or of arrays in generated code.
+
+    Attributes:
+        path: The dense output's control points, after the first.
+        slopes: At the end, those of the state and of the probe.
+        probe: Its new value.
+        errors: The sizes of the state's and the probe's.
+        rounding: The part of the state's error that is mere rounding, and no step can avoid.
+        secant: The formula's, for the state and then for the probe.
+        stages: For the tape.
+    """
+
+    path: list[Any]
+    slopes: list[Any]
+    probe: list[Any]
+    errors: list[Any]
+    rounding: list[Any]
+    secant: list[Any]
+    stages: list[Any]
+
+
+class AdaptiveStepGraphs(StepGraphs):
+    """A step starts from `z` and its `slope`, which the step before has computed.
+
+    It also carries the *probe*: the solution's sensitivity in one direction that mixes all. The
+    gradient's error is as small as the probe's, even where the state is at rest and shows none.
+    """
+
+    excuses_stages = True
+
+    def __init__(self, program: Program, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        super().__init__(program, shapes)
+        assert isinstance(program.formula, EmbeddedFormula)
+        self.formula = program.formula
+        self.slope, self.probe, self.probe_slope = (like(self.z) for _ in range(3))
+        self.directions = [like(var) for var in self.own("equation")]
+        self.tangent_field = TangentField(self.field, self.directions)
+        self.inputs = [self.t, self.z, *self.field.parameters, self.h, self.slope]
+
+    def _stages_of(self, attempt: Attempt) -> list[Variable]:
+        limit = _TAPE_STAGES_UP_TO["implicit" if self.formula.is_implicit else "explicit"]
+        stages = attempt.stages if self.program.n_states <= limit else []
+        return [x.value if isinstance(x, Dual) else x for x in stages]
+
+    @cached_property
+    def _trial(self) -> Trial:
+        state, slope = Dual(self.z, self.probe), Dual(self.slope, self.probe_slope)
+        attempt = self.formula.attempt(self.tangent_field, self.t, self.h, state, slope)
+        # What a few units in the last place of the time and the state do to the slope.
+        time = stage_time(self.t, self.h, 0)
+        jiggled = self.z * (1 + 2.0**-46 * scatter(self.z.type.shape))
+        noise = self.field(time * (1 + 2.0**-50), jiggled) - self.field(time, self.z)
+        secant = attempt.secant or ()
+        return Trial(
+            path=[x.value for x in attempt.path[1:]],
+            slopes=[attempt.slope.value, attempt.slope.tangent],
+            probe=[attempt.path[-1].tangent],
+            errors=[
+                sum(abs(error.value) for error in attempt.errors),
+                sum(abs(error.tangent) for error in attempt.errors),
+            ],
+            rounding=[abs(attempt.rounding(noise))],
+            secant=[*(x.value for x in secant), *(x.tangent for x in secant)],
+            stages=self._stages_of(attempt),
+        )
+
+    def attempt(self, arguments: Sequence[Array], wanted: set[str]) -> Trial:
+        """Write an attempt, from `inputs`, the probe, its slope and the directions."""
+        parts = {
+            part.name: getattr(self._trial, part.name) if part.name in wanted else []
+            for part in fields(Trial)
+        }
+        inputs = [*self.inputs, self.probe, self.probe_slope, *self.directions]
+        results = iter(
+            Function(inputs, [x for part in parts.values() for x in part]).inline(arguments)
+        )
+        return Trial(**{name: list(islice(results, len(part))) for name, part in parts.items()})
+
+    @cached_property
+    def start_time(self) -> Function:
+        """From `t` and `h`, to the time at which a first slope is taken."""
+        return Function([self.t, self.h], [stage_time(self.t, self.h, 0)])
+
+    # Reading inside a step, and the gradient, need no probe.
+
+    @cached_property
+    def _plain(self) -> Attempt:
+        return self.formula.attempt(self.field, self.t, self.h, self.z, self.slope)
+
+    def _refined(self, path: list[TensorVariable]) -> list[TensorVariable]:
+        points = self.formula.refined_path(self.field, self.t, self.h, path)
+        return [shaped(point, self.z.type.shape) for point in points]
+
+    @cached_property
+    def refine(self) -> Function:
+        """From a point, `h` and an attempt's path, to the dense output's control points."""
+        path = [like(self.z) for _ in self._plain.path[1:]]
+        return Function([*self.inputs[:-1], *path], self._refined([self.z, *path]))
+
+    @property
+    def degree(self) -> int:
+        """That of the dense output."""
+        return len(self.refine.outputs) - 1
+
+    @cached_property
+    def stages(self) -> list[Variable]:
+        return [self.slope, *self._stages_of(self._plain)]
+
+    @cached_property
+    def path(self) -> Function:
+        """From a point, `h` and the stages, to the dense output's control points."""
+        return Function([*self.inputs, *self.stages[1:]], self._refined(self._plain.path))
+
+    def _vjp(self, points: Sequence[TensorVariable]) -> Function:
+        results = [x.copy() for x in (*points, self._plain.slope)]
+        cotangents = [like(self.z) for _ in results]
+        gradients = pull_back(dict(zip(results, cotangents, strict=True)), self.inputs)
+        return Function([*self.path.inputs, *cotangents], gradients)
+
+    @cached_property
+    def path_vjp(self) -> Function:
+        """From what `path` takes, and cotangents for its points and the last slope, to those for
+        `inputs`."""
+        return self._vjp(self.path.outputs)
+
+    @cached_property
+    def step_vjp(self) -> Function:
+        """Likewise, with a cotangent for the last point alone."""
+        return self._vjp(self._plain.path[-1:])

@@ -1,0 +1,154 @@
+"""A step on a fixed grid, plain or randomised, and how an output is read."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import pytensor.tensor as pt
+from pytensor.graph import Variable, ancestors
+from pytensor.graph.traversal import toposort
+from pytensor.tensor import TensorVariable
+
+from pymc_probnum.compiler.functions import Function, like, placeholder, pull_back, shaped
+from pymc_probnum.linalg.dense_lu import Factor, Solve
+from pymc_probnum.noise.process import bounded
+from pymc_probnum.ode.methods.formula import stage_time
+from pymc_probnum.ode.program import Program
+
+from .graphs import StepGraphs
+from .halving import Graphs, either, split, stiffness
+from .newton import ImplicitStage
+
+_TAPE_STAGES_UP_TO = 12  # states
+
+
+class FixedStepGraphs(StepGraphs):
+    """`advance`, `on_node` and `between` all take `inputs`, and return the new state first.
+
+    The two readings also take the output's own inputs.
+
+    Attributes:
+        cell: The length of the grid's cell. A dose or a crossing cuts a step short of it.
+        completes_cell: Whether the step ends on a node.
+        zeta: The noise process in this cell.
+    """
+
+    def __init__(self, program: Program, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        self.zeta = placeholder(program.noise.size if program.noise else 1)
+        super().__init__(program, shapes)
+        self.cell, self.completes_cell = placeholder(), placeholder()
+        self.row = [placeholder() for _ in program.row_inputs]
+        self.error: TensorVariable | None = None
+
+    @property
+    def inputs(self) -> list[TensorVariable]:
+        step = [self.t, self.h, self.cell, self.completes_cell, self.zeta, self.modes]
+        return [*step, *self.state, *self.parameters.values()]
+
+    def bounded(self, zeta: TensorVariable) -> TensorVariable:
+        return bounded(zeta, self.program.noise.limit if self.program.noise else None)
+
+    def stepped(self, zeta: TensorVariable) -> TensorVariable:
+        """`z` after a step, randomised by `zeta` if there is noise."""
+        formula = self.program.formula
+        if self.program.noise is None:
+            return formula.advance(self.field, self.t, self.h, self.z)
+        known = [self.t, self.h, self.cell, self.z]
+        length = self._noise_term(0, *known, pt.zeros_like(self.z), zeta)[0]
+        result = formula.advance(self.field, self.t, length, self.z)
+        self.error = formula.local_error(self.field, self.t, length, self.z, result)
+        return result + self._noise_term(1, *known, self.error, zeta)
+
+    def _noise_term(self, position: int, *arguments: TensorVariable) -> TensorVariable:
+        """Calls the noise's graph with only what it reads, so that the rest is never computed."""
+        assert self.program.noise is not None
+        graph, given = self.program.noise.graph, [*arguments, *self.own("noise")]
+        inner = [like(var) for var in (*graph.inputs[: len(arguments)], *self.own("noise"))]
+        output = shaped(graph.bind(inner)[position], graph.outputs[position].type.shape)
+        read = set(ancestors([output]))
+        pairs = [(var, value) for var, value in zip(inner, given, strict=True) if var in read]
+        return Function([var for var, _ in pairs], [output])(*(value for _, value in pairs))
+
+    def motion(self) -> Graphs:
+        """The state after one whole step, then whatever `chained` needs."""
+        return [shaped(self.stepped(self.bounded(self.zeta)), self.z.type.shape)]
+
+    def chained(self, first: Graphs, second: Graphs) -> Graphs:
+        """The motion of two steps in a row."""
+        return second
+
+    def after_step(self, finish: Callable[[Graphs], Graphs]) -> Graphs:
+        """`finish` of the step's motion, with the step split if the noise asks for that."""
+        whole, noise, limit = self.motion(), self.program.noise, self.program.formula.splits_from
+        if noise is None or not noise.splits or limit is None:
+            return finish(whole)
+        t, h, z = self.t, self.h, self.z
+        excess = stiffness(self.field, stage_time(t, h, 0), h, z, self.error) / limit**4
+        inputs = [t, h, z, *(var for var in self.inputs if var not in (t, h, z))]
+        strength = self._noise_term(2, t, h, self.cell, z, z, self.zeta)[0]
+        parts = split(inputs, whole, excess, strength, self.chained)
+        below = [shaped(x, x.type.shape) for x in finish(whole)]
+        return either([*inputs, *self.row], excess, finish(parts), below)
+
+    def advanced(self) -> list[TensorVariable]:
+        return self.after_step(list)
+
+    def read(self, between: bool) -> list[TensorVariable]:
+        """The state after reading an output, then the output."""
+        return [self.z, self.advanced()[0] if between else self.z]
+
+    @cached_property
+    def _new_state(self) -> list[TensorVariable]:
+        return self._typed(self.advanced(), self.state)
+
+    @cached_property
+    def stages(self) -> list[Variable]:
+        is_small = self.program.n_states <= _TAPE_STAGES_UP_TO
+        stages = []
+        for node in toposort(self._new_state):
+            if isinstance(node.op, ImplicitStage) or (
+                is_small and isinstance(node.op, Factor | Solve)
+            ):
+                stages += node.outputs
+            elif is_small and node.op is self.field.function and node.inputs[1] is not self.z:
+                stages.append(node.inputs[1])
+        return list(dict.fromkeys(stages))
+
+    @cached_property
+    def advance(self) -> Function:
+        """Returns the new state, then the stages."""
+        return Function(self.inputs, [*self._new_state, *self.stages])
+
+    @cached_property
+    def step_vjp(self) -> Function:
+        """The pullback of `advance`: from its inputs, its stages and the state's cotangent."""
+        cotangents = [like(part) for part in self.state]
+        results = [part.copy() for part in self._new_state]
+        gradients = pull_back(dict(zip(results, cotangents, strict=True)), self.inputs)
+        return Function([*self.inputs, *self.stages, *cotangents], gradients)
+
+    @cached_property
+    def on_node(self) -> Function:
+        return self._reading(between=False)
+
+    @cached_property
+    def between(self) -> Function:
+        return self._reading(between=True)
+
+    def _reading(self, between: bool) -> Function:
+        row = self.z if self.program.observe is None else self.t
+        outputs = self._typed(self.read(between), [*self.state, row])
+        return Function([*self.inputs, *self.row], outputs)
+
+    @staticmethod
+    def _typed(values: Sequence[Any], models: Sequence[Variable]) -> list[TensorVariable]:
+        return [shaped(value, var.type.shape) for value, var in zip(values, models, strict=True)]
+
+    @cached_property
+    def locate(self) -> Function | None:
+        """From a cell's index, its midpoint's time since t0 and the parameters, to its knots."""
+        if self.program.noise is None or self.program.noise.process is None:
+            return None
+        cell, elapsed = placeholder(), placeholder()
+        found = self.program.noise.process.locate(cell, elapsed / self.parameters["span"])
+        return Function([cell, elapsed, *self.parameters.values()], [shaped(x, ()) for x in found])
