@@ -1,4 +1,5 @@
 import numpy as np
+import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import skfem
@@ -37,6 +38,11 @@ def grid(x):
 
 def value(tensor):
     return tensor.eval(mode=PYTHON)
+
+
+def draw(variable):
+    with pytensor.config.change_flags(cxx=""):  # or a distribution's inner graph is compiled as C
+        return pm.draw(variable, random_seed=0, mode=PYTHON)
 
 
 def function(inputs, outputs):

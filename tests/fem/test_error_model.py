@@ -10,7 +10,7 @@ from skfem.models import laplace, unit_load
 import pymc_probnum as pmp
 from pymc_probnum.fem.random_mesh import random_vertices
 from pymc_probnum.noise.low_rank import LowRankGaussian
-from tests.fem.helpers import PYTHON, assert_gradient, function, grid, slope, unit_basis, value
+from tests.fem.helpers import assert_gradient, draw, function, grid, slope, unit_basis, value
 
 POINTS = grid([0.15, 0.45, 0.8])
 
@@ -169,8 +169,8 @@ def test_conditioned_draws_have_the_conditional_moments(make, times):
     centre = mean + (gain @ (data - mean).ravel()[1:]).reshape(mean.shape)
     sd = np.sqrt(np.diag(cov - gain @ cov[1:])).reshape(mean.shape)
     rows = [2, 0] if times else slice(None)
-    draw = forward.conditioned(noise, pt.constant(data), pt.constant(0.01), None, times)
-    scores = (pm.draw(draw, 300, random_seed=0, mode="FAST_COMPILE") - centre[rows]) / sd[rows]
+    given = forward.conditioned(noise, pt.constant(data), pt.constant(0.01), None, times)
+    scores = (pm.draw(given, 300, random_seed=0, mode="FAST_COMPILE") - centre[rows]) / sd[rows]
     np.testing.assert_allclose(scores.mean(axis=0), 0, atol=0.2)
     np.testing.assert_allclose(scores.std(axis=0), 1, atol=0.15)
 
@@ -215,7 +215,7 @@ def test_randomised_elements_keep_their_order(noise):
     for n in sizes:
         forward = pmp.Diffusion(unit_basis("LineP1", n), source=lambda x: 6 * x[0], points=x)
         ensemble = pmp.RandomSolution.dist(forward, noise=noise, size=200)
-        draws = pm.draw(ensemble, random_seed=0, mode=PYTHON)
+        draws = draw(ensemble)
         errors.append(np.sqrt(np.mean((draws - (x - x**3)) ** 2)))
     assert -slope(sizes, errors) == pytest.approx(2, abs=0.15)
 

@@ -8,7 +8,7 @@ from scipy.linalg import expm
 from skfem.models import laplace, mass
 
 import pymc_probnum as pmp
-from tests.fem.helpers import PYTHON, assert_gradient, function, grid, slope, unit_basis, value
+from tests.fem.helpers import assert_gradient, draw, function, grid, slope, unit_basis, value
 
 METHODS = [pmp.ImplicitEuler, pmp.ImplicitMidpoint]
 
@@ -69,7 +69,7 @@ def test_strong_order_is_the_smaller_of_the_noises_and_the_methods(method, noise
             randomise_mesh=False,
         )
         ensemble = pmp.RandomSolution.dist(model, noise=noise, size=100)
-        paths = pm.draw(ensemble, random_seed=0, mode=PYTHON)
+        paths = draw(ensemble)
         np.testing.assert_allclose(paths[..., [0, -1]], 0, atol=1e-30)
         worst = np.linalg.norm(paths[..., free] - exact, axis=-1).max(axis=-1)
         errors.append(np.sqrt(np.mean(worst**2)))
@@ -135,7 +135,7 @@ def test_an_insulated_body_keeps_its_heat_under_the_default_noise_in_time():
         method=pmp.ImplicitEuler(step=0.1),
         randomise_mesh=False,
     )
-    np.testing.assert_allclose(pm.draw(pmp.RandomSolution.dist(model, size=3), mode=PYTHON), 0.5)
+    np.testing.assert_allclose(draw(pmp.RandomSolution.dist(model, size=3)), 0.5)
 
 
 def test_the_time_may_go_by_its_usual_names():
