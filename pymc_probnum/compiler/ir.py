@@ -131,7 +131,12 @@ class Value:
         raise TypeError("A Value is not known until the code runs; use `when` or `select`.")
 
     def __add__(self, other: Any) -> Any:
-        return self if is_number(other, 0) else _arithmetic("add", self, other)
+        if is_number(other, 0):
+            return self
+        total = _arithmetic("add", self, other)
+        if self.masked and _is_masked(other):  # as where two untaken branches share a term
+            return select(_may_be_nonzero(self) | _may_be_nonzero(other), total, 0.0)
+        return total
 
     def __sub__(self, other: Any) -> Any:
         return self if is_number(other, 0) else _arithmetic("sub", self, other)
@@ -189,6 +194,13 @@ NULL = Value("null", POINTER)
 
 def is_number(x: Any, number: float) -> bool:
     return not isinstance(x, Value) and x == number
+
+
+def _may_be_nonzero(x: Any) -> Any:
+    if not _is_masked(x):
+        return not is_number(x, 0)
+    condition, a, b = x.masked
+    return (flag(condition) & _may_be_nonzero(a)) | (~flag(condition) & _may_be_nonzero(b))
 
 
 def _is_masked(x: Any) -> bool:

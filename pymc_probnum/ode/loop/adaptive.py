@@ -35,7 +35,9 @@ _MAX_PASSES = 4
 # only shifts the solution by a rounding error in time.
 _SHORTEST, _ROUNDING_STEP = 2.0**-60, 2.0**-44
 # As shares of the span: the steps below which the probe, and the watch for pulses, have no say.
-_PROBE_LIMIT, _PULSE_LIMIT = 2.0**-66, 2.0**-40
+_PROBE_LIMIT, _PULSE_LIMIT = 2.0**-130, 2.0**-40
+# Where a power starts from zero, the estimate falls short of the step's error by up to this much.
+_SINGULAR_START = 300
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class AdaptiveSweep(CrossingSweep):
     # The slope `is_outdated` once the state or the modes have jumped, and `is_fresh` from its
     # renewal until the next step. `age` is the time since then.
     integers = (*CrossingSweep.integers, "passes", "is_outdated", "is_fresh", "stiff_steps")
-    reals = (*CrossingSweep.reals, "proposal", "last_error", "last_time", "age")
+    reals = (*CrossingSweep.reals, "proposal", "last_error", "last_time", "age", "slope_time")
 
     @classmethod
     def array_shapes(cls, graphs: AdaptiveStepGraphs) -> dict[str, Shapes]:
@@ -84,7 +86,9 @@ class AdaptiveSweep(CrossingSweep):
 
         The approach to a crossing is the dense output's velocity there.
         """
-        return TapeLayout(graphs, ["row", "is_fresh"], ["elapsed"], graphs.state_shapes)
+        return TapeLayout(
+            graphs, ["row", "is_fresh"], ["elapsed", "slope_time"], graphs.state_shapes
+        )
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -150,7 +154,7 @@ class AdaptiveSweep(CrossingSweep):
 
     def _renew_slope(self) -> None:
         now = [arrays.settled(self[name]) for name in ("t", "proposal")]
-        time = arrays.scalar(self.graphs.start_time.evaluate(*now))
+        self["slope_time"] = time = arrays.scalar(self.graphs.start_time.evaluate(*now))
         arguments = [
             *self.view.point(time, self.z, self.modes),
             self.probe.value,
@@ -240,8 +244,12 @@ class AdaptiveSweep(CrossingSweep):
         wanted |= {"stages"} if self.tape is not None else set()
         wanted |= {"rounding"} if self.control.atol is None else set()
         wanted |= {"secant"} if self.program.stiff_formula is not None else set()
+        wanted |= {"response"} if self.program.formula.is_implicit else set()
         probe = [self.probe.value, self.probe.slope, *self._directions]
-        trial = self.graphs.attempt([*self.point, arrays.settled(h), self.slope, *probe], wanted)
+        trial = self.graphs.attempt(
+            [*self.point, arrays.settled(h), self.slope, *probe, self.tolerance.dormant(self.z)],
+            wanted,
+        )
         # The rest are read once, and mostly not at all, so they are computed where they are read.
         trial.path[-1], trial.probe[0] = map(arrays.snapshot, (trial.path[-1], trial.probe[0]))
         for part in (trial.slopes, trial.rounding, trial.errors)[: 3 if trial.rounding else 1]:
@@ -280,7 +288,12 @@ class AdaptiveSweep(CrossingSweep):
         if (outside_domain := self.equation.outside_domain) is not None:
             point = self.view.point(self["t"] + path.h, path.points[-1], self.modes)
             is_valid = compare("eq", arrays.scalar(outside_domain.evaluate(*point)), 0)
-        return select(is_valid, select(has_say, larger(of_state, of_probe), of_state), math.nan)
+        if self.program.formula.is_implicit:
+            is_valid &= ir.negate(self.tolerance.would_damp_growth(*trial.response))
+        squared = select(has_say, larger(of_state, of_probe), of_state)
+        if self.equation.is_singular:
+            squared *= select(self["is_fresh"] > 0, _SINGULAR_START**2, 1)
+        return select(is_valid, squared, math.nan)
 
     def _room_for_pulses(self, path: DenseOutput) -> Any:
         """By what factor the next step may be longer. Below `_SAFETY`, this one was too long."""

@@ -53,8 +53,7 @@ class AdaptiveReverse(Reverse):
                     self._pull(self.graphs.step_vjp, step, [self.z_bar])
             self.clock_bar.value = 0.0
             with when(flow.rarely(self["is_fresh"] > 0)):
-                now = [point[0], arrays.settled(self["h"])]
-                point[0] = self.graphs.start_time.evaluate(*now)
+                point = self.view.point(self["slope_time"], z, modes)
                 _, z_bar, _ = self.pull_point(self.equation.field.adjoint, [*point, self.slope_bar])
                 arrays.assign(self.z_bar, arrays.snapshot(z_bar), accumulate=True)
                 arrays.assign(self.slope_bar, np.zeros(()))

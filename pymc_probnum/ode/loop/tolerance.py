@@ -41,6 +41,14 @@ class GivenTolerance:
     def after_jump(self, z: Array) -> None:
         """The state has been set from outside."""
 
+    def dormant(self, z: Array) -> Array:
+        """The state, but zero where the error control would notice growth."""
+        return np.zeros(z.shape)
+
+    def would_damp_growth(self, response: Array) -> Any:
+        """A long implicit step damps even a growing mode, whose `1 / (1 - h rate)` is negative."""
+        return holds_anywhere(lambda x: compare("lt", x, 0), response)
+
     def result(self, before: Array, after: Array, error: Array) -> Array:
         """What a step's result is taken to be."""
         return after
@@ -50,7 +58,7 @@ class GivenTolerance:
         return value
 
     def accept(
-        self, before: Array, after: Array, error: Array, rounding: Array, slope: Callable
+        self, before: Block, after: Array, error: Array, rounding: Array, slope: Callable
     ) -> Any:
         """Take note of a step. Returns whether a state that had been let go is growing back."""
         return False
@@ -64,9 +72,14 @@ class GivenTolerance:
 _ONSET, _TRACKED, _LET_GO = 0.0, 1.0, 2.0
 _ONSET_SHARE = 1e-6
 _DEPTH, _FULL_DEPTH = 1e-30, 1e-280
-_NEGLIGIBLE = 1e-40  # of the largest state: one that never exceeds it is zero
+_NEGLIGIBLE = 1e-30  # of the largest state: no unit is taken to be smaller
+_FRONT = 1e-18  # of its typical size: below it, a steep onset is too dear to follow
 _RESOLVED = 1e-2  # a relative error at which a value's sign and size are known
 _REGROWN = 1e4  # times the size at which a state is let go
+
+
+def _typical(pilot: Any, scale: Any) -> Any:
+    return select(pilot > 0, larger(pilot, _NEGLIGIBLE * scale), scale)
 
 
 class AutomaticTolerance(GivenTolerance):
@@ -85,18 +98,21 @@ class AutomaticTolerance(GivenTolerance):
     def __init__(self, control: ErrorControl, memory: Sequence[Block]) -> None:
         self.rtol = np.asarray(control.rtol)
         # `pilot` is the peak of the pass before, and `debt` the largest error made during onset.
-        self.phase, self.peak, self.pilot, self.debt, self.scale, self.depth = memory
+        self.phase, self.peak, self.pilot, self.debt, self.has_turned, self.scale, self.depth = (
+            memory
+        )
 
     @staticmethod
     def memory_shapes(n_states: int) -> Shapes:
-        return [*[(n_states,)] * 4, (), ()]
+        return [*[(n_states,)] * 5, (), ()]
+
+    def _scale(self) -> Any:
+        """The size of the largest state that was set from outside."""
+        return select(self.scale.at() > 0, self.scale.at(), 1.0)
 
     def typical_size(self) -> Array:
-        scale = self.scale.at()
-        scale = select(scale > 0, scale, 1.0)
-        return elementwise(
-            lambda x: select(x > 0, larger(x, _NEGLIGIBLE * scale), scale), self.pilot
-        )
+        scale = self._scale()
+        return elementwise(lambda pilot: _typical(pilot, scale), self.pilot)
 
     def atol(self) -> Array:
         depth = self.depth.at()
@@ -110,7 +126,7 @@ class AutomaticTolerance(GivenTolerance):
         with when(is_first_pass):
             arrays.assign(self.pilot, np.zeros(()))
             self.scale[()], self.depth[()] = 0.0, _DEPTH
-        for block in (self.phase, self.peak, self.debt):
+        for block in (self.phase, self.peak, self.debt, self.has_turned):
             arrays.assign(block, np.zeros(()))
 
     def after_jump(self, z: Array) -> None:
@@ -121,14 +137,21 @@ class AutomaticTolerance(GivenTolerance):
     def _new_peak(self, z: Array) -> Array:
         return elementwise(lambda peak, x: larger(peak, absolute(x)), self.peak, z)
 
+    def dormant(self, z: Array) -> Array:
+        # One that oscillates can answer a push with either sign, growing or not.
+        def entry(x: Any, phase: Any, has_turned: Any) -> Any:
+            return select((phase > _TRACKED) & (has_turned <= 0), x, 0.0)
+
+        return elementwise(entry, z, self.phase, self.has_turned)
+
     def result(self, before: Array, after: Array, error: Array) -> Array:
         """A state beneath its `atol` keeps its sign, and stays in range so that it can regrow."""
 
         def entry(old: Any, new: Any, error: Any, atol: Any, phase: Any) -> Any:
             size = absolute(new)
-            is_let_go = (phase > _LET_GO - 1) & (absolute(old) > 0)
-            is_unknown = (size < 10 * atol) & (is_let_go | (error > _RESOLVED * size))
-            size = select(is_let_go, larger(size, 1e-3 * atol), size)
+            has_fallen = (phase > _ONSET) & (absolute(old) > 0)
+            is_unknown = (size < 10 * atol) & (has_fallen | (error > _RESOLVED * size))
+            size = select(has_fallen, larger(size, 1e-3 * atol), size)
             return select(is_unknown, select(old < 0, -size, size), new)
 
         return elementwise(entry, before, after, error, self.atol(), self.phase)
@@ -140,7 +163,7 @@ class AutomaticTolerance(GivenTolerance):
         return elementwise(entry, value, after, self.atol())
 
     def accept(
-        self, before: Array, after: Array, error: Array, rounding: Array, slope: Callable
+        self, before: Block, after: Array, error: Array, rounding: Array, slope: Callable
     ) -> Any:
         depth = self.depth.at()
 
@@ -150,9 +173,9 @@ class AutomaticTolerance(GivenTolerance):
             is_gradual = (absolute(old) > 1e-3 * absolute(new)) & (absolute(old) <= limit)
             return (phase > _TRACKED) & (absolute(new) > limit) & is_gradual
 
-        def new_phase(phase: Any, peak: Any, x: Any, error: Any) -> Any:
+        def new_phase(phase: Any, peak: Any, x: Any, error: Any, least: Any) -> Any:
             size, bottom = absolute(x), depth * peak
-            is_begun = (phase > _ONSET) | (error < _RESOLVED * size)
+            is_begun = (phase > _ONSET) | ((error < _RESOLVED * size) & (size > least))
             is_low = size < select(phase > _TRACKED, _REGROWN * bottom, bottom)
             return select(is_begun, select(is_low & (size > 0), _LET_GO, _TRACKED), _ONSET)
 
@@ -173,12 +196,15 @@ class AutomaticTolerance(GivenTolerance):
                 *map(slope, (without, after)),
                 *(self.phase, self.peak, before, after),
             )
-        vectors = self.phase, self.peak, self.debt, after, error, rounding
-        rtols = np.broadcast_to(self.rtol, after.shape)
-        for i, (phase, peak, debt, x, wrong, noise, rtol) in entries(*vectors, rtols):
-            self.debt[i] = new_debt(debt, phase, x, wrong, noise, rtol)
+        vectors = self.phase, self.peak, self.debt, self.pilot, after, error, rounding
+        rtols, scale = np.broadcast_to(self.rtol, after.shape), self._scale()
+        for i, (phase, peak, debt, pilot, x, wrong, noise, rtol) in entries(*vectors, rtols):
+            self.debt[i] = debt = new_debt(debt, phase, x, wrong, noise, rtol)
+            least = select(debt > 0, _FRONT * _typical(pilot, scale), 0.0)
             self.peak[i] = peak = larger(peak, absolute(x))
-            self.phase[i] = new_phase(phase, peak, x, wrong)
+            has_turned = (phase > _ONSET) & (before.at(i) * x < 0)
+            self.has_turned[i] = select(has_turned, 1.0, self.has_turned.at(i))
+            self.phase[i] = new_phase(phase, peak, x, wrong, least)
         return has_regrown.value
 
     def prepare_another_pass(self, is_solved: Any, has_regrown: Any) -> Any:
@@ -186,7 +212,7 @@ class AutomaticTolerance(GivenTolerance):
             lambda debt, peak, typical, rtol: (
                 (debt > rtol * peak)
                 & (peak < 1e-3 * typical)
-                & (typical > 10 * _NEGLIGIBLE * self.scale.at())
+                & (typical > 10 * _NEGLIGIBLE * self._scale())
             ),
             *(self.debt, self.peak, self.typical_size(), self.rtol),
         )

@@ -67,7 +67,7 @@ class EmbeddedRungeKutta(EmbeddedFormula):
             slope=slopes[-1],
             errors=[combine(None, h, self.tableau.error, slopes)],
             stages=points[1:],
-            rounding=lambda error: h * error,
+            response=lambda push: h * push,
             secant=(result - points[-2], slopes[-1] - slopes[-2]),
         )
 

@@ -4,7 +4,7 @@ Formulas only add states and scale them, so the same code steps a tensor or a st
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,7 +66,7 @@ class Attempt:
         slope: The right-hand side at the new state.
         errors: Estimates, all of which must meet the tolerance.
         stages: What the gradient would otherwise compute again.
-        rounding: From an error in the right-hand side, to the error that it leaves in the step.
+        response: From a small change of the right-hand side, to that of the step's result.
         secant: A difference of two states at one time, and that of their slopes. Their ratio
             estimates the Jacobian's largest eigenvalue.
     """
@@ -75,7 +75,7 @@ class Attempt:
     slope: State
     errors: list[State]
     stages: list[State]
-    rounding: Any
+    response: Callable[[TensorVariable], TensorVariable]
     secant: tuple[State, State] | None = None
 
 

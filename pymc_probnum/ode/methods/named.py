@@ -17,9 +17,11 @@ _TIGHTEST_LEVEL = 1e-14  # of rtol; below it rounding outweighs the method's err
 
 
 class Method(ABC):
-    """Attributes:
-    formula: How a step is taken.
-    stiff_formula: What takes over if the problem turns out to be stiff.
+    """A way to solve an ODE.
+
+    Attributes:
+        formula: How a step is taken.
+        stiff_formula: What takes over if the problem turns out to be stiff.
     """
 
     formula: ClassVar[Formula]

@@ -46,5 +46,5 @@ class Rodas5P(EmbeddedFormula):
             slope=f(stage_time(t, h, 1), result),
             errors=[changes[-1], resolvent(defect * gamma)],
             stages=[*points[1:], *changes, *resolvent.factors],
-            rounding=lambda error: resolvent.of_state(h * error),
+            response=lambda push: resolvent.of_state(h * push),
         )

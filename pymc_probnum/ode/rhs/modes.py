@@ -225,8 +225,8 @@ class _Freezer:
         if isinstance(operation(node), ps.Switch) and old != new:
             branches = self.moving.nodes(*inputs[1:])
             if any(_outside(inner, inner.inputs[0]) is not None for inner in branches):
-                held = node.op(*inputs)
-                return pt.switch(pt.isnan(held), node.op(*old, *inputs[1:]), held)
+                has_no_value = pt.isnan(node.op(*inputs))
+                return node.op(pt.switch(has_no_value, *old, *new), *inputs[1:])
         return self.smooth(node, inputs)
 
 

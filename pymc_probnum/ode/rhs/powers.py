@@ -22,12 +22,15 @@ _HUGE = 1e150  # above it, a square overflows
 
 @dataclass(frozen=True)
 class Regularised:
-    """Attributes:
-    derivative: The right-hand side.
-    excused: Where a negative base was taken for zero. A step must not end in such a place.
+    """A right-hand side that is safe to differentiate.
+
+    Attributes:
+        is_singular: Whether it has a power whose slope can be infinite.
+        excused: Where a negative base was taken for zero. A step must not end in such a place.
     """
 
     derivative: TensorVariable
+    is_singular: bool
     excused: list[TensorVariable]
 
 
@@ -57,7 +60,8 @@ def regularised(
                 return node.op(*others, pt.switch(abs(x) > _HUGE, disconnected_grad(x), x))
         return None
 
-    return Regularised(rebuilt([derivative], rule)[0], excused)
+    is_singular = any(map(_is_fractional, moving.nodes(derivative)))
+    return Regularised(rebuilt([derivative], rule)[0], is_singular, excused)
 
 
 def _is_fractional(node: Apply) -> bool:

@@ -52,7 +52,7 @@ def _share(node: Apply, enclosure: Enclosure, with_state: Moving) -> Any:
         return _exponential(*enclosure.bounds(x))
     if isinstance(op, ps.TrueDiv | ps.Reciprocal) and _turns(node.inputs[-1], moving):
         least, most = absolute(enclosure.bounds(node.inputs[-1]))
-        return pt.switch(least > 0, pt.log(most / least) / 3, 0.0)
+        return pt.switch(least > 0, pt.log(most / least), 0.0)
     if isinstance(op, ps.Pow) and _is_steep(node.inputs[1]) and _turns(x, moving):
         return _hidden_peak(x, enclosure.bounds(node.inputs[1])[1], enclosure)
     return None

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+import pytensor.tensor as pt
 from pytensor.graph import Variable
 from pytensor.tensor import TensorVariable
 
@@ -37,6 +38,7 @@ class Trial:
         probe: Its new value.
         errors: The sizes of the state's and the probe's.
         rounding: The part of the state's error that is mere rounding, and no step can avoid.
+        response: What the step makes of a small push on the states that are `dormant`.
         secant: The formula's, for the state and then for the probe.
         stages: For the tape.
     """
@@ -46,6 +48,7 @@ class Trial:
     probe: list[Any]
     errors: list[Any]
     rounding: list[Any]
+    response: list[Any]
     secant: list[Any]
     stages: list[Any]
 
@@ -63,7 +66,7 @@ class AdaptiveStepGraphs(StepGraphs):
         super().__init__(program, shapes)
         assert isinstance(program.formula, EmbeddedFormula)
         self.formula = program.formula
-        self.slope, self.probe, self.probe_slope = (like(self.z) for _ in range(3))
+        self.slope, self.probe, self.probe_slope, self.dormant = (like(self.z) for _ in range(4))
         self.directions = [like(var) for var in self.own("equation")]
         self.tangent_field = TangentField(self.field, self.directions)
         self.inputs = [self.t, self.z, *self.field.parameters, self.h, self.slope]
@@ -90,18 +93,19 @@ class AdaptiveStepGraphs(StepGraphs):
                 sum(abs(error.value) for error in attempt.errors),
                 sum(abs(error.tangent) for error in attempt.errors),
             ],
-            rounding=[abs(attempt.rounding(noise))],
+            rounding=[abs(attempt.response(noise))],
+            response=[attempt.response(self.dormant) * pt.sign(self.dormant)],
             secant=[*(x.value for x in secant), *(x.tangent for x in secant)],
             stages=self._stages_of(attempt),
         )
 
     def attempt(self, arguments: Sequence[Array], wanted: set[str]) -> Trial:
-        """Write an attempt, from `inputs`, the probe, its slope and the directions."""
+        """Write an attempt, from `inputs`, the probe, its slope, the directions and `dormant`."""
         parts = {
             part.name: getattr(self._trial, part.name) if part.name in wanted else []
             for part in fields(Trial)
         }
-        inputs = [*self.inputs, self.probe, self.probe_slope, *self.directions]
+        inputs = [*self.inputs, self.probe, self.probe_slope, *self.directions, self.dormant]
         results = iter(
             Function(inputs, [x for part in parts.values() for x in part]).inline(arguments)
         )

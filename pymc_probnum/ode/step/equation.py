@@ -36,9 +36,11 @@ def stabilised(graph: FrozenFunctionGraph, inputs: Sequence[Variable]) -> list[T
 
 
 class Equation:
-    """Attributes:
-    n_modes: How many levels are watched. The events' conditions come last.
-    field: The right-hand side, with the modes held.
+    """A right-hand side and its events.
+
+    Attributes:
+        n_modes: How many levels are watched. The events' conditions come last.
+        field: The right-hand side, with the modes held.
     """
 
     def __init__(
@@ -56,6 +58,10 @@ class Equation:
         self.point = [self.t, self.z, self.modes, *self.parameters]
         self._regular = regularised(self._pieces.steppable, self.t, self.z, excuses_stages)
         self.field = self._function([shaped(self._regular.derivative, self.z.type.shape)])
+
+    @property
+    def is_singular(self) -> bool:
+        return self._regular.is_singular
 
     @property
     def has_events(self) -> bool:
