@@ -1,6 +1,6 @@
 """One log-density and gradient through the compiled PyMC model, beside peers at equal accuracy.
 
-Run `python -m benchmarks.gradients`, optionally naming sections: small, inflated, stiff, large.
+Run `python -m benchmarks.gradients`, optionally naming some of its `SECTIONS`.
 """
 
 import sys
@@ -112,6 +112,15 @@ def stiff() -> Iterator[tuple]:
                 yield row(problem, method, f"diffrax {name},", calls, error)
 
 
+def automatic() -> Iterator[tuple]:
+    """The default method, beside the one that a user who knew the problem would name."""
+    for problem in (*SMALL, problems.HODGKIN_HUXLEY, problems.SEIR, problems.ROBER, problems.BOEHM):
+        named = pmp.Rosenbrock() if problem.stiff else pmp.Tsit5()
+        calls = {"": c.compiled(c.model(problem, named))}
+        peer = f"our own {type(named).__name__}"
+        yield row(problem, pmp.Auto(), peer, calls, c.our_error(problem, named))
+
+
 def large() -> Iterator[tuple]:
     for problem in (problems.HODGKIN_HUXLEY, problems.NETWORK, problems.SEIR):
         yield against_tsit5(problem)
@@ -119,7 +128,7 @@ def large() -> Iterator[tuple]:
         yield against_tsit5(problems.lorenz96(n))
 
 
-SECTIONS = {section.__name__: section for section in (small, inflated, stiff, large)}
+SECTIONS = {section.__name__: section for section in (small, inflated, stiff, automatic, large)}
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", ".*DifferentialEquation")

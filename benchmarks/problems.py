@@ -87,6 +87,21 @@ def _hires(xp, t, y, k):
     ]
 
 
+def _boehm(xp, t, y, k):
+    """STAT5's dimers, after Boehm and others (J. Proteome Research 13, 2014)."""
+    a, b, aa, ab, bb, nuclear_aa, nuclear_ab, nuclear_bb = (y[i] for i in range(8))
+    binding, volumes = k[5] * 1.25e-7 * xp.exp(-k[0] * t), 1.4 / 0.45
+    made = binding * a * a, binding * a * b, binding * b * b
+    entering = k[4] * aa, k[3] * ab, k[4] * bb
+    leaving = k[2] * nuclear_aa, k[1] * nuclear_ab, k[2] * nuclear_bb
+    return [
+        (2 * leaving[0] + leaving[1]) / volumes - 2 * made[0] - made[1],
+        (2 * leaving[2] + leaving[1]) / volumes - 2 * made[2] - made[1],
+        *(new - gone for new, gone in zip(made, entering, strict=True)),
+        *(volumes * new - gone for new, gone in zip(entering, leaving, strict=True)),
+    ]
+
+
 def _hodgkin_huxley(xp, t, y, g):
     v, m, h, n = y[0], y[1], y[2], y[3]
     currents = g[0] * m**3 * h * (v - 50) + g[1] * n**4 * (v + 77) + g[2] * (v + 54.4)
@@ -154,6 +169,15 @@ HIRES = _problem(
     [1, 0, 0, 0, 0, 0, 0, 0.0057],
     [1.71, 0.43, 8.32, 280],
     np.linspace(0, 321.8122, 11)[1:],
+    stiff=True,
+    atol_per_rtol=1e-4,
+)
+BOEHM = _problem(
+    "Boehm",
+    _boehm,
+    [207.6 * 0.693, 207.6 * 0.307, 0, 0, 0, 0, 0, 0],
+    [0.02698, 1e-5, 0.00617, 0.01637, 97749, 15767],
+    [2.5, 5, 10, 15, 20, 30, 40, 50, 60, 80, 100, 120, 160, 200, 240],
     stiff=True,
     atol_per_rtol=1e-4,
 )

@@ -71,3 +71,20 @@ def assert_gradient_matches_differences(build, point, rtol=1e-6, step=1e-6, mode
     assert np.abs(differences).max() > 0
     tolerance = rtol * np.abs(differences).max()
     np.testing.assert_allclose(directions @ gradient, differences, rtol=rtol, atol=tolerance)
+
+
+def last_and_gradient(rhs, y0, times, point, method=None, **options):
+    """The solution's last entry and its gradient in `point`, which `rhs` gets as its `args`.
+
+    `y0` and any option may be a function of those too.
+    """
+    x = pt.vector(shape=(len(point),), dtype="float64")
+    args = tuple(x[i] for i in range(len(point)))
+    given = {"y0": y0, "method": method or pmp.Auto(), **options}
+    given = {name: v(*args) if callable(v) else v for name, v in given.items()}
+    last = pmp.ODE(rhs, times=times, args=args, **given).solve().ravel()[-1]
+    gradient = pt.grad(last, x, disconnected_inputs="ignore")
+    return pytensor.function([x], [last, gradient], mode=_ONE_SOLVE)(np.asarray(point, float))
+
+
+_ONE_SOLVE = Mode("py", "fast_compile").including("ode_gradients")

@@ -9,7 +9,7 @@ from scipy.linalg import expm
 
 import pymc_probnum as pmp
 from benchmarks.problems import HIRES, ROBER
-from pymc_probnum.ode.methods import tableaus
+from pymc_probnum.ode.methods import bezier, tableaus
 from tests.support import (
     FIXED,
     assert_gradient_matches_differences,
@@ -107,6 +107,31 @@ def test_rosenbrock_meets_the_order_conditions_and_is_l_stable():
 
     assert max(growth(1j * y) for y in np.logspace(-2, 6, 200)) < 1 + 1e-10
     assert growth(-1e10) < 1e-7
+
+
+@pytest.mark.parametrize("share", [0.2, 0.5, 0.9])
+def test_dense_outputs_meet_the_order_conditions(share):
+    weights = np.array(bezier.point(4, share))
+    a, b = square(tableaus.TSIT5.a), np.array([*tableaus.TSIT5.b, 0])
+    first, last = np.eye(7)[[0, -1]] / 4
+    explicit = weights @ [0 * b, first, *tableaus.TSIT5.dense, b - last, b], a, a
+    gamma = np.linalg.inv(np.eye(8) / tableaus.RODAS_GAMMA - square(tableaus.RODAS_COUPLING))
+    alpha = square(tableaus.RODAS_A) @ gamma
+    dense = share * (alpha[-1] + gamma[-1]) + weights[1:4] @ tableaus.RODAS_DENSE @ gamma
+    for b, single, branching in (explicit, (dense, alpha + gamma, alpha)):
+        scaled = b / share, single / share, branching / share
+        assert max(order_defect(order, *scaled) for order in range(1, 5)) < 1e-10
+
+
+@pytest.mark.parametrize("kind", [pmp.Heun, pmp.Tsit5])
+def test_each_level_is_finer_by_the_order(kind):
+    method = pmp.Heun(grid=np.linspace(0, 1, 41) ** 1.2 * 20) if kind is pmp.Heun else kind(1e-5)
+    ode = pmp.ODE(lambda t, y: [y[1], -y[0]], [0, 1], [20], method=method)
+    levels = np.array([1, 2, 3])
+    errors = [
+        np.hypot(*value(ode.at_level(i).solve())[0] - [np.sin(20), np.cos(20)]) for i in levels
+    ]
+    assert -np.polyfit(levels, np.log2(errors), 1)[0] == pytest.approx(kind.order, abs=0.3)
 
 
 @pytest.mark.parametrize("kind", [pmp.Tsit5, pmp.Rosenbrock])
