@@ -42,7 +42,7 @@ def genz(family, a, u):
     return lambda x: np.exp(x @ a) * (x <= ends).all(axis=1), np.prod(np.expm1(a * ends) / a)
 
 
-def sweep(family, repeats, dimensions=DIMENSIONS, max_evaluations=20_000, seed=0):
+def sweep(family, repeats, dimensions=DIMENSIONS, max_evaluations=10_000, seed=0):
     """One row a run. `miss` is its true error over the tolerance, and `excess` over `error`."""
     rng, rows = np.random.default_rng(seed), []
     for dim in dimensions:
@@ -67,7 +67,7 @@ def summary(family, runs):
         len(runs),
         len(converged),
         (converged["miss"] > 1).sum(),
-        f"{converged['miss'].max():.2g}",
+        f"{converged['miss'].max():.2g}" if len(converged) else "",
         (others["excess"] > 1).sum(),
         f"{others['excess'].max():.2g}" if len(others) else "",
         f"{runs['solves'].median():,.0f}",

@@ -94,7 +94,7 @@ ABLATIONS = {
         [(hard, "skewed", 1)],
     ),
     "Subdivision": ((Integration, "cells", no_results), [(hard, "banana", 0)]),
-    "Longer importance sampling": ((Integration, "samples", no_results), [(hard, "banana", 3)]),
+    "Longer importance sampling": ((Integration, "samples", no_results), [(hard, "skewed", 3)]),
     "Tempering": (
         (integrate_surrogate, "temper", nothing),
         [(hard, "ring", 1)],

@@ -131,15 +131,18 @@ TRIALS = {
     "monte_carlo_average": average,
 }
 
+QUICK = ("smolyak", "surrogate")  # these get twenty times the seeds
+
 
 def summary(name, seeds):
+    seeds *= 20 if name in QUICK else 1
     converged, excess, solves = map(np.array, zip(*map(TRIALS[name], range(seeds)), strict=True))
     failed = ~(excess <= 1)
     counts = converged.sum(), (converged & failed).sum(), (~converged & failed).sum()
     return name, seeds, *counts, f"{np.median(solves):,.0f}"
 
 
-def main(seeds=12):
+def main(seeds=6):
     warnings.simplefilter("ignore", pmp.ConvergenceWarning)
     header = ["trial", "runs", "converged", "of these, wrong", "others beyond .error"]
     print_table([*header, "median solves"], (summary(name, seeds) for name in TRIALS))

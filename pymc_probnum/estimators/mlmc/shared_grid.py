@@ -6,9 +6,7 @@ from pymc_probnum.estimators.evaluations import Budget
 from pymc_probnum.estimators.likelihood import POOR_FIT, largest_misfit
 from pymc_probnum.estimators.measurements import CHUNK, Measurements
 from pymc_probnum.estimators.posterior.criteria import LEAST_EVIDENCE, RatioCriterion
-from pymc_probnum.estimators.sparse_grid.criteria import (
-    block_scores,
-)
+from pymc_probnum.estimators.sparse_grid.criteria import block_scores
 from pymc_probnum.estimators.sparse_grid.refinement import SAFETY, AdaptiveGrid, Decay
 
 from .row_means import RowMeans

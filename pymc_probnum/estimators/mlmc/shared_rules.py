@@ -23,10 +23,7 @@ from pymc_probnum.estimators.posterior.mode_search import (
     search_surrogate,
 )
 from pymc_probnum.estimators.posterior.strategy import posterior_mean
-from pymc_probnum.estimators.sparse_grid.criteria import (
-    ArrayMap,
-    InterpolationCriterion,
-)
+from pymc_probnum.estimators.sparse_grid.criteria import ArrayMap, InterpolationCriterion
 from pymc_probnum.estimators.sparse_grid.refinement import Decay
 from pymc_probnum.estimators.stopping import TINY, Tolerance
 
@@ -37,6 +34,7 @@ from .shared_samples import SharedSamples
 MAX_PATTERNS = 8  # of what a row observes, among those whose modes a sampler is built on
 MAX_COMPONENTS = 360  # of all the samplers together
 MAX_ALONE = 100
+ANY_ERROR = 1e100  # for an unknown noise level, which an average does not report
 
 
 class SharedRules:
@@ -65,9 +63,8 @@ class SharedRules:
         missed = means.pending(np.arange(len(rows)))
         missed = missed[np.argsort(-(means.error[-1, missed] / error_budget).max(axis=1))]
         for place in missed if len(missed) <= MAX_ALONE else ():
-            if (
-                means.missed_error(means.pending(missed)) <= error_budget
-            ).all() or self.budget.left < 1:
+            harmless = (means.missed_error(means.pending(missed)) <= error_budget).all()
+            if harmless or self.budget.left < 1:
                 break
             self._alone(data, rows, place, means)
         return means
@@ -75,7 +72,7 @@ class SharedRules:
     def _alone(self, data: Measurements, rows: np.ndarray, place: int, means: RowMeans) -> None:
         """The last resort: a posterior mean of its own."""
         likelihood = data.joint(rows[[place]])
-        atol = np.r_[means.tolerances[-1], np.full(len(data.scales), 1 / TINY)]  # any, for sigma
+        atol = np.r_[means.tolerances[-1], np.full(len(data.scales), ANY_ERROR)]
         tolerances, before = with_evidence(Tolerance(atol, 0.0)), self.budget.left
         outcome = posterior_mean(self.budget, likelihood, tolerances, self.grid.run.decay)[0]
         used = np.array([before - self.budget.left])

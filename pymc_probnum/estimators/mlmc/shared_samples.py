@@ -8,10 +8,7 @@ import numpy as np
 from pymc_probnum.estimators.evaluations import Budget
 from pymc_probnum.estimators.measurements import CHUNK, Measurements
 from pymc_probnum.estimators.posterior.density import Posterior
-from pymc_probnum.estimators.posterior.mode_search import (
-    FoundModes,
-    unseen_error,
-)
+from pymc_probnum.estimators.posterior.mode_search import FoundModes, unseen_error, unusable
 from pymc_probnum.estimators.posterior.qmc_importance import (
     MAX_PROPOSAL_MODES,
     MixtureProposal,
@@ -19,14 +16,12 @@ from pymc_probnum.estimators.posterior.qmc_importance import (
     pilot_run,
 )
 from pymc_probnum.estimators.posterior.tempering import UNSEEN_BY_PARTICLES, temper
-from pymc_probnum.estimators.sparse_grid.criteria import (
-    ArrayMap,
-)
+from pymc_probnum.estimators.sparse_grid.criteria import ArrayMap
 
 from .row_means import RowMeans
 
 WIDTHS = (1.7, 5.0)  # of the proposals, which must cover other measurements' posteriors too
-MIN_SHARED_EFFECTIVE = 60  # with fewer effective draws at the fourth rule, a row lies elsewhere
+DECIDING_RULE, MIN_SHARED_EFFECTIVE = 3, 60  # with fewer effective draws, a row lies elsewhere
 MAX_DRAWS = 2**19
 
 
@@ -67,7 +62,7 @@ class SharedSamples:
                 means.offer(part, value, error + unseen, np.array([sums.count]))
                 # More draws do nothing for the mass that the proposal overlooks.
                 going = ~means.met[-1, part] & (error[0] >= unseen / 3).any(axis=1)
-                if rule == 3:
+                if rule == DECIDING_RULE:
                     lost = going & (sums.effective_size() < MIN_SHARED_EFFECTIVE)
                     elsewhere += part[lost].tolist()
                     going &= ~lost
@@ -79,6 +74,8 @@ class SharedSamples:
 
     def _doubt(self, exact: Posterior, found: FoundModes, used: int) -> Callable[[int], np.ndarray]:
         """Maps a number of draws to the effect of the mass that they overlook in one posterior."""
+        if unusable(exact, found.modes):
+            return lambda _: np.full(1 + exact.quantities, np.inf)
         is_cheap = self.solve is not self.budget
         posterior = exact.through(lambda t: exact.split(self.solve(t))) if is_cheap else exact
         share = found.unseen + found.shares[used:].sum()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import softmax
 
+from pymc_probnum.estimators.stopping import StopReason
 from pymc_probnum.modes import Mode, heaviest
 
 from .density import Posterior
@@ -18,6 +19,8 @@ DEPTH = 35  # a mode whose log mass is this far below the best is below rounding
 MAX_MODES = 256
 HINTS = 4  # modes of a poor interpolant, from which the forward map is searched too
 UNSEEN_SAFETY = 3.0
+EXTENT = 8  # of a mode, in its standard deviations
+ROUNDED_PRECISION = 1e24  # a mode this narrow is shaped by rounding errors
 MAX_BATCH, MAX_BATCHES = 256, 12
 TYPICAL_ITERATIONS = 20
 CROSSOVERS = 4  # for each fresh start
@@ -169,6 +172,25 @@ class ModeSearch:
     def _may_improve(self) -> bool:
         # An unknown noise level grows to hide a poor fit.
         return bool(self.posterior.likelihood.scaled) or self._best().fits_poorly
+
+
+def unusable(posterior: Posterior, modes: list[LinearisedMode]) -> StopReason | None:
+    """Why these modes are artefacts of floating point, if they are."""
+    if not all(_has_quantiles(posterior, mode) for mode in modes):
+        return StopReason.BEYOND_PRIOR
+    if posterior.likelihood.scaled and modes[0].precision.max() > ROUNDED_PRECISION:
+        return StopReason.EXACT_FIT
+    return None
+
+
+def _has_quantiles(posterior: Posterior, mode: LinearisedMode) -> bool:
+    """Whether the priors' quantiles are known all over this mode, those of the noise included."""
+    sd = mode.standard_deviations()
+    covered = posterior.priors.covers(mode.x + np.copysign(EXTENT * sd, mode.x))
+    for group, scale in zip(posterior.likelihood.scaled, mode.noise_levels, strict=True):
+        score = scale.score + np.copysign(EXTENT * scale.score_sd, scale.score)
+        covered &= group.table.scale.priors.covers(score[None])
+    return covered
 
 
 def unseen_error(posterior: Posterior, modes: list[LinearisedMode], share: float) -> np.ndarray:

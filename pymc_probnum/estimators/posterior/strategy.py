@@ -10,16 +10,13 @@ from pymc_probnum.estimators.stopping import Approximation, StopReason
 
 from .criteria import RatioCriterion, Tolerances
 from .density import Posterior
-from .gauss_newton import LinearisedMode
-from .mode_search import EXACT_POOL, HINTS, search_beyond, search_exact
+from .mode_search import EXACT_POOL, HINTS, search_beyond, search_exact, unusable
 from .patch import LocalPatch, Patch
 from .qmc_importance import MAX_PROPOSAL_MODES, UNKNOWN_EVIDENCE, prior_draws
 from .via_surrogate import PosteriorSurrogate
 
 MILD = 1.0  # the largest coefficient of variation of a likelihood that is integrated directly
 GROWTH = 3  # of an interpolant's allowance, from one turn to the next
-EXTENT = 8  # of a mode, in its standard deviations
-ROUNDED_PRECISION = 1e24  # a mode this narrow is shaped by rounding errors
 DIRECT = "sparse grid on the prior"
 
 
@@ -38,11 +35,8 @@ def posterior_mean(
             # The tolerance came from a rough mean. Now there is a precise one.
             best.refine(tolerances, budget.left)
             outcome = best.integrate(tolerances)
-        modes = best.survey()[0].modes
-        if not all(_has_quantiles(exact, mode) for mode in modes):
-            outcome = outcome._replace(error=outcome.error + np.inf, status=StopReason.BEYOND_PRIOR)
-        if likelihood.scaled and modes[0].precision.max() > ROUNDED_PRECISION:
-            outcome = outcome._replace(error=outcome.error + np.inf, status=StopReason.EXACT_FIT)
+        if reason := unusable(exact, best.survey()[0].modes):
+            outcome = outcome._replace(error=outcome.error + np.inf, status=reason)
     if not outcome.error[0] < UNKNOWN_EVIDENCE:
         outcome = outcome._replace(error=np.full(len(outcome.error), np.inf))
     return outcome, method
@@ -173,13 +167,3 @@ def _candidates(whole: PosteriorSurrogate, budget: Budget) -> list[PosteriorSurr
         return [whole]
     patches = [LocalPatch(budget, exact, mode) for mode in found.modes]
     return [PosteriorSurrogate(exact, patches, found), whole]
-
-
-def _has_quantiles(posterior: Posterior, mode: LinearisedMode) -> bool:
-    """Whether the priors' quantiles are known all over this mode, those of the noise included."""
-    sd = mode.standard_deviations()
-    covered = posterior.priors.covers(mode.x + np.copysign(EXTENT * sd, mode.x))
-    for group, scale in zip(posterior.likelihood.scaled, mode.noise_levels, strict=True):
-        score = scale.score + np.copysign(EXTENT * scale.score_sd, scale.score)
-        covered &= group.table.scale.priors.covers(score[None])
-    return covered

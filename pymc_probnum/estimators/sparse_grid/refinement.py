@@ -101,13 +101,14 @@ class AdaptiveGrid:
                 limit = most - self._off_grid
                 continue
             if claimed:
-                if not len(self.probes) or len(self._outer_points):
-                    return Approximation(
-                        found.value, error, found.tolerance, StopReason.OUT_OF_BUDGET
-                    )
+                if not len(self.probes):  # there was no room for them, so anything may be hidden
+                    status = StopReason.OUT_OF_BUDGET
+                    return Approximation(found.value, error + np.inf, found.tolerance, status)
                 error, surprised = self._verify(found, columns[grid.size :], history, error)
                 if not surprised and (error <= found.tolerance).all():
-                    return Approximation(found.value, error, found.tolerance, StopReason.CONVERGED)
+                    unchecked = len(self._outer_points) > 0
+                    status = StopReason.OUT_OF_BUDGET if unchecked else StopReason.CONVERGED
+                    return Approximation(found.value, error, found.tolerance, status)
 
             room = MAX_STORED // max(columns.shape[1], self.values.shape[1])
             priority = (candidates / _unit(found)).max(axis=1)
@@ -171,9 +172,8 @@ class AdaptiveGrid:
             return False
         unit = np.abs(found.surpluses).max(axis=0) + TINY
         floor = np.maximum(NEGLIGIBLE * found.slack / unit, 1e-10)
-        for squares in self.grid.by_level(
-            self.grid.block_squares(found.surpluses / unit), ROUGH_LEVEL
-        ):
+        by_block = self.grid.block_squares(found.surpluses / unit)
+        for squares in self.grid.by_level(by_block, ROUGH_LEVEL):
             quarter = len(squares) // 4
             late, early = squares[-quarter:].sum(axis=0), squares[quarter : 2 * quarter].sum(axis=0)
             if ((late > SLOW_DECAY * early) & (np.sqrt(late) > floor)).any():
@@ -248,14 +248,20 @@ class AdaptiveGrid:
         self, found: Assessment, points: np.ndarray, values: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The interpolant's errors at `points`, and the sizes that its frontier predicts."""
-        if not len(points):
-            return values, values
-        numbers, basis = self.grid.basis(points)
-        surpluses, edge = found.surpluses[numbers], self.grid.on_edge()[numbers]
-        misses = basis.T @ surpluses - values
-        rounding = 100 * ROUNDING * np.abs(basis.T) @ np.abs(surpluses)
-        expected = np.abs(basis[edge].T) @ np.abs(surpluses[edge])
-        return np.where(np.abs(misses) > rounding, misses, 0.0), expected
+        misses, expected, on_edge = (
+            np.empty(values.shape),
+            np.empty(values.shape),
+            self.grid.on_edge(),
+        )
+        for i in range(0, len(points), PROBES):  # so that the basis stays small
+            part = slice(i, i + PROBES)
+            numbers, basis = self.grid.basis(points[part])
+            surpluses, sizes = found.surpluses[numbers], np.abs(basis.T)
+            miss = basis.T @ surpluses - values[part]
+            rounding = 100 * ROUNDING * (sizes @ np.abs(surpluses))
+            misses[part] = np.where(np.abs(miss) > rounding, miss, 0.0)
+            expected[part] = sizes @ (np.abs(surpluses) * on_edge[numbers, None])
+        return misses, expected
 
     def _unopened(self, scores: np.ndarray) -> np.ndarray:
         """The scores expected of the dimensions still closed, next first: const * decay^2."""

@@ -14,6 +14,7 @@ from pymc_probnum.estimators.results import Integral, shaped, warn_if_missed
 from pymc_probnum.estimators.stopping import Tolerance
 
 from .criteria import IntegralCriterion
+from .probes import PROBES
 from .refinement import AdaptiveGrid, Decay, checked_decay
 
 MAX_EVALUATIONS = 100_000
@@ -82,6 +83,8 @@ def _integrate(
     try:
         with budget.progress(progressbar):
             run = AdaptiveGrid(budget, solves.priors.rules, decay)
+            if budget.left > 4 * PROBES:
+                run.probe()  # first, so that they also check a run that the budget stops
             outcome = run.advance(criterion, budget.left)
     except BaseException as error:
         vars(error)["resume"] = partial(
