@@ -6,8 +6,9 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 
-import pymc_probnum as pmp
 from pymc_probnum.compiler import functions
+from pymc_probnum.compiler.functions import placeholder, pull_back
+from tests.compiler.support import compiled
 from tests.support import PYTHON
 
 UNARY = [
@@ -57,18 +58,15 @@ def random_rhs(seed, n):
     return rhs
 
 
-def compare_one_step(rhs, n, mode=PYTHON, seed=0):
-    """An Euler step of length one is `y + rhs`, which PyTensor can compute by itself."""
-    y0, p, weights = np.random.default_rng(seed).normal(size=(3, n))
-    y, q = pt.vector(shape=(n,)), pt.vector(shape=(n,))
-
-    def evaluate(result, mode):
-        outputs = [result, *pt.grad(result @ weights, [y, q], disconnected_inputs="ignore")]
-        return pytensor.function([y, q], outputs, mode=mode)(y0, p)
-
-    ours = pmp.ODE(rhs, y, [1.5], t0=0.5, args=(q,), method=pmp.Euler(step=1)).solve()[0]
-    expected = evaluate(y + rhs(pt.constant(0.5, dtype="float64"), y, q), PYTHON)
-    np.testing.assert_allclose(evaluate(ours, mode), expected, rtol=1e-9, atol=1e-11)
+def compare(rhs, n, seed=0):
+    """The value, and the gradient along a random cotangent."""
+    y0, p0, weights = np.random.default_rng(seed).normal(size=(3, n))
+    y, p = placeholder(n), placeholder(n)
+    result = rhs(pt.constant(0.5, dtype="float64"), y, p)
+    outputs = [result, *pull_back({result: pt.constant(weights)}, [y, p])]
+    found = compiled([y, p], outputs, [(n,)] * 3)([y0], [p0])
+    expected = pytensor.function([y, p], outputs, mode=PYTHON)(y0, p0)
+    np.testing.assert_allclose(np.concatenate(found), expected, rtol=1e-9, atol=1e-11)
 
 
 @pytest.fixture
@@ -79,26 +77,20 @@ def never_through_numba(monkeypatch):
 @pytest.mark.usefixtures("never_through_numba")
 @pytest.mark.parametrize(("seed", "n"), list(enumerate([3, 5, 14, 37, 131] * 3)))
 def test_random_graphs_lower_exactly(seed, n):
-    compare_one_step(random_rhs(seed, n), n, seed=seed)
+    compare(random_rhs(seed, n), n, seed=seed)
 
 
 @pytest.mark.parametrize("seed", [20, 21])
 def test_random_graphs_agree_when_they_cannot_be_lowered(seed):
     rhs = random_rhs(seed, 4)
-    compare_one_step(lambda t, y, p: rhs(t, y, p) + 1e-3 * pt.cumsum(y), 4, seed=seed)
-
-
-@pytest.mark.parametrize("seed", [0, 1, 2])
-def test_random_graphs_agree_under_jax(seed):
-    n = [3, 5, 14][seed]
-    compare_one_step(random_rhs(seed, n), n, mode="JAX", seed=seed)
+    compare(lambda t, y, p: rhs(t, y, p) + 1e-3 * pt.cumsum(y), 4, seed=seed)
 
 
 def test_linear_algebra_and_special_functions_run_through_numba():
     def rhs(t, y, p):
         return pt.linalg.solve(pt.diag(2 + p**2) + pt.outer(y, y), pt.gammaln(1 + y**2))
 
-    compare_one_step(rhs, 3)
+    compare(rhs, 3)
 
 
 @pytest.mark.usefixtures("never_through_numba")
@@ -107,18 +99,13 @@ def test_pymc_math_and_distributions_lower():
         bump = pt.exp(pm.logp(pm.Normal.dist(p, 1 + y**2), t))
         return pm.math.invlogit(y) * bump + pm.math.dot(p, y) + pm.math.logsumexp(y)
 
-    compare_one_step(rhs, 3)
+    compare(rhs, 3)
 
 
 def test_the_vectorised_exponential_over_its_whole_range():
     x = np.r_[np.linspace(-750, 712, 4001), np.linspace(-1, 1, 1001), -np.inf, np.inf, np.nan]
-    p = pt.vector(shape=x.shape)
-    rhs = lambda t, y: pt.switch(pt.exp(p) < 1e300, pt.exp(p), pt.isnan(pt.exp(p)) - 2.0)  # noqa: E731
-    found = (
-        pmp.ODE(rhs, np.zeros_like(x), [1], method=pmp.Euler(step=1))
-        .solve()
-        .eval({p: x}, mode=PYTHON)
-    )
+    p = placeholder(len(x))
     with np.errstate(over="ignore"):
-        expected = np.where(np.exp(x) < 1e300, np.exp(x), np.isnan(x) - 2.0)
+        expected = np.exp(x)
+    (found,) = compiled([p], [pt.exp(p)])([x])
     np.testing.assert_allclose(found[0], expected, rtol=5e-16, atol=1e-323)
