@@ -10,6 +10,8 @@ import pymc_probnum as pmp
 
 # Runs the same kernels as the default backend, without compiling the graph around them.
 PYTHON = Mode("py", None)
+# Likewise, but a value and its gradient share one solve.
+ONE_SOLVE = Mode("py", "fast_compile").including("ode_gradients")
 TIGHT = pmp.Tsit5(rtol=1e-11)
 FIXED = [pmp.Euler, pmp.Heun, pmp.RK4, pmp.ImplicitEuler, pmp.ImplicitMidpoint]
 
@@ -84,7 +86,4 @@ def last_and_gradient(rhs, y0, times, point, method=None, **options):
     given = {name: v(*args) if callable(v) else v for name, v in given.items()}
     last = pmp.ODE(rhs, times=times, args=args, **given).solve().ravel()[-1]
     gradient = pt.grad(last, x, disconnected_inputs="ignore")
-    return pytensor.function([x], [last, gradient], mode=_ONE_SOLVE)(np.asarray(point, float))
-
-
-_ONE_SOLVE = Mode("py", "fast_compile").including("ode_gradients")
+    return pytensor.function([x], [last, gradient], mode=ONE_SOLVE)(np.asarray(point, float))

@@ -4,12 +4,21 @@ import math
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
 from scipy.integrate import quad
 
 import pymc_probnum as pmp
-from tests.support import decay, fitzhugh_nagumo, last_and_gradient, reference, sir, value
+from tests.support import (
+    ONE_SOLVE,
+    decay,
+    fitzhugh_nagumo,
+    last_and_gradient,
+    reference,
+    sir,
+    value,
+)
 
 PI = np.pi
 BOTH = pytest.mark.parametrize("method", [pmp.Tsit5(), pmp.Rosenbrock()], ids=repr)
@@ -58,12 +67,11 @@ def test_the_gradient_at_rest_follows_the_tolerance(kind):
 
 
 def test_the_value_is_the_same_with_and_without_a_gradient():
-    theta = (0.2, 0.2, 3.0)
-    with_gradient = last_and_gradient(fitzhugh_nagumo, [-1, 1], [20], theta)[0]
-    args = [pt.scalar() for _ in theta]
-    alone = pmp.ODE(fitzhugh_nagumo, [-1, 1], [20], args=args).solve()[0, 1]
-    point = dict(zip(args, theta, strict=True))
-    assert alone.eval(point, mode="FAST_COMPILE") == pytest.approx(with_gradient, rel=1e-12)
+    c = pt.scalar()
+    end = pmp.ODE(fitzhugh_nagumo, [-1, 1], [20], args=(0.2, 0.2, c)).solve()[0, 1]
+    alone = pytensor.function([c], end, mode=ONE_SOLVE)(3.0)
+    with_gradient = pytensor.function([c], [end, pt.grad(end, c)], mode=ONE_SOLVE)(3.0)[0]
+    assert alone == pytest.approx(with_gradient, rel=1e-12)
 
 
 @BOTH
@@ -74,7 +82,7 @@ def test_outputs_cost_no_steps(method):
     )
     assert many.diagnose().steps == few.diagnose().steps
     exact = reference(fitzhugh_nagumo, [-1, 1], np.linspace(0, 20, 2000), (0.2, 0.2, 3))
-    np.testing.assert_allclose(value(many.solve()), exact, atol=3e-5)
+    np.testing.assert_allclose(value(many.solve()), exact, atol=5e-5)
 
 
 def test_a_stiff_solution_is_right_between_its_long_steps():

@@ -150,7 +150,7 @@ def test_each_subject_collects_between_its_own_times(method):
 
 
 def noisy_ball(x):
-    method, times = pmp.Euler(step=0.1), [0.6, 1.5, 2.25, 3.4]
+    method, times = pmp.Heun(step=0.1), [0.6, 1.5, 2.25, 3.4]
     return pmp.ODE(falling, [1.3, 0], times, args=(x[0], x[1]), events=bouncing(-1), method=method)
 
 

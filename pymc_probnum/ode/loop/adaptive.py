@@ -1,66 +1,33 @@
 """The time loop under error control."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from pymc_probnum.compiler import arrays, flow, ir
 from pymc_probnum.compiler.arrays import Array, elementwise
-from pymc_probnum.compiler.fast_math import rough_exp2, rough_log2
 from pymc_probnum.compiler.flow import Variable, when
 from pymc_probnum.compiler.ir import compare, select
 from pymc_probnum.compiler.memory import Block
-from pymc_probnum.compiler.scalars import absolute, is_finite, larger, smaller
-from pymc_probnum.ode.methods import bezier
+from pymc_probnum.compiler.scalars import is_finite, larger, smaller
 from pymc_probnum.ode.status import Status
 from pymc_probnum.ode.step.adaptive import AdaptiveStepGraphs, Trial
 from pymc_probnum.ode.step.graphs import Shapes
 
+from .assessment import Assessment
 from .crossing import CrossingSweep, Sighting
+from .dense import DenseOutput
 from .probe import Probe, directions
 from .stiffness import watch_stiffness
 from .subject import flat
 from .tape import Record, TapeLayout
-from .tolerance import mean_square, tolerance_class
-from .vectors import all_finite, blend, entries, scaled
+from .tolerance import tolerance_class
+from .vectors import all_finite, entries
 
-# A proportional-integral controller. Its gains are divided by the formula's order.
-_GAIN_NOW, _GAIN_BEFORE, _SAFETY = 0.85, 0.2, 0.9
 _LEAST_STEPS = 16  # over the span, as a net under pulses that cannot be read from the graph
+_SHORTEST = 2.0**-60  # of the time since the last discontinuity
 _MAX_PASSES = 4
-
-# As shares of the time since the last discontinuity: the shortest step, and one so short that it
-# only shifts the solution by a rounding error in time.
-_SHORTEST, _ROUNDING_STEP = 2.0**-60, 2.0**-44
-# As shares of the span: the steps below which the probe, and the watch for pulses, have no say.
-_PROBE_LIMIT, _PULSE_LIMIT = 2.0**-130, 2.0**-40
-# Where a power starts from zero, the estimate falls short of the step's error by up to this much.
-_SINGULAR_START = 300
-
-
-@dataclass(frozen=True)
-class DenseOutput:
-    """The Bezier curve of a step of length `h`."""
-
-    points: list[Array]
-    h: Any
-
-    @property
-    def degree(self) -> int:
-        return len(self.points) - 1
-
-    def at(self, elapsed: Any) -> Array:
-        return blend(bezier.point(self.degree, elapsed / self.h), self.points)
-
-    def velocity(self, elapsed: Any) -> Array:
-        weights = bezier.velocity(self.degree, elapsed / self.h)
-        return scaled(1 / self.h, blend(weights, self.points, from_first=False))
-
-    def section(self, start: Any, stop: Any) -> list[Array]:
-        rows = bezier.section(self.degree, start / self.h, stop / self.h)
-        return [blend(weights, self.points) for weights in rows]
 
 
 class AdaptiveSweep(CrossingSweep):
@@ -73,11 +40,12 @@ class AdaptiveSweep(CrossingSweep):
 
     @classmethod
     def array_shapes(cls, graphs: AdaptiveStepGraphs) -> dict[str, Shapes]:
-        n, control = graphs.program.n_states, graphs.program.control
-        return super().array_shapes(graphs) | {
+        n, control = graphs.program.n_states, graphs.control
+        return {
+            **super().array_shapes(graphs),
             "slope": [(n,)],
             "probe": Probe.memory_shapes(n),
-            "tolerance": tolerance_class(control).memory_shapes(n),  # type: ignore[arg-type]
+            "tolerance": tolerance_class(control).memory_shapes(n),
         }
 
     @classmethod
@@ -102,7 +70,7 @@ class AdaptiveSweep(CrossingSweep):
         return self["proposal"]
 
     @property
-    def _span(self) -> Any:
+    def span(self) -> Any:
         return self["last_time"] - self.view.t0
 
     # A subject's beginning and end.
@@ -119,7 +87,7 @@ class AdaptiveSweep(CrossingSweep):
             leave_if(~(time < math.inf))
             self["last_time"] = time
             place.value += 1
-        self["proposal"], self["last_error"] = self._span / _LEAST_STEPS**2, 0.0
+        self["proposal"], self["last_error"] = self.span / _LEAST_STEPS**2, 0.0
         self["stiff_steps"] = 0
         self.tolerance.begin(is_first_pass=compare("eq", self["passes"], 0))
         self.after_jump()
@@ -213,95 +181,25 @@ class AdaptiveSweep(CrossingSweep):
         end = select(arrives, end, t + h)
         ends_at_stop = arrives & (stop <= end + self.view.slack(end))
 
-        trial = self._trial(h)
-        allowed = self._allowed(trial, h)
-        path = DenseOutput([self.z, *trial.path[:-1], self._result(trial, h)], h)
-        squared = self._squared_error(trial, allowed, path)
-        # The step that would just meet each limit, as a multiple of this one.
-        gain, log_error = 0.5 / self.program.formula.order, rough_log2(squared)
-        for_pulses = self._room_for_pulses(path)
-        is_accepted = (squared <= 1) & (for_pulses >= _SAFETY)
-        with when(is_accepted):
-            trend = math.log2(_SAFETY) + _GAIN_BEFORE * gain * self["last_error"]
-            growth = smaller(rough_exp2(trend - _GAIN_NOW * gain * log_error), for_pulses)
-            longest = smaller(larger(10 * h, proposal), self._span / _LEAST_STEPS)
-            self["last_error"] = larger(log_error, -12.0)
-            watch_stiffness(self, trial, allowed, h)
-            self._accept(trial, path, end, ends_at_stop, smaller(h * growth, longest))
-        with when(flow.rarely(~is_accepted)):
-            shrinkage = smaller(_SAFETY * rough_exp2(-gain * log_error), _SAFETY * for_pulses)
-            self["proposal"] = h * select((squared < 1e10) & (shrinkage > 0.1), shrinkage, 0.1)
-            has_room = self["proposal"] > _SHORTEST * self["age"] + 1e-290
-            self.fail_unless(
-                all_finite(self.slope) & (has_room | is_finite(squared)), Status.NOT_FINITE
-            )
-            self.fail_unless(has_room, Status.STEP_UNDERFLOW)
-        self["steps"] += ir.index(~(is_accepted & ends_at_stop))
-        self.fail_unless(self["steps"] <= self.control.max_steps, Status.TOO_MANY_STEPS)
-
-    def _trial(self, h: Any) -> Trial:
-        wanted = {"path", "slopes", "probe", "errors"}
-        wanted |= {"stages"} if self.tape is not None else set()
-        wanted |= {"rounding"} if self.control.atol is None else set()
-        wanted |= {"secant"} if self.program.stiff_formula is not None else set()
-        wanted |= {"response"} if self.program.formula.is_implicit else set()
         probe = [self.probe.value, self.probe.slope, *self._directions]
-        trial = self.graphs.attempt(
-            [*self.point, arrays.settled(h), self.slope, *probe, self.tolerance.dormant(self.z)],
-            wanted,
-        )
-        # The rest are read once, and mostly not at all, so they are computed where they are read.
-        trial.path[-1], trial.probe[0] = map(arrays.snapshot, (trial.path[-1], trial.probe[0]))
-        for part in (trial.slopes, trial.rounding, trial.errors)[: 3 if trial.rounding else 1]:
-            part[:] = map(arrays.snapshot, part)
-        trial.rounding[:] = trial.rounding or [np.zeros(())]
-        return trial
-
-    def _allowed(self, trial: Trial, h: Any) -> list[Array]:
-        """The errors that the state and the probe may take."""
-        # Under a root a state can run out in finite time, where no step has relative accuracy.
-        can_run_out = self.equation.outside_domain is not None
-        leniency = _ROUNDING_STEP * self["age"] / h if can_run_out else 0.0
-
-        def entry(old: Any, new: Any, rtol: Any, atol: Any, rounding: Any) -> Any:
-            rtol += select(absolute(new) < absolute(old), leniency, 0.0) if can_run_out else 0.0
-            return rtol * larger(absolute(new), absolute(old)) + (atol + rounding)
-
-        tolerances = self.tolerance.rtol, self.tolerance.atol(), *trial.rounding
-        for_state = elementwise(entry, self.z, trial.path[-1], *tolerances)
-        return [for_state, self.probe.allowed(*trial.probe, for_state, self.tolerance.rtol)]
-
-    def _result(self, trial: Trial, h: Any) -> Array:
-        result = self.tolerance.result(self.z, trial.path[-1], trial.errors[0])
-        if self.equation.outside_domain is not None:
-            runs_out = h < 256 * _ROUNDING_STEP * self["age"]
-            result = elementwise(
-                lambda old, new: select(runs_out & (old > 0) & (new < 0), 0.0, new), self.z, result
-            )
-        return arrays.snapshot(result)
-
-    def _squared_error(self, trial: Trial, allowed: list[Array], path: DenseOutput) -> Any:
-        """In units of the tolerance. NaN if the step ends where it must not."""
-        of_state, of_probe = map(mean_square, trial.errors, allowed)
-        has_say = path.h > larger(_PROBE_LIMIT * self._span, _ROUNDING_STEP * self["age"])
-        is_valid = True
-        if (outside_domain := self.equation.outside_domain) is not None:
-            point = self.view.point(self["t"] + path.h, path.points[-1], self.modes)
-            is_valid = compare("eq", arrays.scalar(outside_domain.evaluate(*point)), 0)
-        if self.program.formula.is_implicit:
-            is_valid &= ir.negate(self.tolerance.would_damp_growth(*trial.response))
-        squared = select(has_say, larger(of_state, of_probe), of_state)
-        if self.equation.is_singular:
-            squared *= select(self["is_fresh"] > 0, _SINGULAR_START**2, 1)
-        return select(is_valid, squared, math.nan)
-
-    def _room_for_pulses(self, path: DenseOutput) -> Any:
-        """By what factor the next step may be longer. Below `_SAFETY`, this one was too long."""
-        if (sweep := self.equation.sweep(len(path.points))) is None:
-            return math.inf
-        share = arrays.scalar(sweep.evaluate(*self.hull(0.0, path.h, path.points)))
-        has_say = path.h > _PULSE_LIMIT * self._span + self.view.slack(self["t"])
-        return select(has_say, _SAFETY / larger(share, 1e-3), 2.0)
+        given = [*self.point, arrays.settled(h), self.slope, *probe, self.tolerance.dormant(self.z)]
+        step = Assessment(self, self.graphs.attempt(given, is_taped=self.tape is not None), h)
+        with when(step.is_accepted):
+            longest = smaller(larger(10 * h, proposal), self.span / _LEAST_STEPS)
+            grown = smaller(h * step.growth(self["last_error"]), longest)
+            # A sliver that a stop left over says nothing about the steps to come.
+            grown = select(h < proposal / 4, larger(grown, smaller(proposal, longest)), grown)
+            self["last_error"] = step.log_error
+            watch_stiffness(self, step)
+            self._accept(step.trial, step.path, end, ends_at_stop, grown)
+        with when(flow.rarely(~step.is_accepted)):
+            self["proposal"] = h * step.shrinkage()
+            self.fail_unless(all_finite(self.slope), Status.NOT_FINITE)
+        with when(flow.rarely(~(self["proposal"] > _SHORTEST * self["age"] + 1e-290))):
+            self.fail_unless(is_finite(step.squared_error), Status.NOT_FINITE)
+            self.fail_unless(False, Status.STEP_UNDERFLOW)
+        self["steps"] += ir.index(~(step.is_accepted & ends_at_stop))
+        self.fail_unless(self["steps"] <= self.control.max_steps, Status.TOO_MANY_STEPS)
 
     def _refined(self, path: DenseOutput, is_needed: Any) -> DenseOutput:
         """Unless it is needed, only its last point has a value."""
@@ -337,7 +235,10 @@ class AdaptiveSweep(CrossingSweep):
             self._move(trial, path, elapsed, end, reached, crosses & self.equation.has_events)
             self.spend_grace(elapsed)
             with when(flow.rarely(crosses)):
+                before = arrays.copied(self.equation.field.evaluate(*self.point))
                 self.cross(time, is_timed=True, approach=[velocity])
+                after = self.equation.field.evaluate(*self.point)
+                self.probe.shift_switch(before, after, self["t"] - self.view.t0)
                 self._outdate_slope()
             # A step that was cut short has not shown that a longer one would be of use.
             self["proposal"] = select(crosses, smaller(proposal, self["proposal"]), proposal)
@@ -361,13 +262,11 @@ class AdaptiveSweep(CrossingSweep):
         def slope(z: Array) -> Array:
             return self.equation.field.evaluate(*self.view.point(end, z, self.modes))
 
-        has_regrown = self.tolerance.accept(
-            self.z, reached, trial.errors[0], *trial.rounding, slope
-        )
+        has_regrown = self.tolerance.accept(self.z, reached, trial.error, trial.rounding, slope)
         self.fail_unless(ir.negate(has_regrown), Status.REGROWTH)
-        is_in_range = self.probe.accept(*trial.probe, trial.slopes[1])
+        is_in_range = self.probe.accept(trial.probe, trial.probe_slope)
         total = Variable(0.0)
-        for i, (x, x_slope) in entries(reached, trial.slopes[0]):
+        for i, (x, x_slope) in entries(reached, trial.slope):
             self.z[i], self.slope[i] = x, x_slope
             total.value += x
         self.fail_unless(is_finite(total.value), Status.NOT_FINITE)

@@ -13,8 +13,8 @@ from pymc_probnum.compiler.ir import Value, compare, select
 from pymc_probnum.compiler.scalars import smaller
 from pymc_probnum.ode.methods import bezier
 
-from .adaptive import DenseOutput
 from .adjoint import Reverse
+from .dense import DenseOutput
 from .tape import Record
 from .vectors import inner, scaled
 

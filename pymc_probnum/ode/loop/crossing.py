@@ -55,7 +55,7 @@ class CrossingSweep(Sweep):
     @classmethod
     def array_shapes(cls, graphs: Any) -> dict[str, Shapes]:
         n_events = len(graphs.equation.directions)
-        return super().array_shapes(graphs) | {"last_reset": [(n_events,)]}
+        return {**super().array_shapes(graphs), "last_reset": [(n_events,)]}
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)

@@ -42,7 +42,10 @@ class Sweep(ABC):
 
     @classmethod
     def cursor_layout(cls, graphs: Any) -> Struct:
-        arrays = {"modes": [(graphs.equation.n_modes,)], **cls.array_shapes(graphs)}
+        arrays: dict[str, Shapes] = {
+            "modes": [(graphs.equation.n_modes,)],
+            **cls.array_shapes(graphs),
+        }
         return Struct((*_SIZES, *cls.integers), cls.reals, arrays)
 
     @classmethod

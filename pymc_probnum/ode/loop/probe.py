@@ -52,6 +52,15 @@ class Probe:
         arrays.assign(self.value, _perturbation(z, typical_size, seed=0))
         arrays.assign(self.peak, elementwise(absolute, self.value))
 
+    def shift_switch(self, before: Array, after: Array, delay: Any) -> None:
+        """Add the sensitivity to a `delay` of a switch between these two slopes."""
+
+        def entry(x: Any, before: Any, after: Any) -> Any:
+            change = (before - after) * delay
+            return x + select(is_finite(change), change, 0.0)
+
+        arrays.assign(self.value, elementwise(entry, self.value, before, after))
+
     def allowed(self, new: Array, for_state: Array, rtol: Array) -> Array:
         """The error that it may take, given that which the state may."""
 

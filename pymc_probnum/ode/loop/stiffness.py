@@ -3,11 +3,10 @@
 from typing import Any
 
 from pymc_probnum.compiler import flow, ir
-from pymc_probnum.compiler.arrays import Array
 from pymc_probnum.compiler.flow import when
 from pymc_probnum.compiler.ir import compare, select
-from pymc_probnum.ode.step.adaptive import Trial
 
+from .assessment import Assessment
 from .tolerance import mean_square
 
 STIFF = -1  # what a sweep returns, in place of a number of records
@@ -22,22 +21,22 @@ def implicit_cost(n_states: int) -> float:
     return 3 + n_states / 3 + n_states**2 / 300
 
 
-def watch_stiffness(sweep: Any, trial: Trial, allowed: list[Array], h: Any) -> None:
+def watch_stiffness(sweep: Any, step: Assessment) -> None:
     """After an accepted step: leave the sweep if the stiff formula would finish sooner."""
     if sweep.program.stiff_formula is None:
         return
     phase = ir.instruction(ir.INDEX, "and {t} {0}, {1}", sweep["steps"], _CHECK_EVERY - 1)
     with when(flow.rarely(compare("eq", phase, _CHECK_EVERY - 1))):
-        state, slope, probe, probe_slope = trial.secant
-        moved = mean_square(state, allowed[0]) + mean_square(probe, allowed[1])
-        turned = mean_square(slope, allowed[0]) + mean_square(probe_slope, allowed[1])
-        is_stiff = h * h * turned > _STIFF_FROM**2 * moved
+        state, slope, probe, probe_slope = step.trial.secant
+        moved = mean_square(state, step.allowed) + mean_square(probe, step.probe_allowed)
+        turned = mean_square(slope, step.allowed) + mean_square(probe_slope, step.probe_allowed)
+        is_stiff = step.h * step.h * turned > _STIFF_FROM**2 * moved
         count = sweep["stiff_steps"] + select(is_stiff, _CHECK_EVERY, -2 * _CHECK_EVERY)
         sweep["stiff_steps"] = select(count > 0, count, 0)
         # The implicit formula would start again, and need the steps so far for accuracy alone.
         useful = sweep["steps"] - count + _PATIENCE
         budget = implicit_cost(sweep.program.n_states) * ir.real(useful)
-        left = (sweep["last_time"] - sweep["t"]) / h
+        left = (sweep["last_time"] - sweep["t"]) / step.h
         is_worth_it = (left > budget) | (left > 0.8 * (sweep.control.max_steps - sweep["steps"]))
         with when((count >= _PATIENCE) & is_worth_it):
             flow.finish(STIFF)

@@ -76,6 +76,7 @@ class GridView(SubjectView):
     def last_time(self) -> Any:
         if self.grid is not None:
             return self.grid[-1] + self.slack(self.grid[-1])
+        assert self.step is not None
         return self.t0 + MAX_STEPS * self.step
 
     def node(self, cell: Any) -> Any:

@@ -82,10 +82,10 @@ class TapeLayout:
     ) -> None:
         n_modes = graphs.equation.n_modes
         integers, reals = ("kind", "subject", "index", *integers), ("t", "h", *reals)
-        before = {"state": graphs.state_shapes, "modes": [(n_modes,)]}
+        before: dict[str, Shapes] = {"state": graphs.state_shapes, "modes": [(n_modes,)]}
         stages = [stage.type.shape for stage in graphs.stages]
         self.record = Struct(integers, reals, {**before, "stages": stages})
-        further = {"after": [(n_modes,)], "reached": graphs.state_shapes[:1], "approach": approach}
+        further = {"after": before["modes"], "reached": before["state"][:1], "approach": approach}
         self.crossing = Struct(
             integers, (*reals, "start", "is_first", "is_timed"), {**before, **further}
         )

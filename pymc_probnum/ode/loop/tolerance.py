@@ -22,18 +22,18 @@ class GivenTolerance:
     """The user's own `atol`. The methods that do nothing here are for `AutomaticTolerance`."""
 
     def __init__(self, control: ErrorControl, memory: Sequence[Block]) -> None:
-        self.rtol, self._atol = np.asarray(control.rtol), control.atol
+        self.rtol, self._atol = np.asarray(control.rtol), np.asarray(control.atol)
 
     @staticmethod
     def memory_shapes(n_states: int) -> Shapes:
         return []
 
     def atol(self) -> Array:
-        return np.asarray(self._atol)
+        return self._atol
 
     def typical_size(self) -> Array:
         """A size to assume for a state that is zero."""
-        return np.asarray(np.divide(self._atol, self.rtol))
+        return np.asarray(self._atol / self.rtol)
 
     def begin(self, is_first_pass: Any) -> None:
         """Before a subject's first step."""
@@ -44,10 +44,6 @@ class GivenTolerance:
     def dormant(self, z: Array) -> Array:
         """The state, but zero where the error control would notice growth."""
         return np.zeros(z.shape)
-
-    def would_damp_growth(self, response: Array) -> Any:
-        """A long implicit step damps even a growing mode, whose `1 / (1 - h rate)` is negative."""
-        return holds_anywhere(lambda x: compare("lt", x, 0), response)
 
     def result(self, before: Array, after: Array, error: Array) -> Array:
         """What a step's result is taken to be."""
@@ -75,6 +71,7 @@ _DEPTH, _FULL_DEPTH = 1e-30, 1e-280
 _NEGLIGIBLE = 1e-30  # of the largest state: no unit is taken to be smaller
 _FRONT = 1e-18  # of its typical size: below it, a steep onset is too dear to follow
 _RESOLVED = 1e-2  # a relative error at which a value's sign and size are known
+_UNSURE = 1e4  # times `atol`: a step's true error can exceed its estimate by far
 _REGROWN = 1e4  # times the size at which a state is let go
 
 
@@ -150,7 +147,7 @@ class AutomaticTolerance(GivenTolerance):
         def entry(old: Any, new: Any, error: Any, atol: Any, phase: Any) -> Any:
             size = absolute(new)
             has_fallen = (phase > _ONSET) & (absolute(old) > 0)
-            is_unknown = (size < 10 * atol) & (has_fallen | (error > _RESOLVED * size))
+            is_unknown = (size < _UNSURE * atol) & (has_fallen | (error > _RESOLVED * size))
             size = select(has_fallen, larger(size, 1e-3 * atol), size)
             return select(is_unknown, select(old < 0, -size, size), new)
 
@@ -158,7 +155,7 @@ class AutomaticTolerance(GivenTolerance):
 
     def output(self, value: Array, after: Array) -> Array:
         def entry(x: Any, end: Any, atol: Any) -> Any:
-            return select((absolute(x) < 100 * atol) & (x <= 0) & (end > 0), end, x)
+            return select((absolute(x) < _UNSURE * atol) & (x <= 0) & (end > 0), end, x)
 
         return elementwise(entry, value, after, self.atol())
 

@@ -22,7 +22,9 @@ _UNDERFLOW, _SATURATED = -745.0, 40.0  # the arguments past which exp and tanh a
 _STEEP_POWER = 4
 
 
-def sweep(derivative: TensorVariable, z: Variable, enclosure: Enclosure) -> TensorVariable | None:
+def swept_share(
+    derivative: TensorVariable, z: Variable, enclosure: Enclosure
+) -> TensorVariable | None:
     """The farthest that any argument moves, as a share of its limit; None if none has a limit."""
     with_state = Moving(z)
     shares = [_share(node, enclosure, with_state) for node in enclosure.moving.nodes(derivative)]

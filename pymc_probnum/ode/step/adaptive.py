@@ -1,18 +1,17 @@
 """A step under error control."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
 from functools import cached_property
-from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph import Variable
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.compiler.arrays import Array
+from pymc_probnum.compiler.arrays import Array, snapshot
 from pymc_probnum.compiler.functions import Function, like, pull_back, shaped
+from pymc_probnum.ode.methods.controls import ErrorControl
 from pymc_probnum.ode.methods.formula import Attempt, EmbeddedFormula, stage_time
 from pymc_probnum.ode.program import Program
 
@@ -28,27 +27,28 @@ def scatter(shape: tuple[int, ...], seed: int = 0) -> np.ndarray:
     return np.asarray(rng.uniform(0.5, 1.5, shape) * rng.choice([-1, 1], shape))
 
 
-@dataclass(frozen=True)
-class Trial:
-    """What an attempt gives, each as a list: of graphs, or of arrays in generated code.
+class Trial(NamedTuple):
+    """What an attempt gives: as graphs, or as arrays in generated code.
 
     Attributes:
-        path: The dense output's control points, after the first.
-        slopes: At the end, those of the state and of the probe.
-        probe: Its new value.
-        errors: The sizes of the state's and the probe's.
-        rounding: The part of the state's error that is mere rounding, and no step can avoid.
-        response: What the step makes of a small push on the states that are `dormant`.
-        secant: The formula's, for the state and then for the probe.
+        result, slope, error: The new state, its slope, and the size of each entry's error.
+        probe, probe_slope, probe_error: Likewise for the probe.
+        rounding: The part of `error` that no step can avoid, if the tolerance allows for that.
+        response: What an implicit step makes of a push on the `dormant` states, along that push.
+        inside: The dense output's control points between its ends.
+        secant: The formula's, for the state and then for the probe, if stiffness is watched.
         stages: For the tape.
     """
 
-    path: list[Any]
-    slopes: list[Any]
-    probe: list[Any]
-    errors: list[Any]
-    rounding: list[Any]
-    response: list[Any]
+    result: Any
+    slope: Any
+    error: Any
+    probe: Any
+    probe_slope: Any
+    probe_error: Any
+    rounding: Any
+    response: Any
+    inside: list[Any]
     secant: list[Any]
     stages: list[Any]
 
@@ -65,7 +65,8 @@ class AdaptiveStepGraphs(StepGraphs):
     def __init__(self, program: Program, shapes: Mapping[str, tuple[int, ...]]) -> None:
         super().__init__(program, shapes)
         assert isinstance(program.formula, EmbeddedFormula)
-        self.formula = program.formula
+        assert isinstance(program.control, ErrorControl)
+        self.formula, self.control = program.formula, program.control
         self.slope, self.probe, self.probe_slope, self.dormant = (like(self.z) for _ in range(4))
         self.directions = [like(var) for var in self.own("equation")]
         self.tangent_field = TangentField(self.field, self.directions)
@@ -76,40 +77,47 @@ class AdaptiveStepGraphs(StepGraphs):
         stages = attempt.stages if self.program.n_states <= limit else []
         return [x.value if isinstance(x, Dual) else x for x in stages]
 
-    @cached_property
-    def _trial(self) -> Trial:
+    def _trial(self, is_taped: bool) -> Trial:
         state, slope = Dual(self.z, self.probe), Dual(self.slope, self.probe_slope)
         attempt = self.formula.attempt(self.tangent_field, self.t, self.h, state, slope)
-        # What a few units in the last place of the time and the state do to the slope.
-        time = stage_time(self.t, self.h, 0)
-        jiggled = self.z * (1 + 2.0**-46 * scatter(self.z.type.shape))
-        noise = self.field(time * (1 + 2.0**-50), jiggled) - self.field(time, self.z)
-        secant = attempt.secant or ()
+        rounding = response = pt.zeros(())
+        if self.control.atol is None:
+            # What a few units in the last place of the time and the state do to the slope.
+            time = stage_time(self.t, self.h, 0)
+            jiggled = time * (1 + 2.0**-50), self.z * (1 + 2.0**-46 * scatter(self.z.type.shape))
+            rounding = abs(attempt.response(self.field(*jiggled) - self.field(time, self.z)))
+            if self.formula.is_implicit:
+                response = attempt.response(self.dormant) * pt.sign(self.dormant)
+        secant = attempt.secant if attempt.secant and self.program.stiff_formula else ()
         return Trial(
-            path=[x.value for x in attempt.path[1:]],
-            slopes=[attempt.slope.value, attempt.slope.tangent],
-            probe=[attempt.path[-1].tangent],
-            errors=[
-                sum(abs(error.value) for error in attempt.errors),
-                sum(abs(error.tangent) for error in attempt.errors),
-            ],
-            rounding=[abs(attempt.response(noise))],
-            response=[attempt.response(self.dormant) * pt.sign(self.dormant)],
+            result=attempt.path[-1].value,
+            slope=attempt.slope.value,
+            error=sum(abs(error.value) for error in attempt.errors),
+            probe=attempt.path[-1].tangent,
+            probe_slope=attempt.slope.tangent,
+            probe_error=sum(abs(error.tangent) for error in attempt.errors),
+            rounding=rounding,
+            response=response,
+            inside=[point.value for point in attempt.path[1:-1]],
             secant=[*(x.value for x in secant), *(x.tangent for x in secant)],
-            stages=self._stages_of(attempt),
+            stages=self._stages_of(attempt) if is_taped else [],
         )
 
-    def attempt(self, arguments: Sequence[Array], wanted: set[str]) -> Trial:
+    def attempt(self, arguments: Sequence[Array], is_taped: bool) -> Trial:
         """Write an attempt, from `inputs`, the probe, its slope, the directions and `dormant`."""
-        parts = {
-            part.name: getattr(self._trial, part.name) if part.name in wanted else []
-            for part in fields(Trial)
-        }
+        graphs = self._trial(is_taped)
+        outputs = [x for part in graphs for x in (part if isinstance(part, list) else [part])]
         inputs = [*self.inputs, self.probe, self.probe_slope, *self.directions, self.dormant]
-        results = iter(
-            Function(inputs, [x for part in parts.values() for x in part]).inline(arguments)
+        results = iter(Function(inputs, outputs).inline(arguments))
+        trial = Trial._make(
+            [next(results) for _ in part] if isinstance(part, list) else next(results)
+            for part in graphs
         )
-        return Trial(**{name: list(islice(results, len(part))) for name, part in parts.items()})
+        # A large array is computed wherever it is read, so store those that are read often.
+        trial = trial._replace(result=snapshot(trial.result), probe=snapshot(trial.probe))
+        if self.control.atol is None:
+            return trial._replace(error=snapshot(trial.error), rounding=snapshot(trial.rounding))
+        return trial
 
     @cached_property
     def start_time(self) -> Function:

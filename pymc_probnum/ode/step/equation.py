@@ -188,10 +188,10 @@ class Equation:
 
     # What else can go wrong in a step.
 
-    def sweep(self, n_points: int) -> Function | None:
+    def swept_share(self, n_points: int) -> Function | None:
         """Along a Bezier curve; above 1, a pulse could hide there."""
         enclosure, inputs = self._hull(n_points)
-        share = pulses.sweep(self._pieces.smooth, self.z, enclosure)
+        share = pulses.swept_share(self._pieces.smooth, self.z, enclosure)
         return None if share is None else self._function([shaped(share, ())], inputs)
 
     @cached_property
