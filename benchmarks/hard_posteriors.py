@@ -180,7 +180,7 @@ def merging_modes(rng):
 
 
 def periodic(rng):
-    """Up to some hundreds of modes."""
+    """Up to thousands of modes."""
 
     def one(frequency, prior):
         box = [(-1, 1) if prior is UNIFORM else (-9, 9)]

@@ -108,6 +108,7 @@ class Integration:
                 with np.errstate(over="ignore", invalid="ignore"):
                     if i not in runs:
                         runs[i] = builders[i]()
+                        runs[i].probe()  # first, so that they check every turn's result
                     outcome = runs[i].advance(criterion, allowance)
                 effort -= allowance
                 if outcome.error[0] < LOOSEST_LOG_EVIDENCE:

@@ -47,13 +47,14 @@ def _directly(
 ) -> Approximation | None:
     """Integrate the likelihood on the prior's grid; None if it needs more than that."""
 
+    cancelling = np.full(1 + exact.quantities, np.inf)
+
     def own_tolerances(value: np.ndarray, spread: np.ndarray) -> np.ndarray:
-        quantity = budget.solves.unpack(run.values)[1]
-        cancelling = np.r_[np.inf, cancellation(quantity), [np.inf] * len(exact.likelihood.scaled)]
         return tolerances(value, np.minimum(spread, cancelling))
 
     def integrands(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         log_likelihood, quantity = exact.likelihood.marginal(*exact.split(values))
+        cancelling[1:] = cancellation(quantity)
         return log_likelihood[:, None], quantity
 
     criterion, dim = RatioCriterion(integrands, own_tolerances), exact.priors.dim

@@ -36,7 +36,8 @@ def outer_probes(
         tail = OUTER_MASS ** (1 / dim)
         rows += map(np.array, product((tail, 1 - tail), repeat=dim))
         beyond += [OUTER_MASS] * 2**dim
-    return _quantiles(rules, np.reshape(rows, (-1, dim))), np.array(beyond)
+    points = _quantiles(rules, np.array(rows)) if rows else np.empty((0, dim))
+    return points, np.array(beyond)
 
 
 def short_axes(rules: Sequence[Rule]) -> list[int]:
