@@ -15,7 +15,7 @@ from pymc_probnum.ode.status import Status
 from pymc_probnum.ode.step.adaptive import AdaptiveStepGraphs, Trial
 from pymc_probnum.ode.step.graphs import Shapes
 
-from .assessment import Assessment
+from .assessment import StepAssessment
 from .crossing import CrossingSweep, Sighting
 from .dense import DenseOutput
 from .probe import Probe, directions
@@ -183,7 +183,7 @@ class AdaptiveSweep(CrossingSweep):
 
         probe = [self.probe.value, self.probe.slope, *self._directions]
         given = [*self.point, arrays.settled(h), self.slope, *probe, self.tolerance.dormant(self.z)]
-        step = Assessment(self, self.graphs.attempt(given, is_taped=self.tape is not None), h)
+        step = StepAssessment(self, self.graphs.attempt(given, is_taped=self.tape is not None), h)
         with when(step.is_accepted):
             longest = smaller(larger(10 * h, proposal), self.span / _LEAST_STEPS)
             grown = smaller(h * step.growth(self["last_error"]), longest)
@@ -230,7 +230,8 @@ class AdaptiveSweep(CrossingSweep):
                 path = self._refined(path, has_output | crosses)
             reached, velocity = arrays.copied(path.points[-1]), Block.new(self.z.shape)
             with when(flow.rarely(crosses)):
-                arrays.update([reached, velocity], [path.at(elapsed), path.velocity(elapsed)])
+                inside = self.tolerance.output(path.at(elapsed), path.points[-1])
+                arrays.update([reached, velocity], [inside, path.velocity(elapsed)])
             end = select(crosses, smaller(time, end), end)
             self._move(trial, path, elapsed, end, reached, crosses & self.equation.has_events)
             self.spend_grace(elapsed)

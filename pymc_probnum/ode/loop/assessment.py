@@ -26,7 +26,7 @@ _PROBE_LIMIT, _PULSE_LIMIT = 2.0**-130, 2.0**-40
 _SINGULAR_START = 300
 
 
-class Assessment:
+class StepAssessment:
     """Of a `trial` of length `h`, from where an `AdaptiveSweep` stands.
 
     Attributes:

@@ -23,7 +23,7 @@ from pymc_probnum.ode.status import Status
 from pymc_probnum.ode.step.graphs import Shapes
 
 from .forward import Sweep
-from .search import Search, any_closed
+from .search import RootSearch, any_closed
 from .tape import MAX_COINCIDENT, Record
 from .vectors import all_finite, holds_anywhere, one_hot, shared_block
 
@@ -169,7 +169,7 @@ class CrossingSweep(Sweep):
                     0
                 )
                 opened = elementwise(lambda x: larger(x, 0.0), first)
-                root = Search(gaps, least_gaps, tolerance).first_root(start, reach, opened)
+                root = RootSearch(gaps, least_gaps, tolerance).first_root(start, reach, opened)
                 with when(flow.rarely(root < math.inf)):
                     sighting.value, elapsed.value = int(Sighting.CROSSING), root
                     arrays.assign(self._closing, gaps(root + self._resolution()))

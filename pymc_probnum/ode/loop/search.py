@@ -27,7 +27,7 @@ def any_closed(gaps: Array) -> Any:
 
 
 @dataclass(frozen=True)
-class Search:
+class RootSearch:
     """Its moments are times since the step's start.
 
     Attributes:

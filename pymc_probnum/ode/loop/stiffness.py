@@ -6,7 +6,7 @@ from pymc_probnum.compiler import flow, ir
 from pymc_probnum.compiler.flow import when
 from pymc_probnum.compiler.ir import compare, select
 
-from .assessment import Assessment
+from .assessment import StepAssessment
 from .tolerance import mean_square
 
 STIFF = -1  # what a sweep returns, in place of a number of records
@@ -21,7 +21,7 @@ def implicit_cost(n_states: int) -> float:
     return 3 + n_states / 3 + n_states**2 / 300
 
 
-def watch_stiffness(sweep: Any, step: Assessment) -> None:
+def watch_stiffness(sweep: Any, step: StepAssessment) -> None:
     """After an accepted step: leave the sweep if the stiff formula would finish sooner."""
     if sweep.program.stiff_formula is None:
         return

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pytensor import scalar as ps
-from pytensor.graph import Apply, Variable, graph_replace
+from pytensor.graph import Apply, Variable
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.math import Dot, Max, Min
 
-from .graph import ADDITIVE, Moving, operation
+from .graph import ADDITIVE, Moving, Substitution, operation
 
 type Interval = tuple[Any, Any]
 
@@ -47,11 +47,11 @@ class Enclosure:
 
     def __init__(self, roots: Sequence[Variable], points: Sequence[Sequence[Variable]]) -> None:
         self.moving = Moving(*roots)
-        self._points = [dict(zip(roots, point, strict=True)) for point in points]
+        self._points = [Substitution(dict(zip(roots, x, strict=True))) for x in points]
         self._bounds: dict[Variable, Interval] = {}
 
     def at_ends(self, var: TensorVariable) -> list[TensorVariable]:
-        return [_at(var, self._points[0]), _at(var, self._points[-1])]
+        return [self._points[0](var), self._points[-1](var)]
 
     def bounds(self, var: TensorVariable) -> Interval:
         if var not in self.moving:
@@ -60,7 +60,7 @@ class Enclosure:
             is_curved = any(map(self._is_curved, self.moving.nodes(var)))
             found = self._through(var.owner) if is_curved else None
             if found is None:  # exact if it is linear; of an unknown function, a sample
-                values = [_at(var, point) for point in self._points]
+                values = [at_point(var) for at_point in self._points]
                 found = smaller(*values), larger(*values)
             self._bounds[var] = found
         return self._bounds[var]
@@ -96,10 +96,6 @@ class Enclosure:
         if isinstance(op, ps.Sin | ps.Cos):
             return _wave(node, *intervals[0])
         return _dot(node, *intervals) if isinstance(op, Dot) else None
-
-
-def _at(var: TensorVariable, point: dict[Variable, Variable]) -> TensorVariable:
-    return point[var] if var in point else graph_replace(var, point, strict=False)
 
 
 def _corners(function: Any, a: Interval, b: Interval) -> Interval:
@@ -159,20 +155,28 @@ def _dot(node: Apply, a: Interval, b: Interval) -> Interval:
     return centre - radius, centre + radius
 
 
-def magnitude(var: TensorVariable, moving: Moving) -> TensorVariable:
-    """The size of the terms that cancel in `var`, to which its rounding error is proportional."""
-    op = operation(var.owner) if var.owner and var in moving else None
-    if op is None:
-        return abs(var)
-    node = var.owner
-    if isinstance(op, ps.Add | ps.Sub | ps.Neg):
-        return pt.add(0.0, *(magnitude(x, moving) for x in node.inputs))
-    if isinstance(op, ps.Mul | Dot):
-        return node.op(*(magnitude(x, moving) for x in node.inputs))
-    if isinstance(op, ADDITIVE):
-        return abs(node.op(*(magnitude(x, moving) if x in moving else x for x in node.inputs)))
-    if isinstance(op, ps.TrueDiv):
-        return magnitude(node.inputs[0], moving) / abs(node.inputs[1])
-    if isinstance(op, ps.Sin | ps.Cos):
-        return abs(var) + magnitude(node.inputs[0], moving)
-    return abs(var) + 1 if isinstance(op, ps.Log) else abs(var)
+class Magnitude:
+    """The size of the terms that cancel in a variable, to which its rounding is proportional."""
+
+    def __init__(self, moving: Moving) -> None:
+        self._moving, self._known = moving, dict[Variable, TensorVariable]()
+
+    def __call__(self, var: TensorVariable) -> TensorVariable:
+        if var not in self._known:
+            is_computed = var.owner is not None and var in self._moving
+            self._known[var] = self._through(var.owner, var) if is_computed else abs(var)
+        return self._known[var]
+
+    def _through(self, node: Apply, var: TensorVariable) -> TensorVariable:
+        op = operation(node)
+        if isinstance(op, ps.Add | ps.Sub | ps.Neg):
+            return pt.add(0.0, *map(self, node.inputs))
+        if isinstance(op, ps.Mul | Dot):
+            return node.op(*map(self, node.inputs))
+        if isinstance(op, ADDITIVE):
+            return abs(node.op(*(self(x) if x in self._moving else x for x in node.inputs)))
+        if isinstance(op, ps.TrueDiv):
+            return self(node.inputs[0]) / abs(node.inputs[1])
+        if isinstance(op, ps.Sin | ps.Cos):
+            return abs(var) + self(node.inputs[0])
+        return abs(var) + 1 if isinstance(op, ps.Log) else abs(var)

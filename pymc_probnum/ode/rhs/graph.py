@@ -1,6 +1,6 @@
 """What the passes over a right-hand side share."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pytensor.tensor as pt
@@ -89,6 +89,25 @@ class Moving:
         """Those through which motion reaches `outputs`."""
         reached = walk(outputs, lambda var: var.owner.inputs if var.owner and var in self else None)
         return (var.owner for var in reached if var.owner and var in self)
+
+
+class Substitution:
+    """Copies of variables with some replaced. The copies share what the originals share.
+
+    A replacement may be added later, before anything that reads it has been copied.
+    """
+
+    def __init__(self, replacements: Mapping[Variable, Variable]) -> None:
+        self.copies = dict(replacements)
+
+    def __call__(self, var: Variable) -> TensorVariable:
+        for node in toposort([var], blockers=self.copies):
+            inputs = [self.copies.get(x, x) for x in node.inputs]
+            new = (
+                node if inputs == node.inputs else node.clone_with_new_inputs(inputs, strict=False)
+            )
+            self.copies.update(zip(node.outputs, new.outputs, strict=True))
+        return self.copies.get(var, var)
 
 
 def rebuilt(outputs: Sequence[Variable], rule: Rule) -> list[TensorVariable]:

@@ -19,8 +19,8 @@ from pytensor.tensor import TensorVariable
 from pymc_probnum.compiler.functions import Function, like, placeholder, shaped
 from pymc_probnum.ode.program import EquationGraph
 from pymc_probnum.ode.rhs import pulses
-from pymc_probnum.ode.rhs.enclosure import Enclosure, magnitude
-from pymc_probnum.ode.rhs.graph import Moving
+from pymc_probnum.ode.rhs.enclosure import Enclosure, Magnitude
+from pymc_probnum.ode.rhs.graph import Moving, Substitution
 from pymc_probnum.ode.rhs.indices import stray_index
 from pymc_probnum.ode.rhs.modes import Staircase, piecewise
 from pymc_probnum.ode.rhs.powers import regularised
@@ -35,7 +35,7 @@ def stabilised(graph: FrozenFunctionGraph, inputs: Sequence[Variable]) -> list[T
     return [shaped(new, old.type.shape) for new, old in zip(stable, outputs, strict=True)]
 
 
-class Equation:
+class HybridEquation:
     """A right-hand side and its events.
 
     Attributes:
@@ -52,6 +52,7 @@ class Equation:
         derivative, conditions, self._resets = graph.split(stabilised(graph.graph, inputs))
         self._pieces = piecewise(self.t, self.z, derivative, conditions)
         self._staircases = self._pieces.staircases
+        self._magnitude = Magnitude(Moving(self.t, self.z))
         sizes = [math.prod(x.mode.type.shape) for x in self._staircases]
         self.n_modes, self._starts = sum(sizes), np.cumsum([0, *sizes])
         self.modes = placeholder(self.n_modes)
@@ -108,7 +109,7 @@ class Equation:
 
     def _margin(self, staircase: Staircase) -> TensorVariable:
         """Without it, rounding would flip a mode to and fro while its level rests on a bound."""
-        return disconnected_grad(_ROUNDING * magnitude(staircase.level, Moving(self.t, self.z)))
+        return disconnected_grad(_ROUNDING * self._magnitude(staircase.level))
 
     def _joined(self, pairs: Sequence[tuple[Any, Any]]) -> TensorVariable:
         sides = [self._packed(side) for side in zip(*pairs, strict=True)]
@@ -148,15 +149,15 @@ class Equation:
         date. A mode whose level jumps as a result follows."""
         flags = like(self.modes)
         old, flagged = self._unpacked(self.modes), self._unpacked(flags)
-        new: dict[TensorVariable, TensorVariable] = {}
+        before, after = Substitution(old), Substitution({})
         for x in self._staircases:
             stair, is_due = x.stair(), flagged[x.mode] > 0
-            if earlier := old.keys() & ancestors([stair]):
-                before = graph_replace(stair, {mode: old[mode] for mode in earlier})
-                stair = graph_replace(stair, {mode: new[mode] for mode in earlier})
-                is_due |= pt.neq(stair, before)
-            new[x.mode] = shaped(pt.switch(is_due, stair, old[x.mode]), x.mode.type.shape)
-        return Function([*self.point, flags], [disconnected_grad(self._packed([*new.values()]))])
+            if not old.keys().isdisjoint(ancestors([stair])):
+                is_due |= pt.neq(after(stair), before(stair))
+            new = pt.switch(is_due, after(stair), old[x.mode])
+            after.copies[x.mode] = shaped(new, x.mode.type.shape)
+        modes = self._packed([after.copies[x.mode] for x in self._staircases])
+        return Function([*self.point, flags], [disconnected_grad(modes)])
 
     # The events.
 

@@ -11,7 +11,7 @@ from pytensor.tensor import TensorVariable
 from pymc_probnum.compiler.functions import Function, like, placeholder
 from pymc_probnum.ode.program import Program
 
-from .equation import Equation
+from .equation import HybridEquation
 from .vector_field import VectorField
 
 type Shapes = list[tuple[int, ...]]
@@ -31,7 +31,7 @@ class StepGraphs(ABC):
         self.parameters = {x.name: placeholder(*shapes[x.name]) for x in program.parameters}
         self.t, self.h, self.z = placeholder(), placeholder(), placeholder(program.n_states)
         arguments = [self.t, self.z, *self.own("equation")]
-        self.equation = Equation(program.equation, arguments, self.excuses_stages)
+        self.equation = HybridEquation(program.equation, arguments, self.excuses_stages)
         self.modes = like(self.equation.modes)
         self.field = VectorField(self.equation.field, [self.modes, *self.own("equation")])
         self.state = [self.z, *(placeholder(*part.shape) for part in self.initial_extras)]
