@@ -1,7 +1,7 @@
 """One small inverse problem for each kind of forward model, and its posterior by quadrature.
 
-Each has one unknown, `k`, and a closed form. The data are exact, and the solver is coarse enough
-to move the posterior by about its own width.
+Each has one unknown, `k`, and a closed form. The data are exact. Every solver but the adaptive
+ones is coarse enough to move the posterior by about its own width.
 """
 
 from collections.abc import Callable
@@ -19,6 +19,7 @@ from tests.support import PYTHON, decay
 TRUTH, PRIOR = 0.5, stats.lognorm(0.2, scale=0.5)
 TIMES, POINTS = np.arange(1.0, 5), np.array([0.125, 0.375, 0.625])
 SUBJECT, STARTS = np.array([1, 0, 0, 1]), np.array([2.0, 1.5])
+ADAPTIVE = ("adaptive", "stiff")
 USES = ("solve", "InflatedNormal", "RandomSolution")
 
 
@@ -42,7 +43,8 @@ def ode(method):
 
 
 KINDS = {
-    "adaptive": ode(pmp.Tsit5()),
+    "adaptive": ode(pmp.Auto()),
+    "stiff": ode(pmp.Rosenbrock()),
     "fixed-step": ode(pmp.Euler(step=0.25)),
     "implicit": ode(pmp.ImplicitEuler(step=0.25)),
     "batch": Kind(

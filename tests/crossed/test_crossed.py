@@ -13,7 +13,7 @@ import pytest
 import pymc_probnum as pmp
 from tests.fits import fit_of
 
-from .models import KINDS, USES, model_of, posterior
+from .models import ADAPTIVE, KINDS, USES, model_of, posterior
 from .samplers import SAMPLERS
 from .tools import FORWARD_TOOLS, TOOLS
 
@@ -23,16 +23,17 @@ CELLS = [*product(KINDS, USES, ACTIONS), *product(KINDS, ["alone"], FORWARD_TOOL
 
 # Kinds, uses, actions, and the message. The first row that matches counts.
 REFUSED = [
-    (["adaptive"], NOISY, ACTIONS, "Solver noise needs a fixed grid"),
-    (["adaptive"], ["alone"], ["calibrate_noise"], "Solver noise needs a fixed grid"),
+    (ADAPTIVE, NOISY, ACTIONS, "Solver noise needs a fixed grid"),
+    (ADAPTIVE, ["alone"], ["calibrate_noise"], "Solver noise needs a fixed grid"),
     (KINDS, PLAIN, ["sample_solution", "compute_log_likelihood"], "no observed InflatedNormal"),
     (KINDS, ["InflatedNormal"], ["from_model"], "quadrature needs pm.Normal"),
-    (["adaptive", "Diffusion", "Simulator"], ["alone"], ["convergence_study"], "no step to vary"),
+    ([*ADAPTIVE, "Diffusion", "Simulator"], ["alone"], ["convergence_study"], "no step to vary"),
 ]
 
 # For each model its sampler, whose draws the tools then take, and those tools.
 QUICK = {
     ("adaptive", "solve"): ["blackjax", "from_model", "pymc_log_likelihood"],
+    ("stiff", "solve"): ["MAP"],
     ("fixed-step", "InflatedNormal"): ["nutpie", "pymc", "check_solver", "predictive"],
     ("implicit", "InflatedNormal"): ["SMC", "sample_solution", "compute_log_likelihood"],
     ("batch", "RandomSolution"): ["ADVI", "coverage_study", "do"],
@@ -79,6 +80,8 @@ def check_sampler(kind, use, sampler):
     fit, expected = fitted(kind, use, sampler), posterior(kind, use)
     found = pmp.compare_posteriors({sampler: fit}, var_names=["k"]).iloc[0]
     assert found["mean"] == pytest.approx(expected.mean, abs=0.4 * expected.sd)
+    if (use, sampler) == ("RandomSolution", "ADVI"):
+        expected = posterior(kind, "solve")  # a mean field has the width given the noise
     if sampler != "MAP":
         assert found["sd"] == pytest.approx(expected.sd, rel=0.3)
     if sampler in NUTS:

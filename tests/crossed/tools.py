@@ -10,7 +10,7 @@ from scipy import stats
 import pymc_probnum as pmp
 from tests.support import PYTHON, value
 
-from .models import KINDS, TRUTH, build, exact_posterior, model_of, posterior
+from .models import ADAPTIVE, KINDS, TRUTH, build, exact_posterior, model_of, posterior
 
 QUIET = {"random_seed": 0, "progressbar": False}
 
@@ -29,7 +29,7 @@ def check_solver(kind, use, fit):
     check, exact = pmp.check_solver(fit(), model_of(kind, use)), exact_posterior(kind)
     assert check.table["refined_mean"]["k"] == pytest.approx(exact.mean, abs=0.4 * exact.sd)
     assert check.randomised == (use != "solve")
-    assert check.reliable == (use != "solve" or kind == "adaptive")
+    assert check.reliable == (use != "solve" or kind in ADAPTIVE)
 
 
 def coverage_study(kind, use, fit):
