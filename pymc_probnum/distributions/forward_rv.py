@@ -7,9 +7,12 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.distribution import SymbolicRandomVariable, _support_point
 from pymc.distributions.shape_utils import _change_dist_size, convert_shape, convert_size
+from pytensor.compile import optdb
 from pytensor.compile.builders import OpFromGraph
-from pytensor.graph import Apply, Constant, Variable, ancestors, vectorize_graph
+from pytensor.compile.rewriting import inline_ofg_node
+from pytensor.graph import Apply, Constant, FunctionGraph, Variable, ancestors, vectorize_graph
 from pytensor.graph.fg import FrozenFunctionGraph
+from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.forward import ForwardModel, Randomisable, parameters_of
@@ -86,6 +89,15 @@ def _noise_free(
 def _resized(op: ForwardRV, rv: TensorVariable, new_size: Size, expand: bool) -> TensorVariable:
     _, old_size, *inputs = rv.owner.inputs
     return op.build(op.law, (*new_size, *old_size) if expand else new_size, inputs=inputs)
+
+
+@node_rewriter([ForwardRV])
+def _inline(fgraph: FunctionGraph, node: Apply) -> list[Variable]:
+    return inline_ofg_node(node)
+
+
+# PyTensor inlines only when it optimises. An interpreted draw would wait for the C++ compiler.
+optdb.register("inline_forward_rv", dfs_rewriter(_inline), "minimum_compile", position=-0.01)
 
 
 def ensemble(forward: Randomisable, noise: Noise, normals: TensorVariable) -> TensorVariable:

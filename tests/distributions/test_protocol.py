@@ -121,6 +121,11 @@ def test_sizes_change_and_shapes_are_checked(dist):
         dist(size=3, shape=(3, 5))
 
 
+def test_an_interpreted_draw_has_no_inner_graph_to_compile():
+    nodes = pm.compile([], pmp.RandomSolution.dist(ode())).maker.fgraph.apply_nodes
+    assert not any(isinstance(node.op, pm.SymbolicRandomVariable) for node in nodes)
+
+
 def test_a_value_broadcasts_against_the_size_but_not_against_the_times():
     terms = value(pm.logp(inflated(size=2), DATA))
     np.testing.assert_allclose(terms.sum(-1), [exact().logpdf(DATA)] * 2)
