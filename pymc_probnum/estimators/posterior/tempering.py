@@ -14,7 +14,9 @@ from .qmc_importance import REPLICATES, MixtureProposal, WeightedSums
 PARTICLES = 256  # in each replicate
 MAX_STAGES = 60
 EFFECTIVE_SHARE = 0.6  # of the particles, after each rise in the power
-MOVES = 12  # at each stage
+MOVES, SWEEPS = 10, 3  # at each stage: of all parameters together, and of each in turn
+SINGLE_PARAMETERS = 16  # the most that are moved in turn
+DEPENDENCE = 1.5  # widens the error, since the replicates lend each other their moves
 ACCEPTANCE = 0.25
 JUMPS = 0.1  # the share of moves that try to reach another mode
 UNSEEN_BY_PARTICLES = 0.002  # the largest share of the mass that they are likely to miss
@@ -44,21 +46,25 @@ def temper(posterior: Posterior) -> Particles | None:
     rng = np.random.default_rng(0)
     z = rng.standard_normal((PARTICLES, REPLICATES, posterior.priors.dim))
     fit = posterior.likelihood.log(posterior.residuals(z))
-    log_evidence, power, scale = np.zeros(REPLICATES), 0.0, 0.5
+    log_evidence, power = np.zeros(REPLICATES), 0.0
+    # Moves of all parameters follow a ridge. Moves of one are likelier to land in another mode.
+    masks = np.vstack([np.ones(z.shape[-1]), np.eye(z.shape[-1])[:SINGLE_PARAMETERS]])
+    scales, turns = np.full(len(masks), 0.5), [0] * MOVES + [*range(1, len(masks))] * SWEEPS
     for _ in range(MAX_STAGES):
         rise = _largest_rise(fit, 1 - power)
         log_evidence += logsumexp(rise * fit, axis=0) - np.log(PARTICLES)
         chosen = _resample(softmax(rise * fit, axis=0), rng), np.arange(REPLICATES)
         z, fit, finished, power = z[chosen], fit[chosen], rise == 1 - power, power + rise
-        for _ in range(MOVES):
-            accepted = _move(posterior, z, fit, power, scale, rng)
-            scale *= np.exp(accepted - ACCEPTANCE)
+        for i in turns:
+            accepted = _move(posterior, z, fit, power, scales[i] * masks[i], rng)
+            scales[i] *= np.exp(accepted - ACCEPTANCE)
         if finished:
             z, logs = z.reshape(fit.size, -1), np.tile(log_evidence, PARTICLES)
             quantity = posterior(posterior.priors.from_normal(z))[1]
             sums = WeightedSums(1, quantity.shape[1])
             sums.add(logs[:, None], quantity - quantity[0], components=1)
             (value,), (error,) = sums.estimate()
+            error *= DEPENDENCE
             return Particles(value + np.r_[0, quantity[0]], error, z, logs, fit.ravel(), quantity)
     return None
 
@@ -82,14 +88,15 @@ def _move(
     z: np.ndarray,
     fit: np.ndarray,
     power: float,
-    scale: float,
+    scale: np.ndarray,
     rng: np.random.Generator,
 ) -> float:
     """One Metropolis step along differences of particles, in place. Returns the share accepted."""
     everyone = z.reshape(fit.size, -1)
     first, second = everyone[rng.integers(fit.size, size=(2, *fit.shape))]
-    factor = np.where(rng.random(fit.shape) < JUMPS, 1.0, scale * rng.lognormal(size=fit.shape))
-    proposed = z + factor[..., None] * (first - second)
+    shape = (*fit.shape, 1)
+    factor = np.where(rng.random(shape) < JUMPS, scale > 0, scale * rng.lognormal(size=shape))
+    proposed = z + factor * (first - second)
     proposed_fit = posterior.likelihood.log(posterior.residuals(proposed))
     log_ratio = power * (proposed_fit - fit) - (proposed**2 - z**2).sum(axis=-1) / 2
     accept = log_ratio > -rng.exponential(size=fit.shape)
