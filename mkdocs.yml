@@ -29,9 +29,11 @@ nav:
       - benchmarks/fem.md
       - benchmarks/check-solver.md
       - benchmarks/estimators.md
+      - benchmarks/hand-written.md
   - Reference:
       - api.md
       - limits.md
+      - systems.md
       - architecture.md
 validation:
   omitted_files: warn
