@@ -18,7 +18,17 @@ TIMINGS = (
     "quadrature",
     "hand_written",
 )
-STUDIES = ("mlmc", "check_solver", "coverage", "modes", "fem_coverage", "fem_memory")
+STUDIES = (
+    "mlmc",
+    "check_solver",
+    "coverage",
+    "modes",
+    "fem_coverage",
+    "fem_memory",
+    "genz",
+    "trust",
+    "integrators",
+)
 
 for name in sys.argv[1:] or (*TIMINGS, *STUDIES):
     print(f"\n## {name}", flush=True)
