@@ -152,10 +152,15 @@ def resolved(array: Array) -> np.ndarray | Block:
     return settled(entries.reshape(array.shape))
 
 
+def is_stored(array: Array) -> bool:
+    """Whether reading `array` computes nothing."""
+    parts = array.parts if isinstance(array, Pieces) else [array]
+    return all(isinstance(part, np.ndarray | Block) for part in parts)
+
+
 def reusable(array: Array) -> Array:
     """`array`, such that reading it again repeats no work."""
-    is_views = isinstance(array, Pieces) and not any(isinstance(x, Lazy) for x in array.parts)
-    return array if is_views else resolved(array)
+    return array if is_stored(array) else resolved(array)
 
 
 def snapshot(array: Array) -> Array:

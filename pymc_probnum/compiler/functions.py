@@ -1,6 +1,6 @@
 """Graphs that are called from other graphs, so that each is differentiated and compiled once."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -108,11 +108,16 @@ class Function(GeneratedOp):
             self._jacobians[position] = Function(self.inputs, [matrix])
         return self._jacobians[position]
 
-    def inline(self, arguments: Sequence[Array], used: Sequence[bool] | None = None) -> list[Any]:
+    def inline(
+        self,
+        arguments: Sequence[Array],
+        used: Sequence[bool] | None = None,
+        destinations: Mapping[Variable, Block] | None = None,
+    ) -> list[Any]:
         """Write the body here and now."""
         used = used or [True] * len(self.outputs)
         given = dict(zip(self.inputs, map(arrays.snapshot, arguments), strict=True))
-        return _spread(lower(_kept(self.outputs, used), given), used)
+        return _spread(lower(_kept(self.outputs, used), given, destinations), used)
 
     def routine(self, used: Sequence[bool]) -> tuple[Routine, bool]:
         """The body as a routine of its own, and whether it is loop-free and was lowered."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from .array_rules import DEFERRED, array_rule, as_input, is_known, perform
 from .arrays import Array, rearranged
 from .fast_math import prepare_exponentials
 from .ir import Unsupported, Value
+from .memory import Block
 
 _MAX_UNROLLED_BATCH = 64
 
@@ -90,8 +91,15 @@ def _share_vector(nodes: Sequence[Apply], arguments: Sequence[Array]) -> None:
     )
 
 
-def lower(outputs: Sequence[Variable], given: dict[Variable, Any]) -> list[Any]:
-    """Write the code for `outputs`, from the arrays `given` for the graph's inputs."""
+def lower(
+    outputs: Sequence[Variable],
+    given: dict[Variable, Any],
+    destinations: Mapping[Variable, Block] | None = None,
+) -> list[Any]:
+    """Write the code for `outputs`, from the arrays `given` for the graph's inputs.
+
+    A variable that has a destination is computed straight into it, and read from there.
+    """
     values = dict(given)
 
     def value_of(var: Variable) -> Any:
@@ -119,10 +127,19 @@ def lower(outputs: Sequence[Variable], given: dict[Variable, Any]) -> list[Any]:
         for var, result in zip(node.outputs, results, strict=True):
             if result is not None and isinstance(var.type, TensorType):
                 arrays.require_shape(result.shape, var.type.shape, var)
-            if readers[var] > 1 and isinstance(result, DEFERRED):
+            if destinations and var in destinations:
+                arrays.assign(destinations[var], result)
+                result = arrays.snapshot(destinations[var])
+            elif readers[var] > _free_readers(node, arguments) and isinstance(result, DEFERRED):
                 result = arrays.reusable(result)
             values.setdefault(var, result)
     return [value_of(var) for var in outputs]
+
+
+def _free_readers(node: Apply, arguments: Sequence[Any]) -> int:
+    """How many readers may each compute the node's result, before storing it is cheaper."""
+    is_plain = len(arguments) == 2 and all(map(arrays.is_stored, arguments))
+    return 2 if is_plain and _is_elemwise(node, ps.Add | ps.Sub) else 1
 
 
 def _lower_node(op: Op, node: Apply, arguments: list[Any]) -> Sequence[Any]:

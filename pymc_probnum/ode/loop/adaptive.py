@@ -183,7 +183,8 @@ class AdaptiveSweep(CrossingSweep):
 
         probe = [self.probe.value, self.probe.slope, *self._directions]
         given = [*self.point, arrays.settled(h), self.slope, *probe, self.tolerance.dormant(self.z)]
-        step = StepAssessment(self, self.graphs.attempt(given, is_taped=self.tape is not None), h)
+        record = [] if self.tape is None else self.records.record.blocks(self.next_record, "stages")
+        step = StepAssessment(self, self.graphs.attempt(given, record), h)
         with when(step.is_accepted):
             longest = smaller(larger(10 * h, proposal), self.span / _LEAST_STEPS)
             grown = smaller(h * step.growth(self["last_error"]), longest)

@@ -35,9 +35,10 @@ _PARTS: dict[type, tuple[Any, Any, Any]] = {
 # Without a whole tape, the gradient repeats the sweep in pieces of about this many doubles.
 _PIECE, _LEAST_RECORDS = 2**20, 256
 
-# A tape begins with its number of records, which is negative if they did not fit, and with
-# whether an implicit formula wrote them.
-_N_RECORDS, _IS_IMPLICIT, _HEADER = range(3)
+# A tape begins with its number of records, which is negative if they did not fit, with whether an
+# implicit formula wrote them, and with where they start: on a cache line, past this header.
+_N_RECORDS, _IS_IMPLICIT, _START = range(3)
+_HEADER = 2 * ir.CACHE_LINE
 
 
 def _n_entries(block: Block) -> Any:
@@ -51,6 +52,13 @@ def fill(block: Block, value: float) -> None:
 
 def _copy(target: Value, source: Value, doubles: int) -> None:
     ir.call(POINTER, "memcpy", target, source, 8 * doubles)
+
+
+def _past_cache_line(pointer: Value) -> Value:
+    """In doubles."""
+    address = ir.emit(ir.INDEX, f"ptrtoint {ir.typed(pointer)} to i64")
+    doubles = ir.instruction(ir.INDEX, "lshr {t} {0}, {1}", address, 3)
+    return ir.instruction(ir.INDEX, "and {t} {0}, {1}", doubles, ir.CACHE_LINE - 1)
 
 
 def _free(*pointers: Variable) -> None:
@@ -113,7 +121,8 @@ class _Writer:
             self.run(inputs, [values.pointer, report.pointer, self.new_cursor(inputs, 0), NULL])
             return
         (tape,), capacity = tapes, (self.program.tape_size - _HEADER) // self.records.size
-        records, memory = ir.offset(tape.pointer, _HEADER), Variable(NULL)
+        tape[_START] = start = _HEADER - _past_cache_line(tape.pointer)
+        records, memory = ir.offset(tape.pointer, start), Variable(NULL)
         is_too_small = capacity <= self.records.reserve
         if is_too_small:
             capacity = self.records.reserve + 1
@@ -136,7 +145,9 @@ class _Writer:
         gradients = dict(zip(wanted, rest, strict=True))
         for block in gradients.values():
             fill(block, 0.0)
-        records = Variable(NULL if tape is None else ir.offset(tape.pointer, _HEADER))
+        records = Variable(
+            NULL if tape is None else ir.offset(tape.pointer, ir.index(tape.at(_START)))
+        )
         n_records = Variable(-1 if tape is None else ir.index(tape.at(_N_RECORDS)))
         memory, checkpoints, n_checkpoints = Variable(NULL), Variable(NULL), Variable(0)
 

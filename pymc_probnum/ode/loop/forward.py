@@ -134,12 +134,17 @@ class Sweep(ABC):
             scalars = {name: self[name] for name in self._scalars}
             self.layout.put(self.cursor, modes=[self.modes], **self.kept, **scalars)
 
+    @property
+    def next_record(self) -> Value:
+        assert self.tape is not None
+        return ir.offset(self.tape, self.written.value * self.records.size)
+
     def log(self, kind: Any, index: Any = 0, **fields: Any) -> None:
         if self.tape is not None:
             layout = self.records.crossing if kind is Record.CROSSING else self.records.record
             now = {name: self[name] for name in self._scalars if name in layout.scalars}
             now |= {"kind": kind, "index": index, "state": self.state, "modes": [self.modes]}
-            layout.put(ir.offset(self.tape, self.written.value * self.records.size), **now | fields)
+            layout.put(self.next_record, **now | fields)
             self.written.value += 1
 
     def fail_unless(self, is_fine: Any, status: Status) -> None:

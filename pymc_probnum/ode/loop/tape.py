@@ -31,6 +31,11 @@ class Record(IntEnum):
     ABANDON = 10  # the records back to the last START are void
 
 
+def _aligned(start: int, size: int) -> int:
+    """Vector instructions are faster on a long array if it begins a cache line."""
+    return math.ceil(start / ir.CACHE_LINE) * ir.CACHE_LINE if size > 2 * ir.CACHE_LINE else start
+
+
 class Struct:
     """A layout in memory: named integers, then named reals, then named lists of arrays."""
 
@@ -38,10 +43,12 @@ class Struct:
         self, integers: Sequence[str], reals: Sequence[str], arrays: Mapping[str, Shapes]
     ) -> None:
         self.scalars = dict.fromkeys(integers, INDEX) | dict.fromkeys(reals, REAL)
-        self.arrays, self._starts, self.size = arrays, {}, len(self.scalars)
+        self.arrays, self.size = arrays, len(self.scalars)
+        self._starts: dict[str, list[int]] = {name: [] for name in arrays}
         for name, shapes in arrays.items():
-            self._starts[name] = self.size
-            self.size += sum(map(math.prod, shapes))
+            for size in map(math.prod, shapes):
+                self._starts[name].append(start := _aligned(self.size, size))
+                self.size = start + size
 
     def _field(self, pointer: Value, name: str) -> Value:
         return ir.offset(pointer, list(self.scalars).index(name))
@@ -50,11 +57,8 @@ class Struct:
         return ir.load(self._field(pointer, name), self.scalars[name])
 
     def blocks(self, pointer: Value, name: str) -> list[Block]:
-        blocks, start = [], self._starts[name]
-        for shape in self.arrays[name]:
-            blocks.append(Block.over(ir.offset(pointer, start), shape))
-            start += math.prod(shape)
-        return blocks
+        pairs = zip(self._starts[name], self.arrays[name], strict=True)
+        return [Block.over(ir.offset(pointer, start), shape) for start, shape in pairs]
 
     def put(self, pointer: Value, **values: Any) -> None:
         for name, value in values.items():
@@ -89,5 +93,6 @@ class TapeLayout:
         self.crossing = Struct(
             integers, (*reals, "start", "is_first", "is_timed"), {**before, **further}
         )
-        self.size = max(self.record.size, self.crossing.size if n_modes else 0)
+        size = max(self.record.size, self.crossing.size if n_modes else 0)
+        self.size = _aligned(size, graphs.program.n_states)
         self.reserve = 4 + min(n_modes, MAX_COINCIDENT)

@@ -9,8 +9,9 @@ import pytensor.tensor as pt
 from pytensor.graph import Variable
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.compiler.arrays import Array, snapshot
+from pymc_probnum.compiler.arrays import Array, is_small, snapshot
 from pymc_probnum.compiler.functions import Function, like, pull_back, shaped
+from pymc_probnum.compiler.memory import Block
 from pymc_probnum.ode.methods.controls import ErrorControl
 from pymc_probnum.ode.methods.formula import Attempt, EmbeddedFormula, stage_time
 from pymc_probnum.ode.program import Program
@@ -37,7 +38,7 @@ class Trial(NamedTuple):
         response: What an implicit step makes of a push on the `dormant` states, along that push.
         inside: The dense output's control points between its ends.
         secant: The formula's, for the state and then for the probe, if stiffness is watched.
-        stages: For the tape.
+        stages: Those that the tape still needs.
     """
 
     result: Any
@@ -103,16 +104,22 @@ class AdaptiveStepGraphs(StepGraphs):
             stages=self._stages_of(attempt) if is_taped else [],
         )
 
-    def attempt(self, arguments: Sequence[Array], is_taped: bool) -> Trial:
-        """Write an attempt, from `inputs`, the probe, its slope, the directions and `dormant`."""
-        graphs = self._trial(is_taped)
+    def attempt(self, arguments: Sequence[Array], record: Sequence[Block]) -> Trial:
+        """Write an attempt, from `inputs`, the probe, its slope, the directions and `dormant`.
+
+        If there is a `record`, large stages are computed straight into its blocks.
+        """
+        graphs = self._trial(is_taped=bool(record))
+        is_large = not is_small(self.z.type.shape)
+        destinations = dict(zip(graphs.stages, record[1:], strict=True)) if is_large else {}
         outputs = [x for part in graphs for x in (part if isinstance(part, list) else [part])]
         inputs = [*self.inputs, self.probe, self.probe_slope, *self.directions, self.dormant]
-        results = iter(Function(inputs, outputs).inline(arguments))
+        results = iter(Function(inputs, outputs).inline(arguments, destinations=destinations))
         trial = Trial._make(
             [next(results) for _ in part] if isinstance(part, list) else next(results)
             for part in graphs
         )
+        trial = trial._replace(stages=[] if is_large else trial.stages)
         # A large array is computed wherever it is read, so store those that are read often.
         trial = trial._replace(result=snapshot(trial.result), probe=snapshot(trial.probe))
         if self.control.atol is None:
