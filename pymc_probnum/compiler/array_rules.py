@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial, singledispatch
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -146,7 +147,6 @@ def _check(op: CheckAndRaise, node: Apply, array: Array, *conditions: Array) -> 
 @array_rule.register(Reshape)
 @array_rule.register(JoinDims)
 @array_rule.register(SplitDims)
-@array_rule.register(basic.Split)
 @array_rule.register(basic.ExtractDiag)
 @array_rule.register(extra_ops.Repeat)
 def _move(op: Op, node: Apply, array: Array, *settings: Any) -> list[Array]:
@@ -159,6 +159,16 @@ def _move(op: Op, node: Apply, array: Array, *settings: Any) -> list[Array]:
         rearranged(array, lambda at, i=i: perform(node, [at, *fixed])[i])  # type: ignore[misc]
         for i in range(len(node.outputs))
     ]
+
+
+@array_rule.register
+def _split(op: basic.Split, node: Apply, array: Array, *settings: Any) -> list[Array]:
+    """The gradient of a shift splits a product, which need not be stored for that."""
+    sizes = as_input(settings[-1], node.inputs[-1])
+    is_long = len(array.shape) == 1 and not arrays.is_small(array.shape)
+    if not (is_long and isinstance(array, arrays.Lazy | arrays.Pieces) and sizes.all()):
+        return _move(op, node, array, *settings)
+    return [arrays.stretch(array, *span) for span in pairwise([0, *np.cumsum(sizes).tolist()])]
 
 
 @array_rule.register

@@ -227,6 +227,14 @@ def _cut(vector: Any, start: int, stop: int) -> Array:
     return np.broadcast_to(settled(vector), (stop - start,))
 
 
+def stretch(vector: Lazy | Pieces, start: int, stop: int) -> Array:
+    """Part of a vector that has not been computed yet, which stays that way."""
+    inner = [x for x in vector.joints if start < x < stop] if isinstance(vector, Pieces) else []
+    parts = [_cut(vector, *span) for span in pairwise([start, *inner, stop])]
+    parts = [snapshot(part) if is_small(part.shape) else part for part in parts]
+    return concatenated(parts, 0) if inner else parts[0]
+
+
 def _entry_by_entry(function: Callable[..., Any], arrays: Sequence[Array]) -> np.ndarray:
     entries = np.broadcast_arrays(*map(unrolled, arrays))
     results = [function(*operands) for operands in zip(*(x.flat for x in entries), strict=True)]

@@ -258,8 +258,7 @@ class AdaptiveSweep(CrossingSweep):
             row = flat(self.values[self.position("row")])
             arrays.assign(row, self.tolerance.output(value, path.points[-1]))
             self.pop("row")
-        stages = [self.slope, *trial.stages]
-        self.log(Record.TO_NODE, first_row, h=path.h, elapsed=elapsed, stages=stages)
+        self._log_step(trial, first_row, path.h, elapsed)
 
         def slope(z: Array) -> Array:
             return self.equation.field.evaluate(*self.view.point(end, z, self.modes))
@@ -276,3 +275,13 @@ class AdaptiveSweep(CrossingSweep):
         with when(flow.rarely(~is_in_range)):
             self.probe.excite(self.z, self.tolerance.typical_size())
             self["is_outdated"] = 1
+
+    def _log_step(self, trial: Trial, first_row: Any, h: Any, elapsed: Any) -> None:
+        start = {"state": self.state, "stages": [self.slope, *trial.stages]}
+        if self.tape is not None and self.graphs.tapes_in_place:
+            # The stages are all that the gradient of a plain step reads, and a large copy is dear.
+            is_plain = compare("eq", self["row"], first_row) & compare("eq", elapsed, h)
+            with when(~is_plain | (self["is_fresh"] > 0)):
+                self.records.record.put(self.next_record, **start)
+            start = {"state": []}
+        self.log(Record.TO_NODE, first_row, h=h, elapsed=elapsed, **start)

@@ -104,14 +104,20 @@ class AdaptiveStepGraphs(StepGraphs):
             stages=self._stages_of(attempt) if is_taped else [],
         )
 
+    @property
+    def tapes_in_place(self) -> bool:
+        """Whether the stages are computed straight into the tape, being too large to copy."""
+        return len(self.stages) > 1 and not is_small(self.z.type.shape)
+
     def attempt(self, arguments: Sequence[Array], record: Sequence[Block]) -> Trial:
         """Write an attempt, from `inputs`, the probe, its slope, the directions and `dormant`.
 
-        If there is a `record`, large stages are computed straight into its blocks.
+        `record` has a block for each of `stages`, or none if there is no tape.
         """
         graphs = self._trial(is_taped=bool(record))
-        is_large = not is_small(self.z.type.shape)
-        destinations = dict(zip(graphs.stages, record[1:], strict=True)) if is_large else {}
+        destinations = (
+            dict(zip(graphs.stages, record[1:], strict=True)) if self.tapes_in_place else {}
+        )
         outputs = [x for part in graphs for x in (part if isinstance(part, list) else [part])]
         inputs = [*self.inputs, self.probe, self.probe_slope, *self.directions, self.dormant]
         results = iter(Function(inputs, outputs).inline(arguments, destinations=destinations))
@@ -119,7 +125,7 @@ class AdaptiveStepGraphs(StepGraphs):
             [next(results) for _ in part] if isinstance(part, list) else next(results)
             for part in graphs
         )
-        trial = trial._replace(stages=[] if is_large else trial.stages)
+        trial = trial._replace(stages=[] if self.tapes_in_place else trial.stages)
         # A large array is computed wherever it is read, so store those that are read often.
         trial = trial._replace(result=snapshot(trial.result), probe=snapshot(trial.probe))
         if self.control.atol is None:
