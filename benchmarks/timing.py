@@ -27,7 +27,7 @@ def duration(seconds: float) -> str:
 
 
 def ratio(value: float) -> str:
-    return f"{value:,.0f}x" if value >= 10 else f"{value:.1f}x"
+    return f"{value:,.0f}x" if value >= 10 else f"{value:.{1 if value >= 1.5 else 2}f}x"
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

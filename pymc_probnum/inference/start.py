@@ -36,11 +36,13 @@ _SCHEDULES = (
     ((0.15, 30), (0.3, 30), (0.6, 30), (1, 10)),
     ((0.1, 3), (0.2, 3), (0.4, 3), (0.7, 3)),
     (),
+    # Wider noise hands a climb to the prior, whose own mode may lie in a minor basin.
+    ((0.2, 1), (0.4, 1), (0.7, 1)),
 )
 
 
 def find_start(
-    model: pm.Model | None = None, *, n_starts: int = 16, random_seed: Any = 0, mode: Any = None
+    model: pm.Model | None = None, *, n_starts: int = 20, random_seed: Any = 0, mode: Any = None
 ) -> dict[str, Any]:
     """Keyword arguments that start every chain in the main mode: `pm.sample(**find_start())`.
 
