@@ -106,9 +106,8 @@ class CrossingSweep(Sweep):
 
     def _count_flip(self) -> None:
         self["flips"] += 1
-        if self.equation.watches_state:
-            limit = _MAX_FLIPS + 2 * self.equation.n_modes
-            self.fail_unless(self["flips"] <= limit, Status.CHATTERING)
+        limit = _MAX_FLIPS + 2 * self.equation.n_modes
+        self.fail_unless(self["flips"] <= limit, Status.CHATTERING)
 
     # Looking along a step.
 
@@ -213,7 +212,8 @@ class CrossingSweep(Sweep):
                     has_reset.value |= self._transform(after, gap)
                 arrays.assign(self.modes, after)
                 n_flipped.value += 1
-        self._count_flip()
+        if self.equation.watches_state:  # time cannot turn back, however close its switches
+            self._count_flip()
         if self.equation.has_resets:
             with when(has_reset.value):
                 self.fail_unless(all_finite(z), Status.NOT_FINITE)

@@ -72,7 +72,7 @@ class FixedStep(Method):
         return FixedGrid(self.step, self.grid)
 
     def refined(self) -> "Adaptive":
-        return Auto(rtol=1e-8, max_steps=1_000_000)
+        return (Rosenbrock if self.formula.is_implicit else Auto)(rtol=1e-8, max_steps=1_000_000)
 
     def halved(self) -> Self:
         if self.grid is None:
