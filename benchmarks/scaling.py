@@ -13,11 +13,12 @@ import pymc_probnum as pmp
 
 from . import contestants as c
 from .populations import Trial
-from .problems import lorenz96
+from .problems import FITZHUGH_NAGUMO, SEIR, lorenz96
 from .processes import in_new_process, peak_megabytes
 from .timing import duration, print_table, race, ratio
 
 SERIES = {"subjects": (200, 2000), "states": (40, 400, 4000), "steps": (2000, 20_000, 200_000)}
+DEFAULT_METHOD_PROBLEMS = {problem.name: problem for problem in (FITZHUGH_NAGUMO, SEIR)}
 
 
 def model(kind: str, size: int):
@@ -53,5 +54,23 @@ def rows() -> Iterator[tuple]:
             before = now
 
 
+def cold_compile(name: str, method: type) -> float:
+    built, start = c.model(DEFAULT_METHOD_PROBLEMS[name], method()), time.perf_counter()
+    c.compiled(built)()
+    return time.perf_counter() - start
+
+
+def default_method_rows() -> Iterator[tuple]:
+    """What being ready for stiffness adds to compile time: the fastest of three tries each."""
+    for name in DEFAULT_METHOD_PROBLEMS:
+        best = {pmp.Auto: np.inf, pmp.Tsit5: np.inf}
+        for method in 3 * list(best):
+            with TemporaryDirectory() as cache:
+                best[method] = min(best[method], in_new_process(cache, cold_compile, name, method))
+        auto, named = best.values()
+        yield name, duration(auto), duration(named), f"{auto / named - 1:+.0%}"
+
+
 if __name__ == "__main__":
+    print_table(("Cold compile", "`Auto()`", "`Tsit5()`", "Difference"), default_method_rows())
     print_table(("Size", "Gradient", "Cold compile", "Peak memory of the process"), rows())
