@@ -127,7 +127,7 @@ def lower(
         for var, result in zip(node.outputs, results, strict=True):
             if result is not None and isinstance(var.type, TensorType):
                 arrays.require_shape(result.shape, var.type.shape, var)
-            if destinations and var in destinations:
+            if destinations and var in destinations and result is not None:
                 arrays.assign(destinations[var], result)
                 result = arrays.snapshot(destinations[var])
             elif readers[var] > _free_readers(node, arguments) and isinstance(result, DEFERRED):
