@@ -21,6 +21,7 @@ class Status(IntEnum):
     CHATTERING = 6
     EVENTS_PILE_UP = 7
     REGROWTH = 8
+    TOO_MANY_AT_ONCE = 9
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,11 @@ def _reason(status: Status, method: Method, index: float, length: float) -> str:
             return (
                 "An event chatters: it recurs at ever shorter intervals, as for a ball that comes "
                 "to rest. End the times before that, or let the reset stop the motion."
+            )
+        case Status.TOO_MANY_AT_ONCE:
+            return (
+                "Too many switches flip at one instant to be followed. Compare one number where "
+                "they share a threshold, or smooth them, as in pt.sigmoid(x / width)."
             )
         case Status.REGROWTH:
             return "A state fell below the range of float64 and then grew back. Solve for its log."

@@ -8,6 +8,7 @@ from scipy import stats
 from scipy.integrate import solve_ivp
 
 import pymc_probnum as pmp
+from pymc_probnum.ode.loop import tape
 from tests.support import (
     assert_gradient_matches_differences,
     last_and_gradient,
@@ -84,6 +85,29 @@ def test_events_that_coincide_all_happen():
     solution, jacobian = value_and_jacobian(solve, [2, 2])
     np.testing.assert_allclose(solution, exact(2), rtol=1e-5)
     np.testing.assert_allclose(jacobian, np.eye(2) * exact(2 + 1e-20j).imag * 1e20, atol=1e-3)
+
+
+def switched_on_together(onsets, weights, **options):
+    return pmp.ODE(lambda t, y: pt.sum(weights * (t > onsets)), 0.0, [2], **options)
+
+
+@pytest.mark.parametrize("method", [pmp.Auto(), pmp.RK4(step=0.3)], ids=repr)
+def test_hundreds_of_coincident_switches_keep_their_gradients_and_an_event(method):
+    weights = np.linspace(1, 2, 300)
+    dose = pmp.Event(lambda t, y: t - 1, lambda t, y: y + 1000)
+
+    def solve(onsets):
+        return switched_on_together(onsets, weights, events=dose, method=method).solve()
+
+    solution, jacobian = value_and_jacobian(solve, np.ones(300))
+    np.testing.assert_allclose(solution, 1000 + weights.sum())
+    np.testing.assert_allclose(jacobian.ravel(), -weights)
+
+
+def test_more_coincident_switches_than_the_tape_can_hold_fail_the_solve(monkeypatch):
+    monkeypatch.setattr(tape, "_COINCIDENT_ROOM", 0)
+    ode = switched_on_together(np.ones(257), np.linspace(1, 2, 257))
+    assert "at one instant" in ode.diagnose().reason
 
 
 @pytest.mark.parametrize("method", [pmp.Auto(), pmp.RK4(step=0.07)], ids=repr)

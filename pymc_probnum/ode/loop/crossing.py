@@ -24,7 +24,7 @@ from pymc_probnum.ode.step.graphs import Shapes
 
 from .forward import Sweep
 from .search import RootSearch, any_closed
-from .tape import MAX_COINCIDENT, Record
+from .tape import Record
 from .vectors import all_finite, holds_anywhere, one_hot, shared_block
 
 # As shares of a step: how closely a root is found, the grace, and a pause that counts as none.
@@ -199,7 +199,9 @@ class CrossingSweep(Sweep):
                 after = shared_block(n_modes)
                 flag = one_hot(n_modes, i)
                 arrays.assign(after, self._settled(time + self["grace"], self._ahead, flag))
-                with when(n_flipped.value < MAX_COINCIDENT):
+                has_room = n_flipped.value < self.records.max_coincident
+                self.fail_unless(has_room, Status.TOO_MANY_AT_ONCE)
+                with when(has_room):
                     self.log(
                         Record.CROSSING,
                         gap,

@@ -11,8 +11,8 @@ from pymc_probnum.compiler.ir import INDEX, REAL, Value
 from pymc_probnum.compiler.memory import Block
 from pymc_probnum.ode.step.graphs import Shapes, StepGraphs
 
-# Past this many crossings at one instant, the rest take their timing from the last of them.
-MAX_COINCIDENT = 256
+# Crossings at one instant each need a record. They get this many doubles, or this many records.
+_COINCIDENT_ROOM, _FEWEST_COINCIDENT = 2**27, 256
 
 
 class Record(IntEnum):
@@ -78,6 +78,7 @@ class TapeLayout:
         crossing: Its `index` is the gap that closed. It also holds the new modes, the state that
             was `reached` before any reset, and the `approach`: what tells how fast that moved.
         size: That of each record, in doubles.
+        max_coincident: How many crossings can happen at one instant; more fail the solve.
         reserve: How many records one pass of the loop can write.
     """
 
@@ -95,4 +96,5 @@ class TapeLayout:
         )
         size = max(self.record.size, self.crossing.size if n_modes else 0)
         self.size = _aligned(size, graphs.program.n_states)
-        self.reserve = 4 + min(n_modes, MAX_COINCIDENT)
+        self.max_coincident = max(_COINCIDENT_ROOM // self.size, _FEWEST_COINCIDENT)
+        self.reserve = 4 + min(n_modes, self.max_coincident)
