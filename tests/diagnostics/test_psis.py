@@ -1,7 +1,17 @@
 import numpy as np
 import pytest
+from arviz_stats.base import array_stats
 
 from pymc_probnum.diagnostics.solver_check.psis import smoothed
+
+
+@pytest.mark.parametrize("spread", [0.3, 1, 3])
+def test_weights_match_arviz(spread):
+    ratios = np.random.default_rng(0).normal(0, spread, 1000)
+    logs, k = array_stats.psislw(-ratios)
+    weights = smoothed(ratios)
+    assert weights.k == pytest.approx(k, abs=1e-6)
+    np.testing.assert_allclose(weights.values, np.exp(logs), rtol=1e-6)
 
 
 @pytest.mark.parametrize("k", [0.3, 0.9])
