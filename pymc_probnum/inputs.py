@@ -23,6 +23,9 @@ from pytensor.xtensor.type import XTensorVariable, as_xtensor
 from pymc_probnum.alignment import require_order
 from pymc_probnum.coercion import as_array, holds_numbers
 
+# For graphs that run too seldom to repay compiling. A solver's kernel is machine code in any case.
+INTERPRETED = Mode("py", None)
+
 
 def model_in_context() -> pm.Model | None:
     """The model being built. There is none inside a `CustomDist`'s function."""
@@ -114,7 +117,7 @@ def current_value(
     tensor = first_batch(_at_start(tensor) if point is None else _at_point(tensor, point))
     if list(explicit_graph_inputs([tensor])):
         return None
-    return np.asarray(pytensor.function([], tensor, mode=Mode("py", None))())
+    return np.asarray(pytensor.function([], tensor, mode=INTERPRETED)())
 
 
 def current_shape(tensor: TensorVariable) -> tuple[int, ...] | None:

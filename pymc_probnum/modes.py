@@ -1,10 +1,11 @@
-"""Modes of a density, ranked by their mass. NumPy only, since the estimators share it."""
+"""Modes of a density, ranked by their mass. Free of PyMC, since the estimators share it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy.special import softmax
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,9 +21,14 @@ class Mode:
         """By Laplace's method, up to a constant that depends on the dimension alone."""
         return self.logp - np.linalg.slogdet(self.precision)[1] / 2
 
-    def distance(self, x: np.ndarray) -> float:
-        """How far away `x` is, in this mode's standard deviations."""
-        return float(np.sqrt((x - self.x) @ self.precision @ (x - self.x)))
+    def distances(self, points: np.ndarray) -> np.ndarray:
+        """How far away each point is, in this mode's standard deviations."""
+        offsets = points - self.x
+        return np.sqrt(np.abs(((offsets @ self.precision) * offsets).sum(axis=-1)))
+
+
+def mass_shares(modes: Iterable[Mode]) -> np.ndarray:
+    return softmax([mode.log_mass for mode in modes])
 
 
 def heaviest[M: Mode](modes: Iterable[M], depth: float) -> list[M]:
@@ -31,6 +37,6 @@ def heaviest[M: Mode](modes: Iterable[M], depth: float) -> list[M]:
     for mode in sorted(modes, key=lambda mode: -mode.log_mass):
         if kept and mode.log_mass < kept[0].log_mass - depth:
             break
-        if all(other.distance(mode.x) >= 1 for other in kept):
+        if all(other.distances(mode.x) >= 1 for other in kept):
             kept.append(mode)
     return kept

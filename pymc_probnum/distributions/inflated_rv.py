@@ -32,10 +32,6 @@ class InflatedNormalRV(ForwardRV):
 
     law: Observation
 
-    @property
-    def observation(self) -> Observation:
-        return self.law
-
     # Draws do not show all that the density depends on, such as the span of the data.
     def __eq__(self, other: Any) -> bool:
         return super().__eq__(other) and self.law.logp_graph == other.law.logp_graph

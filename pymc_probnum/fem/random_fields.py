@@ -8,12 +8,11 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import skfem
-from pytensor.compile.mode import Mode
 from pytensor.tensor import TensorVariable
 from scipy.linalg import eigh
 
 from pymc_probnum.coercion import as_array
-from pymc_probnum.inputs import as_tensor, current_shape, is_fixed, is_symbolic
+from pymc_probnum.inputs import INTERPRETED, as_tensor, current_shape, is_fixed, is_symbolic
 
 from .geometry import is_periodic
 from .refine import STRAIGHT_MESHES
@@ -139,7 +138,7 @@ class KarhunenLoeve:
                 "`cov` depends on a random variable, but the modes are computed once. Fix its "
                 "parameters; a random amplitude goes in `sigma`."
             )
-        return matrix.eval(mode=Mode("py", None))
+        return matrix.eval(mode=INTERPRETED)
 
     def modes(self, x: Any) -> np.ndarray:
         """Each mode times its standard deviation, at `x`: shape `(terms, *x.shape[1:])`."""

@@ -51,7 +51,7 @@ def sample_solution(
         names = [rv.name for rv in _observed_inflated(model)]
         raise ValueError(f"`var_name` is {var_name!r}, but must be one of {names}.")
     (rv,) = candidates
-    seen, data = rv.owner.op.observation, _data(model, rv)
+    seen, data = rv.owner.op.law, _data(model, rv)
     replicates = (current_shape(data) or ())[: data.ndim - seen.mean.ndim]
     each = [_given(seen, data[index] if index else data, times) for index in np.ndindex(replicates)]
     outputs = {group: _arranged([x[group] for x in each], replicates) for group in each[0]}
@@ -113,7 +113,7 @@ def compute_log_likelihood(
     inflated = _observed_inflated(model)
     refuse_minibatch(model, "leaving one out")
     terms = [
-        reconnected([rv.owner.op.observation.held_out_logp(_data(model, rv))], rv.owner)[0]
+        reconnected([rv.owner.op.law.held_out_logp(_data(model, rv))], rv.owner)[0]
         for rv in inflated
     ]
     datasets = []

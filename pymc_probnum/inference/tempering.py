@@ -53,7 +53,7 @@ class Tempered:
 
 def _widened(rv: Variable, data: TensorVariable, widening: TensorVariable) -> TensorVariable:
     """An `InflatedNormal`'s terms with a wider `sigma`, which also frees its path from the data."""
-    seen = rv.owner.op.observation
+    seen = rv.owner.op.law
     return reconnected([replace(seen, sigma=seen.sigma * widening).logp(data)], rv.owner)[0]
 
 

@@ -9,19 +9,17 @@ import pytensor
 import pytensor.tensor as pt
 from pymc.logprob.utils import local_check_parameter_to_ninf_switch
 from pymc.pytensorf import rvs_in_graph
-from pytensor.compile.mode import Mode
 from pytensor.graph import FunctionGraph, Variable, vectorize_graph
 from pytensor.graph.rewriting.basic import MergeOptimizer, in2out
 
 from pymc_probnum.forward import unlabelled
+from pymc_probnum.inputs import INTERPRETED
 
 from .rewrite import free_parents, lowered, with_inputs
 
 type Draws = dict[Variable, np.ndarray]  # each with one row for each draw
 type OfDraws = Callable[[Draws], list[np.ndarray]]
 
-# For graphs that run too seldom to repay compiling. A solver's kernel is machine code in any case.
-INTERPRETED = Mode("py", None)
 _BATCH = 64  # bounds the memory of a large mesh's intermediate results
 
 

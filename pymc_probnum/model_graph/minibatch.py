@@ -17,8 +17,13 @@ def has_minibatch(outputs: Iterable[Variable]) -> bool:
     return any(map(minibatches, outputs))
 
 
+def observes_minibatch(model: pm.Model) -> bool:
+    data = [model.rvs_to_values[rv] for rv in model.observed_RVs]
+    return has_minibatch(model.observed_RVs + data)
+
+
 def refuse_minibatch(model: pm.Model, purpose: str) -> None:
-    if has_minibatch(model.observed_RVs + [model.rvs_to_values[rv] for rv in model.observed_RVs]):
+    if observes_minibatch(model):
         raise ValueError(
             f"The model sees random rows of its data, through pm.Minibatch, but {purpose} needs "
             "them all. Build the model again with the whole data, and pass that."

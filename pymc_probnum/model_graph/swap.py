@@ -40,7 +40,7 @@ def marks(model: pm.Model) -> list[Apply]:
 
 
 def inflated_variables(model: pm.Model) -> list[TensorVariable]:
-    """The model's `InflatedNormal` variables; each has its `.owner.op.observation`."""
+    """The model's `InflatedNormal` variables; each has its `.owner.op.law`."""
     return [rv for rv in model.basic_RVs if _is_inflated(rv.owner.op)]
 
 
@@ -107,7 +107,7 @@ def without_inflation(
             return without_inflation(inline_ofg_node(node), node.inputs)  # as in a CustomDist
         if not _is_inflated(node.op):
             return None
-        old, seen = node.default_output(), node.op.observation
+        old, seen = node.default_output(), node.op.law
         mean = seen.forward.measured(seen.forward.solve(), seen.observe)
         mean, sigma = reconnected([mean, seen.sigma], node)
         new = plain_normal(mean, sigma, node.op.size_param(node), old.dtype)

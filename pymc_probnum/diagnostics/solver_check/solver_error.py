@@ -9,8 +9,8 @@ import pytensor
 from pytensor.graph import Variable
 
 from pymc_probnum.forward import Solution, unlabelled
-from pymc_probnum.inputs import current_shape, first_batch
-from pymc_probnum.model_graph.evaluate import INTERPRETED, Draws, one_by_one
+from pymc_probnum.inputs import INTERPRETED, current_shape, first_batch
+from pymc_probnum.model_graph.evaluate import Draws, one_by_one
 from pymc_probnum.model_graph.rewrite import free_parents, substituted, with_inputs
 from pymc_probnum.model_graph.swap import Swap, nodes_of, swapped, unchanged
 

@@ -18,7 +18,7 @@ from pymc_probnum.forward import unlabelled
 from pymc_probnum.inputs import current_shape
 from pymc_probnum.model_graph.coordinates import Coordinates
 from pymc_probnum.model_graph.labels import variable_labels
-from pymc_probnum.model_graph.minibatch import has_minibatch
+from pymc_probnum.model_graph.minibatch import observes_minibatch
 from pymc_probnum.model_graph.rewrite import free_parents, lowered, random_parents, substituted
 from pymc_probnum.workers import PerThread
 
@@ -114,7 +114,7 @@ def _checked(model: pm.Model | None) -> pm.Model:
         )
     if not model.observed_RVs:
         raise ValueError("The model has no observed variable. Add pm.Normal(..., observed=data).")
-    if has_minibatch([*model.observed_RVs, *map(model.rvs_to_values.get, model.observed_RVs)]):
+    if observes_minibatch(model):
         raise ValueError(
             "The model reads pm.Minibatch, but quadrature needs the likelihood of all the data. "
             "Build it with the whole arrays."

@@ -59,10 +59,6 @@ class LinearisedMode(Mode):
     def standard_deviations(self) -> np.ndarray:
         return np.sqrt(np.abs(np.diag(np.linalg.inv(self.precision))))
 
-    def distances(self, z: np.ndarray) -> np.ndarray:
-        offsets = z - self.x
-        return np.sqrt(np.abs(((offsets @ self.precision) * offsets).sum(axis=1)))
-
 
 def iteration_cost(dim: int) -> int:
     """The most points that one step from one start evaluates."""

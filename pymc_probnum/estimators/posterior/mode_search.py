@@ -6,10 +6,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import softmax
 
 from pymc_probnum.estimators.stopping import StopReason
-from pymc_probnum.modes import Mode, heaviest
+from pymc_probnum.modes import Mode, heaviest, mass_shares
 
 from .density import Posterior
 from .gauss_newton import LinearisedMode, descend, iteration_cost
@@ -42,7 +41,7 @@ class FoundModes(NamedTuple):
 
     @property
     def shares(self) -> np.ndarray:
-        return softmax([mode.log_mass for mode in self.modes])
+        return mass_shares(self.modes)
 
 
 class ModeSearch:
@@ -62,7 +61,7 @@ class ModeSearch:
         if not self.hits:
             return FoundModes([], 1.0)
         modes = sorted(self._heavy(), key=lambda mode: -mode.log_mass)
-        left_out = FoundModes(modes, 0.0).shares[MAX_MODES:].sum()
+        left_out = mass_shares(modes)[MAX_MODES:].sum()
         unseen = 1.0 if self.cut_short else self._unseen() + left_out
         return FoundModes(heaviest(modes[:MAX_MODES], DEPTH), unseen)
 
@@ -167,7 +166,7 @@ class ModeSearch:
 
     def _unseen(self) -> float:
         modes = self._heavy()
-        return float(FoundModes(modes, 0.0).shares @ [self.hits[mode] == 1 for mode in modes])
+        return float(mass_shares(modes) @ [self.hits[mode] == 1 for mode in modes])
 
     def _may_improve(self) -> bool:
         # An unknown noise level grows to hide a poor fit.

@@ -14,6 +14,7 @@ from scipy.stats import qmc
 
 from pymc_probnum.estimators.priors import Priors
 from pymc_probnum.estimators.stopping import STANDARD_ERRORS, TINY
+from pymc_probnum.modes import mass_shares
 
 from .density import Posterior
 from .gauss_newton import STEP, LinearisedMode
@@ -225,7 +226,7 @@ def _batches(proposal: MixtureProposal, count: int) -> Iterator[tuple[np.ndarray
 def pilot_run(posterior: Posterior, modes: list[LinearisedMode]) -> Pilot:
     proposal = MixtureProposal(posterior.priors, modes)
     pilot = sample(posterior, proposal, proposal.pilot_count)
-    shares = softmax([mode.log_mass for mode in modes])
+    shares = mass_shares(modes)
     perfect = proposal.pilot_count * REPLICATES / (shares @ shares)
     covered = len(modes) <= MAX_PROPOSAL_MODES
     return pilot._replace(is_efficient=covered and pilot.effective_size > EFFICIENT * perfect)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pymc_probnum.compiler import arrays, flow, ir
-from pymc_probnum.compiler.arrays import Array, elementwise
+from pymc_probnum.compiler.arrays import Array
 from pymc_probnum.compiler.flow import Variable, when
 from pymc_probnum.compiler.ir import compare, select
 from pymc_probnum.compiler.memory import Block
@@ -23,7 +23,7 @@ from .stiffness import watch_stiffness
 from .subject import flat
 from .tape import Record, TapeLayout
 from .tolerance import tolerance_class
-from .vectors import all_finite, entries
+from .vectors import all_finite, apply_masks, entries
 
 _LEAST_STEPS = 16  # over the span, as a net under pulses that cannot be read from the graph
 _SHORTEST = 2.0**-60  # of the time since the last discontinuity
@@ -103,7 +103,7 @@ class AdaptiveSweep(CrossingSweep):
             last, self["started"] = self["row"], 0
             self.rewind_queues()
             for place in flow.count(last, self["row"]):
-                position = ir.index(self.inputs["row_queue"].at(place, 0))
+                position = self.view.position("row", place)
                 arrays.assign(flat(self.values[position]), np.array(math.nan))
         with when(ir.negate(repeats)):
             super()._finish_subject()
@@ -161,8 +161,7 @@ class AdaptiveSweep(CrossingSweep):
     def _restart(self) -> None:
         self.log(Record.RESTART, self["restart"], stages=[self.slope])
         self.restart_accumulators()
-        kept = elementwise(lambda x, m: x * m, self.probe.value, *self.graphs.restart_masks)
-        arrays.update([self.probe.value], [kept])
+        apply_masks([self.probe.value], self.graphs.restart_masks)
         if self.equation.watches_state:
             self.settle()
         self._outdate_slope()

@@ -15,6 +15,7 @@ from pymc_probnum.ode.methods import bezier
 
 from .adjoint import Reverse
 from .dense import DenseOutput
+from .subject import TIME
 from .tape import Record
 from .vectors import inner, scaled
 
@@ -83,8 +84,8 @@ class AdaptiveReverse(Reverse):
                 arrays.assign(points_bar[-1], np.zeros(()))
                 spread(elapsed, self.z_bar)
         for place in flow.count(self["row"], self["index"]):
-            position = self.position("row", place)
-            moment = smaller(self.inputs["row_queue"].at(place, 2) - self["t"], elapsed)
+            position = self.view.position("row", place)
+            moment = smaller(self.inputs["row_queue"].at(place, TIME) - self["t"], elapsed)
             spread(moment, self.row_bar(position))
             if "row_times" in self.gradients:
                 path = DenseOutput(self.graphs.path.lower(step, [True] * (degree + 1)), h)
@@ -95,7 +96,7 @@ class AdaptiveReverse(Reverse):
 
     def _read(self) -> None:
         self.is_live.value = True
-        position = self.position("row", self["index"])
+        position = self.view.position("row", self["index"])
         arrays.assign(self.z_bar, self.row_bar(position), accumulate=True)
         rate = self._along_slope(self.row_bar(position))
         self.add("row_times", rate, position)
@@ -108,12 +109,13 @@ class AdaptiveReverse(Reverse):
 
     def _stop(self, queue: str) -> None:
         with when(self.is_live.value):
-            arrival, position = self._along_slope(self.z_bar), self.position(queue, self["index"])
+            arrival = self._along_slope(self.z_bar)
+            position = self.view.position(queue, self["index"])
             self.add(f"{queue}_times", self.clock_bar.value + arrival, position)
             self.clock_bar.value = -arrival
 
     def _jump(self) -> None:
-        self.add("increments", self.z_bar, self.position("jump", self["index"]))
+        self.add("increments", self.z_bar, self.view.position("jump", self["index"]))
         self._stop("jump")
 
     def _restart(self) -> None:

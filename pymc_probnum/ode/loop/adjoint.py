@@ -21,9 +21,9 @@ from pymc_probnum.compiler.ir import Value, compare, select
 from pymc_probnum.compiler.memory import Block
 from pymc_probnum.compiler.scalars import absolute, is_finite
 
-from .subject import SubjectView, flat
+from .subject import SUBJECT, SubjectView, flat
 from .tape import Record, TapeLayout
-from .vectors import inner, one_hot
+from .vectors import apply_masks, inner, one_hot
 
 _TIMES = ("t0", "row_times", "jump_times", "restart_times")
 
@@ -45,12 +45,7 @@ class Reverse(ABC):
         self.records, self.inputs, self.cotangent = records, inputs, cotangent
         self.all_gradients = gradients
         self.equation_names = [x.name for x in self.program.parameters if x.kind == "equation"]
-        # The smoother sees crossings only through the filter's own saltation matrix.
-        self.moves_crossings = self.equation.n_modes > 0 and not self.program.smooth
-        self.moves_crossings &= self.equation.watches_state or any(
-            name in gradients and self.equation.n_modes and self.equation.gaps.reads(position)
-            for position, name in enumerate(self.equation_names, 3)
-        )
+        self.moves_crossings = self._can_move_crossings()
         self.is_timed = self.moves_crossings or any(name in gradients for name in _TIMES)
         self.state_bar = [arrays.copied(np.zeros(shape)) for shape in graphs.state_shapes]
         self.clock_bar = Variable(0.0)
@@ -58,6 +53,15 @@ class Reverse(ABC):
         self._reached_bar = arrays.copied(np.zeros(graphs.state_shapes[0]))
         # Steps after a subject's last output matter to nothing, and after a failure are not finite.
         self.is_live, self.is_void = Variable(False), Variable(False)
+
+    def _can_move_crossings(self) -> bool:
+        # The smoother sees crossings only through the filter's own saltation matrix.
+        if not self.equation.n_modes or self.program.smooth:
+            return False
+        return self.equation.watches_state or any(
+            name in self.all_gradients and self.equation.gaps.reads(position)
+            for position, name in enumerate(self.equation_names, 3)
+        )
 
     def write(self, tape: Value, n_records: Any) -> None:
         remaining = Variable(n_records)
@@ -114,9 +118,6 @@ class Reverse(ABC):
     def crossing_blocks(self, name: str) -> list[Block]:
         return self.records.crossing.blocks(self.pointer, name)
 
-    def position(self, queue: str, place: Any) -> Any:
-        return ir.index(self.inputs[f"{queue}_queue"].at(place, 0))
-
     def row_bar(self, position: Any) -> Block:
         row = self.cotangent[position]
         return flat(row) if self.program.observe is None else row
@@ -141,8 +142,7 @@ class Reverse(ABC):
     # The records that every step control writes alike.
 
     def _restart(self) -> None:
-        masked = zip(self.state_bar, self.graphs.restart_masks, strict=True)
-        arrays.update(self.state_bar, [elementwise(lambda x, m: x * m, *pair) for pair in masked])
+        apply_masks(self.state_bar, self.graphs.restart_masks)
 
     def _crossing(self) -> None:
         with when(self.is_live.value):
@@ -193,8 +193,8 @@ class Reverse(ABC):
         place = Variable(self["index"])
         with flow.loop() as leave_if:
             leave_if(place.value >= rows.shape[0])
-            leave_if(compare("ne", rows.at(place.value, 1), self.view.subject))
-            sizes = elementwise(absolute, self.row_bar(self.position("row", place.value)))
+            leave_if(compare("ne", rows.at(place.value, SUBJECT), self.view.subject))
+            sizes = elementwise(absolute, self.row_bar(self.view.position("row", place.value)))
             weight.value += arrays.total(sizes)
             place.value += 1
         with when(compare("ne", weight.value, 0)):

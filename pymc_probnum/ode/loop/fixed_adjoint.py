@@ -56,7 +56,7 @@ class FixedReverse(Reverse):
         with when(self.is_live.value):
             if "jump_queue" in self.inputs:
                 with when(compare("eq", kind, Record.TO_JUMP)):
-                    self.add("increments", self.state_bar[0], self.position("jump", self["index"]))
+                    self.add("increments", self.state_bar[0], view.position("jump", self["index"]))
             end_bar, self.clock_bar.value = self.clock_bar.value, 0.0
             h = self["h"] if view.has_stops or view.step is None else view.step
             completes_cell = compare("eq", kind, Record.TO_NODE) if view.has_stops else True
@@ -70,11 +70,11 @@ class FixedReverse(Reverse):
             for queue, stop in (("jump", Record.TO_JUMP), ("restart", Record.TO_RESTART)):
                 if f"{queue}_times" in self.gradients:
                     with when(compare("eq", kind, stop)):
-                        self.add(f"{queue}_times", end_bar, self.position(queue, self["index"]))
+                        self.add(f"{queue}_times", end_bar, view.position(queue, self["index"]))
 
     def _read(self) -> None:
         self.is_live.value = True
-        position, h = self.position("row", self["index"]), self["h"]
+        position, h = self.view.position("row", self["index"]), self["h"]
 
         def pull(reading: Function, h: Any, only_time: bool = False) -> None:
             row = [*self.view.row_inputs(position), *self.state_bar, self.row_bar(position)]

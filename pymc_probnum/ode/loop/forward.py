@@ -15,13 +15,12 @@ from pymc_probnum.compiler.scalars import absolute
 from pymc_probnum.ode.status import REPORT_COLUMNS, Status
 from pymc_probnum.ode.step.graphs import Shapes
 
-from .subject import SubjectView, flat
+from .subject import SUBJECT, TIME, SubjectView, flat
 from .tape import Record, Struct, TapeLayout
-from .vectors import all_finite, shared_block
+from .vectors import all_finite, apply_masks, shared_block
 
 QUEUES = ("row", "jump", "restart")
 _SIZES = ("n_subjects", "capacity", *(f"n_{queue}s" for queue in QUEUES))
-_POSITION, _SUBJECT, _TIME = range(3)  # a queue's columns
 
 
 class Sweep(ABC):
@@ -166,7 +165,7 @@ class Sweep(ABC):
             self[f"{queue}_time"] = math.inf
             if self.has(queue):
                 with flow.loop() as leave_if:
-                    leave_if(self.peek(queue, self[queue], _SUBJECT) >= self["subject"])
+                    leave_if(self.peek(queue, self[queue], SUBJECT) >= self["subject"])
                     self[queue] += 1
                 self[f"{queue}_time"] = self.time_at(queue, self[queue])
         self._check_row()
@@ -199,12 +198,12 @@ class Sweep(ABC):
 
     def time_at(self, queue: str, place: Any) -> Any:
         """Infinity marks the end of this subject's entries."""
-        is_own = compare("eq", self.peek(queue, place, _SUBJECT), self["subject"])
-        return select(is_own, self.peek(queue, place, _TIME), math.inf)
+        is_own = compare("eq", self.peek(queue, place, SUBJECT), self["subject"])
+        return select(is_own, self.peek(queue, place, TIME), math.inf)
 
     def position(self, queue: str) -> Any:
-        """Where the queue's next entry stands in the user's order."""
-        return ir.index(self.inputs[f"{queue}_queue"].at(self[queue], _POSITION))
+        """That of the queue's next entry."""
+        return self.view.position(queue, self[queue])
 
     def pop(self, queue: str) -> None:
         self[queue] += 1
@@ -217,7 +216,7 @@ class Sweep(ABC):
         for queue in filter(self.has, QUEUES):
             with flow.loop() as leave_if:
                 leave_if(self[queue] <= 0)
-                leave_if(self.peek(queue, self[queue] - 1, _SUBJECT) < self["subject"])
+                leave_if(self.peek(queue, self[queue] - 1, SUBJECT) < self["subject"])
                 self[queue] -= 1
 
     def _is_reachable(self, time: Any) -> Any:
@@ -245,6 +244,5 @@ class Sweep(ABC):
         self.pop("jump")
 
     def restart_accumulators(self) -> None:
-        masked = zip(self.state, self.graphs.restart_masks, strict=True)
-        arrays.update(self.state, [elementwise(lambda x, m: x * m, *pair) for pair in masked])
+        apply_masks(self.state, self.graphs.restart_masks)
         self.pop("restart")

@@ -14,6 +14,8 @@ from pymc_probnum.ode.methods.controls import MAX_STEPS, TIME_RESOLUTION, FixedG
 from pymc_probnum.ode.step.fixed import FixedStepGraphs
 from pymc_probnum.ode.step.graphs import StepGraphs
 
+POSITION, SUBJECT, TIME = range(3)  # a queue's columns
+
 
 def flat(block: Block) -> Block:
     """A contiguous block as a vector."""
@@ -40,6 +42,10 @@ class SubjectView:
     def point(self, t: Any, z: Array, modes: Array) -> list[Array]:
         """What the equation's functions take."""
         return [arrays.settled(t), z, modes, *self.equation_parameters]
+
+    def position(self, queue: str, place: Any) -> Any:
+        """Where the entry at this place in a queue stands in the user's order."""
+        return ir.index(self.inputs[f"{queue}_queue"].at(place, POSITION))
 
     def slack(self, time: Any) -> Any:
         """How far from `time` another may lie and still be the same time."""

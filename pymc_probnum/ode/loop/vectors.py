@@ -48,6 +48,11 @@ def scaled(factor: Any, array: Array) -> Array:
     return elementwise(lambda a, x: a * x, arrays.settled(factor), array)
 
 
+def apply_masks(blocks: Sequence[Block], masks: Sequence[Array]) -> None:
+    pairs = zip(blocks, masks, strict=True)
+    arrays.update(blocks, [elementwise(lambda x, mask: x * mask, *pair) for pair in pairs])
+
+
 def one_hot(n: int, position: Any, value: Any = 1.0) -> Array:
     """The zeros are selected, not multiplied, so that they stay zero beside a NaN."""
     return elementwise(
