@@ -75,6 +75,20 @@ def test_a_nonlinear_map_needs_no_more_solves_than_with_known_noise():
     assert result.evaluations < 2 * known.evaluations
 
 
+@pytest.mark.parametrize("centre", [6.6, 6.75, 6.9])
+def test_an_unknown_level_does_not_hide_a_better_fit_in_the_tail(centre):
+    grid = np.linspace(-12, 12, 241)
+
+    def peak_and_satellite(x):
+        return np.exp(-(((grid - x) / 0.4) ** 2)) + np.exp(-(((grid - x + 6) / 0.4) ** 2)) / 2
+
+    data = np.random.default_rng(4).normal(peak_and_satellite(centre), 0.05)
+    problem = pmp.InverseProblem(peak_and_satellite, [NORMAL], sigma=stats.halfnorm(), qoi=np.copy)
+    result = problem.posterior_mean(data, rtol=1e-3)
+    assert result.converged
+    assert result.value == pytest.approx([centre], abs=0.05)
+
+
 @pytest.mark.parametrize("gaps", [False, True])
 def test_repeated_measurements_share_one_level(gaps):
     rng, prior = np.random.default_rng(1), stats.expon()

@@ -134,7 +134,7 @@ class SharedRules:
         found = search_surrogate(interpolated)
         if not is_right(found):
             return search_exact(exact, self.budget.left // 2, found.modes[:HINTS]), False
-        if found.modes[0].fits_poorly:
+        if found.modes[0].may_be_outdone:
             found = search_beyond(exact, self.budget.left // 2, found)
             return found, is_right(found)
         return found, True

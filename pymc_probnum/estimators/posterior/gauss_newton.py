@@ -40,6 +40,11 @@ class LinearisedMode(Mode):
         return self.likelihood.fits_poorly(self.residuals / self.weights, self.x)
 
     @property
+    def may_be_outdone(self) -> bool:
+        """Whether to look farther for a better fit. An unknown noise level hides a poor one."""
+        return bool(self.likelihood.scaled) or self.fits_poorly
+
+    @property
     def noise_levels(self) -> list[ScalePosterior]:
         return [group.scale(self.residuals / self.weights) for group in self.likelihood.scaled]
 

@@ -100,7 +100,7 @@ class ModeSearch:
                 count = CROSSOVERS * batch if len(modes) > 2 and self.dim > 1 else 0
                 parents = rng.integers(len(modes), size=(count, self.dim))
                 others = np.array([mode.x for mode in modes])[parents, np.arange(self.dim)]
-            elif attempt < 2 and 1 in self.hits.values() and self._may_improve():
+            elif attempt < 2 and 1 in self.hits.values() and self._best().may_be_outdone:
                 others = ranked[used : used + batch]
             else:
                 break
@@ -109,9 +109,9 @@ class ModeSearch:
             used, batch = used + batch, min(2 * batch, MAX_BATCH)
 
     def explore_tails(self) -> None:
-        """If the fit is poor, look for a better one along rays into the prior's tails."""
+        """If the fit may be poor, look for a better one along rays into the prior's tails."""
         for _ in range(self.dim + 1):
-            if not self.hits or not (best := self._best()).fits_poorly:
+            if not self.hits or not (best := self._best()).may_be_outdone:
                 return
             self.confirm(self.descend(self._along_rays(best)[: np.clip(128 // self.dim, 2, 48)]))
             if self._best().log_mass < best.log_mass + 1:
@@ -167,10 +167,6 @@ class ModeSearch:
     def _unseen(self) -> float:
         modes = self._heavy()
         return float(mass_shares(modes) @ [self.hits[mode] == 1 for mode in modes])
-
-    def _may_improve(self) -> bool:
-        # An unknown noise level grows to hide a poor fit.
-        return bool(self.posterior.likelihood.scaled) or self._best().fits_poorly
 
 
 def unusable(posterior: Posterior, modes: list[LinearisedMode]) -> StopReason | None:
@@ -232,11 +228,12 @@ def search_beyond(posterior: Posterior, allowance: int, found: FoundModes) -> Fo
     """Add the forward map's modes in places that an interpolant's nodes and probes passed over."""
     search = ModeSearch(posterior, allowance)
     search.confirm(found.modes)
-    if allowance < EXACT_POOL:
-        return FoundModes(found.modes, 1.0)
-    z = prior_draws(search.dim, EXACT_POOL)
-    logp = search.posterior.logp(z)
-    search.confirm(search.descend(z[logp > found.modes[0].logp + 1]))
+    if found.modes[0].fits_poorly:
+        if allowance < EXACT_POOL:
+            return FoundModes(found.modes, 1.0)
+        z = prior_draws(search.dim, EXACT_POOL)
+        logp = search.posterior.logp(z)
+        search.confirm(search.descend(z[logp > found.modes[0].logp + 1]))
     search.explore_tails()
     modes, unseen = search.result()
     return FoundModes(modes, max(unseen, found.unseen))

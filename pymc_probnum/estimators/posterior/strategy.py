@@ -121,7 +121,7 @@ def _interpolate(
 def _check_modes(whole: PosteriorSurrogate, budget: Budget) -> None:
     """Seek the forward map's own modes, unless the interpolant's can be taken for them."""
     found, exact = whole.survey()[0], whole.exact
-    is_credible = whole.error[0] < UNKNOWN_EVIDENCE and not found.modes[0].fits_poorly
+    is_credible = whole.error[0] < UNKNOWN_EVIDENCE and not found.modes[0].may_be_outdone
     if is_credible or whole.true_modes is not None:
         return
     if not whole.converged:

@@ -154,7 +154,7 @@ class PosteriorSurrogate:
         error, tolerance = self.error + inner.error, tolerances(inner.value, pilot.spread)
         status = StopReason.MEAN_NEAR_ZERO if inner.converged else inner.status
         covers_prior = self.resolved and not self.is_local
-        if self.true_modes and (not covers_prior or found.modes[0].fits_poorly):
+        if self.true_modes and (not covers_prior or found.modes[0].may_be_outdone):
             # Nothing but the search vouches for the places that the nodes passed over.
             unseen = unseen_error(posterior, found.modes, self.true_modes.unseen)
             error = error + unseen
