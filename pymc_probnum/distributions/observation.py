@@ -1,7 +1,7 @@
 """The law of Gaussian measurements of a randomised solution."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +14,7 @@ from pytensor.tensor import TensorVariable
 
 from pymc_probnum.forward import Observe, Randomisable
 from pymc_probnum.noise import Noise
+from pymc_probnum.per_row import RowFunction
 
 from .forward_rv import Size, draw_solutions, model_variables
 
@@ -23,17 +24,34 @@ class Observation:
     """Gaussian measurements of a randomised forward model.
 
     Data may have further axes in front, along which they are independent replicates.
+
+    Attributes:
+        sigma: A tensor that broadcasts against the data, or a function of their mean.
     """
 
     forward: Randomisable
     noise: Noise
-    sigma: TensorVariable
+    sigma: TensorVariable | RowFunction
     observe: Observe | None
 
     @cached_property
     def mean(self) -> TensorVariable:
         """The data's mean if the solver made no error."""
         return self.forward.measured(self.forward.solution(), self.observe)
+
+    def sigma_at(self, mean: TensorVariable) -> TensorVariable:
+        """The standard deviation of one replicate's measurements, if this is their mean."""
+        return self.sigma(mean) if isinstance(self.sigma, RowFunction) else self.sigma
+
+    def widened(self, factor: TensorVariable) -> "Observation":
+        """The same, with `sigma` multiplied by a number."""
+        if not isinstance(sigma := self.sigma, RowFunction):
+            return replace(self, sigma=sigma * factor)
+
+        def wider(*args: TensorVariable, **named: TensorVariable) -> TensorVariable:
+            return sigma.function(*args, **named) * factor
+
+        return replace(self, sigma=replace(sigma, function=wider))
 
     def logp(self, data: TensorVariable) -> TensorVariable:
         """Each entry's log-density given those before it. The terms sum to the joint density."""
