@@ -60,6 +60,17 @@ class ForwardModel(ABC):
         """
         return self if require_level(level) == 0 else self.refined().at_level(level - 1)
 
+    def finer(self, evaluate: Evaluate) -> "ForwardModel":
+        """The next member of a sequence that converges to the equation's own solution.
+
+        It must converge even where this model's own error estimate is blind, and the error should
+        at least halve from one member to the next. The last member returns itself.
+
+        `evaluate` gives the value of any of this model's tensors at one point of the posterior,
+        to which the result may be adapted. The result still reads the model's variables.
+        """
+        return self.at_level(1)
+
     def with_step(self, step: float) -> "ForwardModel":
         """The same problem and method, with this fixed step."""
         raise TypeError(
