@@ -21,6 +21,7 @@ from pytensor.xtensor.type import XTensorVariable
 from pymc_probnum.noise import Noise
 
 type Observe = Callable[[TensorVariable], Any]
+type SigmaFunction = Callable[[TensorVariable], TensorVariable]  # from the data's mean
 type Evaluate = Callable[[TensorVariable], np.ndarray]
 
 
@@ -131,6 +132,20 @@ class Randomisable(ForwardModel):
     ) -> TensorVariable:
         """`marginal_logp`, whose gradients in `data` and `sigma` hold the linearisation fixed."""
         return self.marginal_logp(noise, data, sigma, observe)
+
+    def sigma_given(
+        self, noise: Noise, data: TensorVariable, sigma: SigmaFunction, observe: Observe | None
+    ) -> TensorVariable:
+        """Each entry's standard deviation, where that depends on what is predicted for it."""
+        centre = self.perturbed(noise, pt.zeros(self.noise_shape(noise), "float64"))
+        return sigma(self.measured(centre, observe))
+
+    def heteroscedastic_logp(
+        self, noise: Noise, data: TensorVariable, sigma: SigmaFunction, observe: Observe | None
+    ) -> TensorVariable:
+        """`marginal_logp`, with the standard deviations of `sigma_given`."""
+        fixed = self.sigma_given(noise, data, sigma, observe)
+        return self.marginal_logp(noise, data, fixed, observe)
 
     def measured(self, solution: TensorVariable, observe: Observe | None) -> TensorVariable:
         """What is measured of a solution: the mean of the data."""
