@@ -109,7 +109,7 @@ def without_inflation(
             return None
         old, seen = node.default_output(), node.op.law
         mean = seen.forward.measured(seen.forward.solve(), seen.observe)
-        mean, sigma = reconnected([mean, seen.sigma], node)
+        mean, sigma = reconnected([mean, seen.sigma_at(mean)], node)
         new = plain_normal(mean, sigma, node.op.size_param(node), old.dtype)
         return [new if x is old else x for x in node.outputs]
 
