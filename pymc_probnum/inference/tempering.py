@@ -1,6 +1,5 @@
 """A model's posterior made easier to climb: given only its earliest data, or noisier ones."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -54,7 +53,7 @@ class Tempered:
 def _widened(rv: Variable, data: TensorVariable, widening: TensorVariable) -> TensorVariable:
     """An `InflatedNormal`'s terms with a wider `sigma`, which also frees its path from the data."""
     seen = rv.owner.op.law
-    return reconnected([replace(seen, sigma=seen.sigma * widening).logp(data)], rv.owner)[0]
+    return reconnected([seen.widened(widening).logp(data)], rv.owner)[0]
 
 
 def _time_shares(model: pm.Model) -> dict[tuple[int, ...], TensorVariable]:
