@@ -1,42 +1,54 @@
 """A user's own solver as a forward model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 import numpy as np
+from pytensor.graph.traversal import toposort
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.forward import ForwardModel
-from pymc_probnum.inputs import as_tensor, current_shape
+from pymc_probnum.black_box import BlackBox, BlackBoxOp
+from pymc_probnum.forward import Evaluate, ForwardModel
+from pymc_probnum.inputs import as_tensor, current_shape, current_value
 from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
 from pymc_probnum.noise.low_rank import LowRankGaussian, with_static_shape
 from pymc_probnum.output_noise import GaussianErrorModel, additive, local_error, richardson
 
 
 class Simulator(GaussianErrorModel):
-    """Any PyTensor function of a resolution, as a forward model.
+    """Your own solver, as a forward model. Give either `resolution` or `step`.
+
+    With `args` it is a black box: any Python function of NumPy arrays, with no gradient. If it
+    raises, or returns NaN or another shape, the solve fails and `diagnose` says why. Its solves are
+    remembered, so its result must depend on its arguments alone. Without `args` it is a PyTensor
+    function, which may use any PyMC variable.
 
     `LocalErrorNoise` runs it a second time, twice as finely, and scales the difference by
     Richardson's rule; `refined()` is that extrapolation, and `at_level(l)` is the plain run,
-    `2**l` times as fine. Give either `resolution` or `step`.
+    `2**l` times as fine.
 
     Args:
-        function: Takes the resolution or the step, a Python number, and returns the outputs as a
-            tensor. It may use any PyMC variable. The outputs' shape must not depend on the
-            resolution. Put times or places along the first axis, and different quantities after it.
-        order: The power of the step to which the outputs' error is proportional.
+        function: Takes the resolution or the step, a Python number, and then the values of `args`.
+            It returns the outputs, whose shape must not depend on the resolution. Put times or
+            places along the first axis, and different quantities after it.
+        args: PyMC variables, lists of them, and constants of any kind.
+        order: The power of the step to which the outputs' error is proportional, if it is known.
         resolution: A count, such as of steps or cells. Refining doubles it.
         step: A length, such as a time step. Refining halves it.
+        shape: That of a black box's outputs, which may read `pm.Data`. By default it is solved
+            once, to find out.
     """
 
     def __init__(
         self,
-        function: Callable[[Any], Any],
+        function: Callable[..., Any],
         *,
-        order: float,
+        args: Sequence[Any] = (),
+        order: float | None = None,
         resolution: int | None = None,
         step: float | None = None,
+        shape: Any = None,
     ) -> None:
         if not callable(function):
             raise TypeError(
@@ -45,20 +57,47 @@ class Simulator(GaussianErrorModel):
             )
         if (resolution is None) == (step is None):
             raise TypeError("Give either `resolution`, a count, or `step`, a length.")
-        _require_positive("order", order)
+        if order is not None:
+            _require_positive("order", order)
         if step is not None:
             _require_positive("step", step)
         elif _require_positive("resolution", resolution) % 1:
             raise ValueError(
                 f"`resolution` is {resolution}, but must be a whole number; a length is a `step`."
             )
-        self.function, self.order, self.step = function, order, step
+        self.order, self.step = order, step
         self.resolution = None if resolution is None else int(resolution)
+        if not isinstance(args, tuple | list) or args:
+            function = BlackBox(function, args, self._fineness, shape)
+        self.function = function
         self._solution = self._run(self._fineness)
 
     def __repr__(self) -> str:
         fineness = f"step={self.step}" if self.step else f"resolution={self.resolution}"
         return f"Simulator({fineness}, order={self.order})"
+
+    def diagnose(self, point: Mapping[str, Any] | None = None) -> str | None:
+        """Solve once, and say why that fails. None if it does not.
+
+        Args:
+            point: A value for each variable that the simulator depends on, by name, such as one
+                draw of a posterior. By default, the point from which sampling starts.
+        """
+
+        def evaluate(x: TensorVariable) -> np.ndarray:
+            if (value := current_value(x, point)) is None:
+                raise ValueError("`function` reads an input that has no value; give it in `point`.")
+            return value
+
+        return self.failure(evaluate)
+
+    def failure(self, evaluate: Evaluate) -> str | None:
+        for node in toposort([self._solution]):
+            is_call = isinstance(node.op, BlackBoxOp)
+            if is_call and (reason := node.op.failure([*map(evaluate, node.inputs)])):
+                return reason
+        is_finite = np.isfinite(evaluate(self._solution)).all()
+        return None if is_finite else f"At {self._fineness}, `function` gave NaN or infinity."
 
     def solution(self) -> TensorVariable:
         return self._solution
@@ -92,13 +131,15 @@ class Simulator(GaussianErrorModel):
     def _error(self, coarse: TensorVariable, fineness: Any) -> TensorVariable:
         fine = self._run(self._finer(fineness, 1))
         _require_same_shape(coarse, fine)
-        return richardson(coarse, fine, self.order)
+        return richardson(coarse, fine, self.order or 1)
 
     def _extrapolated(self, fineness: Any) -> TensorVariable:
         coarse = self._run(fineness)
         return coarse + self._error(coarse, fineness)
 
     def _refined(self) -> "Simulator":
+        if self.order is None:
+            return self._at_level(2)
         return Simulator(
             self._extrapolated, order=self.order + 1, resolution=self.resolution, step=self.step
         )
@@ -110,7 +151,7 @@ class Simulator(GaussianErrorModel):
             return local_error(solution, with_static_shape(error), noise)
         if isinstance(noise, AdditiveNoise):
             width = self.step if self.step else 1 / self._fineness
-            return additive(solution, noise, width, self.order)
+            return additive(solution, noise, width, self.order or 1)
         raise self.unsupported(noise, "LocalErrorNoise or AdditiveNoise")
 
 

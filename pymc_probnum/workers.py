@@ -1,8 +1,10 @@
 """Work handed to a `concurrent.futures` executor. It imports neither PyTensor nor PyMC."""
 
 import threading
-from collections.abc import Callable
-from concurrent.futures import Executor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, as_completed, wait
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,6 +12,7 @@ import cloudpickle
 
 _worker = threading.local()
 _loading = threading.Lock()  # PyTensor's linker is not thread-safe
+_executor: ContextVar[Executor | None] = ContextVar("executor", default=None)
 
 
 def checked_executor(executor: Any) -> Executor | None:
@@ -21,20 +24,64 @@ def checked_executor(executor: Any) -> Executor | None:
     return executor
 
 
-class PerThread:
-    """A function with storage of its own, as a compiled one has, made safe for any executor.
+@contextmanager
+def solving_on(executor: Any) -> Iterator[None]:
+    """Inside this block, black boxes hand their solves to `executor`. None changes nothing."""
+    token = _executor.set(checked_executor(executor) or _executor.get())
+    try:
+        yield
+    finally:
+        _executor.reset(token)
 
-    The thread that makes this calls `function` itself. Any other thread or process calls a copy,
-    which it loads once and not for every task.
+
+def current_executor() -> Executor | None:
+    return _executor.get()
+
+
+class Backlog:
+    """Tasks whose results have yet to be kept. Whatever stops a run loses none that has begun."""
+
+    def __init__(self) -> None:
+        self._keepers: dict[Future, Callable[[Any], None]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Backlog, ()
+
+    def run(
+        self, executor: Executor, tasks: list[tuple[Callable[[], Any], Callable[[Any], None]]]
+    ) -> None:
+        """Run the first function of each pair on `executor`, and give the second its result."""
+        try:
+            for task, keep in tasks:
+                self._keepers[executor.submit(task)] = keep
+            for future in as_completed(list(self._keepers)):
+                self._keepers[future](future.result())
+                del self._keepers[future]
+        except BaseException:
+            # Dask never says which tasks are running, and would drop their results if cancelled.
+            if any(future.running() for future in self._keepers):
+                self._keepers = {f: keep for f, keep in self._keepers.items() if not f.cancel()}
+            raise
+
+    def settle(self) -> None:
+        """Wait for what a stopped run left, and keep what succeeded."""
+        for future in wait(self._keepers).done if self._keepers else ():
+            keep = self._keepers.pop(future)
+            if not future.cancelled() and future.exception() is None:
+                keep(future.result())
+
+
+class Portable:
+    """Any function, lambdas and closures included, made fit to send to another process.
+
+    That process calls a copy, which it loads once and not for every task.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self._owner = function, threading.get_ident()
+        self._function = function
 
     def __call__(self, *args: Any) -> Any:
-        if threading.get_ident() == self._owner:
-            return self._function(*args)
-        return _call_copy(self._pickled, *args)
+        return self._function(*args)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial, (_call_copy, self._pickled)
@@ -42,6 +89,19 @@ class PerThread:
     @cached_property
     def _pickled(self) -> bytes:
         return cloudpickle.dumps(self._function)
+
+
+class PerThread(Portable):
+    """A function with storage of its own, as a compiled one has: other threads call copies too."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._owner = threading.get_ident()
+
+    def __call__(self, *args: Any) -> Any:
+        if threading.get_ident() == self._owner:
+            return self._function(*args)
+        return _call_copy(self._pickled, *args)
 
 
 def _call_copy(pickled: bytes, *args: Any) -> Any:
