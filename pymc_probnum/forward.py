@@ -29,8 +29,13 @@ class ForwardModel(ABC):
     """A differential equation, its discretisation, and where it is observed.
 
     Everything is computed in float64. A failed solve gives NaN.
+
+    Attributes:
+        look_ahead: How many members of the sequence of `finer` models to try, while they are cheap,
+            although the first ones agree. Those may all step over the same narrow feature.
     """
 
+    look_ahead: int = 6
     _given: "_Given"
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
