@@ -15,6 +15,10 @@ from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
 from pymc_probnum.noise.low_rank import LowRankGaussian, with_static_shape
 from pymc_probnum.output_noise import GaussianErrorModel, additive, local_error, richardson
 
+_MIN_ORDER = 0.4  # any slower, and extrapolation would magnify what it misses too much
+_MAX_MISFIT = 0.3  # of the second change, from a multiple of the first
+_NEARLY_WHOLE = 0.25
+
 
 class Simulator(GaussianErrorModel):
     """Your own solver, as a forward model. Give either `resolution` or `step`.
@@ -71,6 +75,7 @@ class Simulator(GaussianErrorModel):
             function = BlackBox(function, args, self._fineness, shape)
         self.function = function
         self._solution = self._run(self._fineness)
+        self._origin: tuple[Simulator, int] = self, 0  # in the sequence of `finer`, and the level
 
     def __repr__(self) -> str:
         fineness = f"step={self.step}" if self.step else f"resolution={self.resolution}"
@@ -110,9 +115,9 @@ class Simulator(GaussianErrorModel):
     def _finer(self, fineness: Any, halvings: int) -> Any:
         return fineness * 2**halvings if self.step is None else fineness / 2**halvings
 
-    def _at(self, fineness: Any) -> "Simulator":
+    def _at(self, fineness: Any, order: float | None = None) -> "Simulator":
         kind = "resolution" if self.step is None else "step"
-        other = Simulator(self.function, order=self.order, **{kind: fineness})
+        other = Simulator(self.function, order=order or self.order, **{kind: fineness})
         _require_same_shape(self._solution, other._solution)
         return other
 
@@ -121,6 +126,20 @@ class Simulator(GaussianErrorModel):
 
     def with_step(self, step: float) -> ForwardModel:
         return super().with_step(step) if self.step is None else self._at(step)
+
+    def finer(self, evaluate: Evaluate) -> "Simulator":
+        """The next level, extrapolated at the order that is seen there, whatever was stated."""
+        origin, level = self._origin[0], self._origin[1] + 1
+        levels = range(max(level - 2, 0), max(level, 2) + 1)
+        outputs = {i: np.asarray(evaluate(origin.at_level(i).solution())) for i in levels}
+        coarse, fine = outputs[level - 1], outputs[level]
+        order = _observed_order(*outputs.values())
+        if order and not _nears_bound(fine, coarse + richardson(coarse, fine, order)):
+            member = origin._at(origin._finer(origin._fineness, level - 1), order)._refined()
+        else:
+            member = origin._at_level(level)
+        member._origin = origin, level
+        return member
 
     def _run(self, fineness: Any) -> TensorVariable:
         outputs = self.function(fineness)
@@ -153,6 +172,24 @@ class Simulator(GaussianErrorModel):
             width = self.step if self.step else 1 / self._fineness
             return additive(solution, noise, width, self.order or 1)
         raise self.unsupported(noise, "LocalErrorNoise or AdditiveNoise")
+
+
+def _observed_order(coarse: np.ndarray, middle: np.ndarray, fine: np.ndarray) -> float | None:
+    """From the outputs at three levels. None unless the error keeps its shape as it shrinks."""
+    first, second = (middle - coarse).ravel(), (fine - middle).ravel()
+    with np.errstate(all="ignore"):
+        ratio = first @ second / (first @ first)
+        misfit = np.linalg.norm(second - ratio * first) / np.linalg.norm(second)
+        order = float(-np.log2(ratio))
+    if not (misfit < _MAX_MISFIT and order > _MIN_ORDER):
+        return None
+    return float(round(order)) if abs(order - round(order)) < _NEARLY_WHOLE else order
+
+
+def _nears_bound(fine: np.ndarray, extrapolated: np.ndarray) -> bool:
+    """Whether rates or probabilities, which a likelihood needs in range, might be carried out."""
+    pairs = (fine, extrapolated), (1 - fine, 1 - extrapolated)
+    return any((room >= 0).all() and (left < room / 2).any() for room, left in pairs)
 
 
 def _require_same_shape(coarse: TensorVariable, fine: TensorVariable) -> None:
