@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 import pytensor.tensor as pt
@@ -54,7 +55,7 @@ class RowFunction:
         self, row: TensorVariable, own: Mapping[TensorVariable, TensorVariable]
     ) -> TensorVariable:
         """The result for one row, where `own` gives that row's entry of each of `varying`."""
-        given = {key: own.get(value, value) for key, value in self.values.items()}
+        given = {key: _Comparable(own.get(x, x).type, None) for key, x in self.values.items()}
         by_position = [x for key, x in given.items() if isinstance(key, int)]
         by_name = {key: x for key, x in given.items() if isinstance(key, str)}
         try:
@@ -65,7 +66,21 @@ class RowFunction:
                 f"{type(error).__name__}: {error}\nIt is called with symbolic tensors, so write "
                 f"pt.switch(condition, a, b) for `if`, and pt.log for math.log. {ADVICE}"
             ) from error
+        plain = {given[key]: own.get(x, x) for key, x in self.values.items()}
+        result = graph_replace(result, plain, strict=False) if plain else result
         return _with_known_shape(result, [row, *own.values()])
+
+
+class _Comparable(TensorVariable):
+    """A stand-in for which `endpoint == 1` compares values. For a tensor it is silently False."""
+
+    def __eq__(self, other: Any) -> Any:
+        return pt.eq(self, other) if isinstance(other, Real) else self is other
+
+    def __ne__(self, other: Any) -> Any:
+        return pt.neq(self, other) if isinstance(other, Real) else self is not other
+
+    __hash__ = TensorVariable.__hash__
 
 
 def one_row(rows: TensorVariable) -> TensorVariable:

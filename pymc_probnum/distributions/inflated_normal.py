@@ -1,6 +1,6 @@
 """Gaussian data, with the solver's noise integrated out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,15 @@ from pytensor.graph import Constant, Variable
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.alignment import Labelling, aligned
-from pymc_probnum.forward import Observe, Randomisable
+from pymc_probnum.forward import Randomisable
 from pymc_probnum.inputs import as_tensor, current_shape, current_value, minibatches
 from pymc_probnum.noise import Noise
+from pymc_probnum.per_row import ADVICE
 
 from .forward_rv import DEFAULT_NOISE, Size, known_length, replicates, require_kinds
 from .inflated_rv import InflatedNormalRV
 from .observation import Observation
+from .row_values import bound_observe, bound_sigma, in_row_order, values_taken, without_labels
 
 
 class InflatedNormal(pm.Continuous):
@@ -30,11 +32,15 @@ class InflatedNormal(pm.Continuous):
         name: The variable's name in the model.
         forward: An `ODE` with a fixed-step method, or another forward model.
         sigma: The measurements' standard deviation: one number, one for each measured quantity,
-            one for each time, or one for each entry. May be a random variable.
+            one for each time, or one for each entry. May be a random variable. Or a function of
+            one row's prediction, such as `lambda mu: pt.sqrt(a**2 + (b * mu) ** 2)`.
         noise: The randomisation.
         observe: Maps a state to what is measured, such as `lambda z: z[0]` or `pt.log`.
+        per_row: Values with an entry for each row, which `observe` and `sigma` may take as further
+            arguments: `observe=lambda z, v: z[1] / v, per_row=volume[subject]`. Give one, a tuple,
+            or a dict or DataFrame, from which each function gets those that it names.
         observed: The data. NaN, None and masked entries are left out of the likelihood.
-        dims: Names for the data's dimensions. Labelled data and `sigma` are aligned with them.
+        dims: Names for the data's dimensions. Labelled arguments are aligned with them.
         size: The lengths of further axes in front, which hold replicates with independent noise.
         shape: Those lengths, and then the shape of what the forward model measures.
         **options: As for any distribution, such as `initval`.
@@ -49,7 +55,8 @@ class InflatedNormal(pm.Continuous):
         *,
         sigma: Any,
         noise: Noise = DEFAULT_NOISE,
-        observe: Observe | None = None,
+        observe: Callable[..., Any] | None = None,
+        per_row: Any = None,
         observed: Any = None,
         dims: Any = None,
         size: Any = None,
@@ -57,22 +64,28 @@ class InflatedNormal(pm.Continuous):
         **options: Any,
     ) -> TensorVariable:
         require_kinds(forward, noise)
-        mean, dims = forward.measured(forward.solution(), observe), convert_dims(dims)
+        per_row, solution = values_taken(per_row, observe, sigma), forward.solution()
+        mean = forward.measured(solution, bound_observe(observe, without_labels(per_row), solution))
+        dims = convert_dims(dims)
         if minibatches(mean) or options.get("total_size") is not None:
             raise ValueError(
                 "InflatedNormal cannot take a minibatch: the solver's error ties its entries "
                 "together, so scaling up a few would be overconfident. Give a RandomSolution to "
                 "pm.Normal instead."
             )
+        _refuse_all_rows_in_each(mean, observed, dims)
         size = replicates(mean, size, shape, dims)
         labelling = _labelling(forward, dims or (), len(size))
-        sigma = aligned(sigma, "sigma", labelling)
+        sigma, per_row = aligned(sigma, "sigma", labelling), in_row_order(per_row, labelling)
         if observed is not None:
             observed = aligned(observed, "observed", labelling)
             observed = _as_data(observed, mean, size)
             if not size:
                 forward = forward.fitted_to(as_tensor(current_value(observed), "observed"))
-        options |= {"sigma": sigma, "noise": noise, "observe": observe, "size": size}
+            if callable(sigma):
+                _require_spread(_law(forward, noise, sigma, observe, per_row), observed)
+        options |= {"sigma": sigma, "noise": noise, "size": size}
+        options |= {"observe": observe, "per_row": per_row}
         return super().__new__(cls, name, forward, observed=observed, dims=dims, **options)
 
     @classmethod
@@ -82,16 +95,54 @@ class InflatedNormal(pm.Continuous):
         *,
         sigma: Any,
         noise: Noise = DEFAULT_NOISE,
-        observe: Observe | None = None,
+        observe: Callable[..., Any] | None = None,
+        per_row: Any = None,
         size: Any = None,
         shape: Any = None,
         rng: Variable | None = None,
     ) -> TensorVariable:
         """The distribution outside any model, for `pm.draw`, `pm.logp` and `pm.Mixture`."""
         require_kinds(forward, noise)
-        mean = forward.measured(forward.solution(), observe)
-        law = Observation(forward, noise, _as_sigma(sigma, mean), observe)
-        return InflatedNormalRV.build(law, replicates(mean, size, shape), rng)
+        law = _law(forward, noise, sigma, observe, values_taken(per_row, observe, sigma))
+        return InflatedNormalRV.build(law, replicates(law.mean, size, shape), rng)
+
+
+def _law(
+    forward: Randomisable, noise: Noise, sigma: Any, observe: Any, per_row: Any
+) -> Observation:
+    solution = forward.solution()
+    observe = bound_observe(observe, per_row, solution)
+    mean = forward.measured(solution, observe)
+    sigma = bound_sigma(sigma, per_row, mean) if callable(sigma) else _as_sigma(sigma, mean)
+    return Observation(forward, noise, sigma, observe)
+
+
+def _refuse_all_rows_in_each(mean: TensorVariable, observed: Any, dims: Any) -> None:
+    """That is what comes of an `observe` that closes over a vector with an entry for each row."""
+    ndim = len(dims) if dims else getattr(observed, "ndim", mean.ndim)
+    if ndim < mean.ndim and (shape := current_shape(mean)) and shape[0] in set(shape[1:]) - {1}:
+        raise ValueError(
+            f"The model measures {shape}, which has more axes than the data. Say what is measured "
+            f"with `observe`. {ADVICE}"
+        )
+
+
+def _require_spread(law: Observation, data: TensorVariable) -> None:
+    """Proportional error gives no density where the prediction is 0, as it is before a dose."""
+    if (shape := current_shape(law.mean)) is None:
+        return
+    # Trying a prediction of 0 first spares most models a solve.
+    for mean in (pt.constant(np.zeros(shape)), law.mean):
+        with np.errstate(all="ignore"):
+            is_exact = current_value(pt.eq(law.sigma_at(mean), 0) & ~pt.isnan(data))
+        if is_exact is None or not is_exact.any():
+            return
+        first = np.argwhere(is_exact)[0].tolist()
+    raise ValueError(
+        f"`sigma` is 0 for the datum at {first} where sampling starts, but must be positive. Add a "
+        "constant part, as in lambda mu: pt.sqrt(a**2 + (b * mu) ** 2), mark such data as missing "
+        "with NaN, or give the parameters another `initval`."
+    )
 
 
 def _labelling(forward: Randomisable, dims: Sequence[str], n_leading: int) -> Labelling:
@@ -114,7 +165,8 @@ def _as_data(observed: Any, mean: TensorVariable, size: Size) -> TensorVariable:
         if not (same_entries and isinstance(data, Constant)):
             raise ValueError(
                 f"`observed` has shape {given}, but the model measures {needed}. Give one row for "
-                "each time or point, or say what is measured, as in observe=lambda z: z[0]."
+                "each time or point, or say what is measured, as in observe=lambda z: z[0]. "
+                "Values that differ by row reach `observe` through `per_row`."
             )
         data = pt.constant(data.data.reshape(needed))
     if isinstance(data, Constant) and np.isinf(data.data).any():

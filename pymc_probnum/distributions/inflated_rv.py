@@ -81,7 +81,8 @@ def _require_measured_shape(law: Observation, value: TensorVariable) -> None:
     given, needed = value.type.shape, law.mean.type.shape
     if not ends_in(given, needed):
         raise ValueError(
-            f"The value has shape {given}, but must end in {needed}, which the model measures."
+            f"The value has shape {given}, but must end in {needed}, which the model measures. "
+            "Values that differ by row reach `observe` through `per_row`."
         )
 
 

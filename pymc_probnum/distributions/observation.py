@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pytensor
@@ -17,6 +18,7 @@ from pymc_probnum.noise import Noise
 from pymc_probnum.per_row import RowFunction
 
 from .forward_rv import Size, draw_solutions, model_variables
+from .row_values import rebound
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +45,23 @@ class Observation:
         """The standard deviation of one replicate's measurements, if this is their mean."""
         return self.sigma(mean) if isinstance(self.sigma, RowFunction) else self.sigma
 
+    def sigma_given(self, data: TensorVariable) -> TensorVariable:
+        """Each entry's standard deviation in the density of one replicate's `data`."""
+        if not isinstance(self.sigma, RowFunction):
+            return pt.broadcast_to(self.sigma, data.shape)
+        return self.forward.fitted_to(data).sigma_given(self.noise, data, self.sigma, self.observe)
+
+    def with_row_values(self, per_row: Any, solution: TensorVariable) -> "Observation":
+        """The same measurements of the rows of `solution`, which have these values."""
+        observe = rebound(self.observe, per_row, solution)
+        sigma = rebound(self.sigma, per_row, self.forward.measured(solution, observe))
+        return replace(self, observe=observe, sigma=sigma)
+
+    @property
+    def varies_by_row(self) -> bool:
+        """Whether `observe` or `sigma` needs values that only the data's own rows have."""
+        return any(isinstance(x, RowFunction) and x.varying for x in (self.observe, self.sigma))
+
     def widened(self, factor: TensorVariable) -> "Observation":
         """The same, with `sigma` multiplied by a number."""
         if not isinstance(sigma := self.sigma, RowFunction):
@@ -64,9 +83,10 @@ class Observation:
     def draw(self, rng: Variable, size: Size) -> tuple[Variable, TensorVariable]:
         rng, paths = draw_solutions(self.forward, self.noise, rng, size)
         path = pt.tensor(dtype="float64", shape=paths.type.shape[len(size) :])
-        means = vectorize_graph(self.forward.measured(path, self.observe), {path: paths})
+        mean = self.forward.measured(path, self.observe)
+        means, sigma = vectorize_graph([mean, self.sigma_at(mean)], {path: paths})
         rng, errors = pt.random.normal(size=means.shape, rng=rng, return_next_rng=True)
-        return rng, (means + self.sigma * errors).astype(pytensor.config.floatX)
+        return rng, (means + sigma * errors).astype(pytensor.config.floatX)
 
     @cached_property
     def parameters(self) -> tuple[Variable, ...]:
@@ -94,18 +114,22 @@ class Observation:
         return vectorize_graph(function(one), {one: data})
 
     def _given_earlier(self, data: TensorVariable) -> TensorVariable:
-        sigma = pt.broadcast_to(self.sigma, data.shape)
-        terms = self.forward.fitted_to(data).marginal_logp(self.noise, data, sigma, self.observe)
+        forward = self.forward.fitted_to(data)
+        if isinstance(self.sigma, RowFunction):
+            return forward.heteroscedastic_logp(self.noise, data, self.sigma, self.observe)
+        sigma = self.sigma_given(data)
+        terms = forward.marginal_logp(self.noise, data, sigma, self.observe)
         return check_parameters(terms, pt.isnan(data) | (sigma > 0), msg="sigma > 0")
 
     def _given_the_rest(self, data: TensorVariable) -> TensorVariable:
         """Every leave-one-out density of a Gaussian, from one gradient of its log-density.
 
         With precision P, the gradient in the data is g = -P (data - mean), and that in an entry's
-        `sigma` is sigma (g^2 - P_ii).
+        `sigma` is sigma (g^2 - P_ii). A `sigma` that follows the prediction is held fixed, as the
+        linearisation is.
         """
         forward = self.forward.fitted_to(data)
-        data, sigma = data.copy(), pt.broadcast_to(self.sigma, data.shape).copy()
+        data, sigma = data.copy(), self.sigma_given(data).copy()
         logp = forward.linearised_logp(self.noise, data, sigma, self.observe).sum()
         score, by_sigma = pt.grad(logp, [data, sigma])
         precision = score**2 - by_sigma / sigma

@@ -23,6 +23,7 @@ def sample_solution(
     model: pm.Model | None = None,
     *,
     times: Any = None,
+    per_row: Any = None,
     var_name: str | None = None,
     random_seed: Any = None,
     mode: Any = None,
@@ -37,13 +38,15 @@ def sample_solution(
         model: By default the model in context.
         times: Where to give the solution, within the data's span or past it; by default at the
             data. For a batch, `(times, subject)`.
+        per_row: The values of those rows, in the form that the `InflatedNormal` was given.
         var_name: Which `InflatedNormal`, if the model has several.
         random_seed: Fixes the draws.
         mode: PyTensor's mode.
 
     Returns:
         A tree for `idata.update`. Its group `solution` holds the whole state, and `predictions`
-        new measurements of it, unless `sigma` differs by time and the times are new.
+        new measurements of it, unless the times are new and those need what only the data's rows
+        have: an array of `sigma`, or a `per_row` that is not given here.
     """
     model = pm.modelcontext(model)
     candidates = [rv for rv in _observed_inflated(model) if var_name in (None, rv.name)]
@@ -53,7 +56,7 @@ def sample_solution(
     (rv,) = candidates
     seen, data = rv.owner.op.law, _data(model, rv)
     replicates = (current_shape(data) or ())[: data.ndim - seen.mean.ndim]
-    each = [_given(seen, data[index] if index else data, times) for index in np.ndindex(replicates)]
+    each = [_given(seen, data[i] if i else data, times, per_row) for i in np.ndindex(replicates)]
     outputs = {group: _arranged([x[group] for x in each], replicates) for group in each[0]}
     graphs = reconnected(outputs.values(), rv.owner)
     drawn = at_posterior(model, graphs, idata, random_seed=random_seed, mode=mode)
@@ -71,15 +74,23 @@ def sample_solution(
     return xr.DataTree.from_dict(groups)
 
 
-def _given(seen: Observation, data: TensorVariable, times: Any) -> dict[str, TensorVariable]:
-    """A solution given one replicate's data, and measurements of it if their `sigma` is known."""
-    forward, sigma = seen.forward.fitted_to(data), pt.broadcast_to(seen.sigma, data.shape)
-    path = forward.conditioned(seen.noise, data, sigma, seen.observe, times)
-    varies_by_row = seen.sigma.ndim == data.ndim and seen.sigma.type.shape[0] != 1
-    if times is not None and varies_by_row:
+def _given(
+    seen: Observation, data: TensorVariable, times: Any, per_row: Any
+) -> dict[str, TensorVariable]:
+    """A solution given one replicate's data, and measurements of it if enough is known of them."""
+    forward = seen.forward.fitted_to(data)
+    path = forward.conditioned(seen.noise, data, seen.sigma_given(data), seen.observe, times)
+    if per_row is not None:
+        seen = seen.with_row_values(per_row, path)
+    lacks_values = per_row is None and seen.varies_by_row
+    if times is not None and (lacks_values or _has_rows(seen.sigma, data)):
         return {"solution": path}
     measured = forward.measured(path, seen.observe)
-    return {"solution": path, "predictions": pm.Normal.dist(measured, seen.sigma)}
+    return {"solution": path, "predictions": pm.Normal.dist(measured, seen.sigma_at(measured))}
+
+
+def _has_rows(sigma: Any, data: TensorVariable) -> bool:
+    return not callable(sigma) and sigma.ndim == data.ndim and sigma.type.shape[0] != 1
 
 
 def _arranged(parts: list[TensorVariable], replicates: tuple[int, ...]) -> TensorVariable:

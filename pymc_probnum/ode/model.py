@@ -11,10 +11,18 @@ import pytensor.tensor as pt
 from pytensor.graph import Constant, ancestors, vectorize_graph
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.forward import Evaluate, ForwardModel, Observe, Randomisable, require_level
+from pymc_probnum.forward import (
+    Evaluate,
+    ForwardModel,
+    Observe,
+    Randomisable,
+    SigmaFunction,
+    require_level,
+)
 from pymc_probnum.inputs import as_tensor, current_shape, current_value
 from pymc_probnum.noise import Noise
 from pymc_probnum.ode.methods import Auto, FixedStep, Method
+from pymc_probnum.per_row import RowFunction
 
 from .definition import Definition, require_fit
 from .event import Event
@@ -22,7 +30,7 @@ from .program import INPUTS, EquationGraph
 from .randomised import Randomised
 from .schedule import Schedule, as_accumulators, as_subjects, as_vector, gather_jumps
 from .status import SolveReport, explain
-from .tracing import as_argument, state_length, trace_equation, trace_observe
+from .tracing import as_argument, in_float64, state_length, trace_equation
 
 _DEFAULT_METHOD = Auto()
 
@@ -118,7 +126,7 @@ class ODE(Randomisable):
             raise ValueError(f"`y0` has shape {shape}, but (n_subjects, *state_shape) is needed.")
         times = as_vector(times, "times")
         subjects = as_subjects(subject, "subject", times, shape[0])
-        schedule = Schedule(t0, times, subjects, y0.shape[0])
+        schedule = Schedule(t0, times, subjects, pt.as_tensor(y0.type.shape[0] or y0.shape[0]))
         if t0.ndim:
             _per_subject(t0, "t0", shape[0])
         own = dict(_per_subject(x, f"args[{i}]", shape[0]) for i, x in enumerate(_as_tuple(args)))
@@ -252,14 +260,12 @@ class ODE(Randomisable):
     def perturbed(self, noise: Noise, normals: TensorVariable) -> TensorVariable:
         return self._with(noise).perturbed(normals)
 
+    @in_float64
     def measured(self, solution: TensorVariable, observe: Observe | None) -> TensorVariable:
         if observe is None:
             return solution
-        state, measured = trace_observe(observe, self.state_shape)
-        rows = solution.reshape((solution.shape[0], self._problem.n_states))
-        return vectorize_graph(
-            measured, {state: pt.specify_shape(rows, (solution.type.shape[0], None))}
-        )
+        rows = pt.specify_shape(solution, (None, *self.state_shape))
+        return RowFunction.of(observe)(rows)
 
     def marginal_logp(
         self, noise: Noise, data: TensorVariable, sigma: TensorVariable, observe: Observe | None
@@ -270,6 +276,16 @@ class ODE(Randomisable):
         self, noise: Noise, data: TensorVariable, sigma: TensorVariable, observe: Observe | None
     ) -> TensorVariable:
         return self._with(noise).marginal_logp(data, sigma, observe, smooth=True)
+
+    def heteroscedastic_logp(
+        self, noise: Noise, data: TensorVariable, sigma: SigmaFunction, observe: Observe | None
+    ) -> TensorVariable:
+        return self._with(noise).marginal_logp(data, sigma, observe)
+
+    def sigma_given(
+        self, noise: Noise, data: TensorVariable, sigma: SigmaFunction, observe: Observe | None
+    ) -> TensorVariable:
+        return self._with(noise).sigma_given(data, sigma, observe)
 
     def conditioned(
         self,

@@ -77,6 +77,7 @@ INPUTS = {
         Input("data", Use.ROW, ("rows",)),
         Input("sigma", Use.ROW, ("rows",)),
         Input("component", Use.ROW, ("rows",), differentiable=False),
+        Input("per_row", Use.ROW, ("rows",)),
     )
 }
 
@@ -128,6 +129,20 @@ class NoiseGraph:
 
 
 @dataclass(frozen=True)
+class ObserveGraph:
+    """What the filter measures.
+
+    Attributes:
+        graph: From a flat state, the inputs "per_row" and parameters, to what is measured and, if
+            `sigma` follows the prediction, a factor on each entry's.
+        reads_sigma: Whether a row is read as its `sigma`, in place of its log-density.
+    """
+
+    graph: FrozenFunctionGraph
+    reads_sigma: bool = False
+
+
+@dataclass(frozen=True)
 class Program:
     """What is solved, how, and what each input of its Op means.
 
@@ -136,7 +151,7 @@ class Program:
         accumulators: The entries of the flat state that restart.
         between: Whether an output can lie between two nodes of a fixed grid.
         tape_size: How many doubles to set aside for the gradient.
-        observe: For the filter: from a flat state and parameters, to what is measured.
+        observe: Given only for the filter.
         smooth: Whether the filter has further rows that read the smoothed state.
     """
 
@@ -150,7 +165,7 @@ class Program:
     between: bool
     tape_size: int
     noise: NoiseGraph | None = None
-    observe: FrozenFunctionGraph | None = None
+    observe: ObserveGraph | None = None
     smooth: bool = False
 
     @property

@@ -1,6 +1,5 @@
 """An initial value problem with solver noise: sampled, integrated out, or conditioned on data."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -9,15 +8,14 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.compiler.capture import capture
-from pymc_probnum.forward import Observe
+from pymc_probnum.forward import Observe, SigmaFunction
 from pymc_probnum.inputs import as_tensor, current_value, frozen
 from pymc_probnum.noise import Noise
 from pymc_probnum.noise.process import DEFAULT_MEMORY, Process
 from pymc_probnum.ode.methods import FixedStep
 
 from .definition import Definition, Inputs
-from .program import NoiseGraph
+from .program import NoiseGraph, ObserveGraph
 from .schedule import NO_SUBJECT, Schedule
 from .tracing import trace_noise, trace_observe
 
@@ -94,39 +92,42 @@ class Randomised:
         return self.problem.integrate(inputs=inputs, noise=graph)[0]
 
     def _filter(
-        self,
-        noise: tuple[NoiseGraph, Inputs],
-        observe: Observe | None,
-        rows: Schedule,
-        columns: Inputs,
-        smooth: bool,
+        self, noise: tuple[NoiseGraph, Inputs], entries: "_Entries", smooth: bool = False
     ) -> TensorVariable:
         if self.problem.n_states > MAX_FILTER_STATES:
             raise ValueError(
                 f"This ODE has {self.problem.n_states} states, but InflatedNormal's cost grows "
                 f"with their cube and its limit is {MAX_FILTER_STATES}. Use RandomSolution instead."
             )
-        state, measured = trace_observe(observe, self.problem.state_shape)
-        width = math.prod(measured.type.shape)
-        traced = capture([state], [pt.specify_shape(measured.ravel(), width)])
-        noise_graph, inputs = noise
-        inputs = {**columns, **inputs, "observe": traced.parameters}
-        return self.problem.integrate(rows, inputs, noise_graph, traced.graph, smooth)[0]
+        graph, inputs = noise
+        inputs = {**entries.columns, **inputs, "observe": entries.parameters}
+        return self.problem.integrate(entries.rows, inputs, graph, entries.observe, smooth)[0]
 
-    def _width(self, observe: Observe | None) -> int:
-        return math.prod(trace_observe(observe, self.problem.state_shape)[1].type.shape)
+    def _entries(
+        self, data: TensorVariable, sigma: TensorVariable | SigmaFunction, observe: Observe | None
+    ) -> "_Entries":
+        function, factor = (sigma, pt.ones_like(data)) if callable(sigma) else (None, sigma)
+        traced, per_row = trace_observe(observe, function, self.problem.state_shape)
+        components = np.arange(traced.graph.outputs[0].type.shape[0])
+        rows, columns = _by_entry(self.problem.schedule, data, factor, components, per_row)
+        return _Entries(rows, columns, ObserveGraph(traced.graph), traced.parameters)
+
+    def sigma_given(
+        self, data: TensorVariable, sigma: SigmaFunction, observe: Observe | None
+    ) -> TensorVariable:
+        """`sigma` of each entry's prediction from the data before it."""
+        entries = self._entries(data, sigma, observe)
+        entries = replace(entries, observe=replace(entries.observe, reads_sigma=True))
+        return self._filter(self._noise(), entries).reshape(data.shape)
 
     def marginal_logp(
         self,
         data: TensorVariable,
-        sigma: TensorVariable,
+        sigma: TensorVariable | SigmaFunction,
         observe: Observe | None,
         smooth: bool = False,
     ) -> TensorVariable:
-        rows, columns = _entries(
-            self.problem.schedule, data, sigma, np.arange(self._width(observe))
-        )
-        terms = self._filter(self._noise(), observe, rows, columns, smooth)
+        terms = self._filter(self._noise(), self._entries(data, sigma, observe), smooth)
         terms = pt.switch(pt.isnan(terms), -np.inf, terms).reshape(data.shape)
         return pt.switch(pt.isnan(data), 0.0, terms)
 
@@ -138,33 +139,62 @@ class Randomised:
         Multiplying the state's density at an asked time by `exp(tilt . z)` moves its mean by
         `P tilt`. So the smoothed state is the filtered one plus `d log p(later data) / d tilt`.
         """
-        own, width, n_states = self.problem.schedule, self._width(observe), self.problem.n_states
+        own, n_states = self.problem.schedule, self.problem.n_states
         process = self.process(forecasts=asked is not own)
+        if self.noise.independent and (today := own.joined(asked).today) is not None:
+            # Knots shared between cells would smooth a stochastic equation's forecast.
+            process = replace(process, intervals=self.method.control.n_cells(*today))
         rng = pt.random.shared_rng(seed=None)
         rng, normals = rng.normal(size=self.shape(process), dtype="float64")
         blurred = data + sigma * rng.normal(size=data.shape, dtype="float64")[1]
         tilts = pt.zeros((asked.times.shape[0], n_states), "float64").copy()
-        rows, columns = _entries(own, blurred, sigma, np.arange(width))
-        probes, more = _entries(asked, tilts, pt.ones_like(tilts), width + np.arange(n_states))
-        both = replace(rows.joined(probes), forecast=asked)
-        columns = {name: pt.concatenate([columns[name], more[name]]) for name in columns}
-        noise = self._as_built._noise(process, normals)
-        values = self._filter(noise, observe, both, columns, smooth=True)
+        entries = self._entries(blurred, sigma, observe).with_probes(asked, tilts)
+        values = self._filter(self._as_built._noise(process, normals), entries, smooth=True)
         logp, filtered = values[: data.size], values[data.size :].reshape(tilts.shape)
         total = pt.switch(pt.isnan(data).ravel(), 0.0, logp).sum()
         return (filtered + pt.grad(total, tilts)).reshape((-1, *self.problem.state_shape))
 
 
-def _entries(
-    rows: Schedule, data: TensorVariable, sigma: TensorVariable, components: np.ndarray
-) -> tuple[Schedule, Inputs]:
+@dataclass(frozen=True)
+class _Entries:
+    """What the filter reads: a row for each measured number, its inputs, and how to predict it."""
+
+    rows: Schedule
+    columns: dict[str, Any]
+    observe: ObserveGraph
+    parameters: list[TensorVariable]
+
+    def with_probes(self, asked: Schedule, tilts: TensorVariable) -> Self:
+        """These, and then a row for each entry of the state at each asked time."""
+        graph = self.observe.graph
+        (n_states,), (width,) = graph.inputs[0].type.shape, graph.outputs[0].type.shape
+        # A probe reads no values of its own, but those that it is given must be valid.
+        per_row = [pt.full_like(asked.times, column[0]) for column in self.columns["per_row"]]
+        components = width + np.arange(n_states)
+        probes, more = _by_entry(asked, tilts, pt.ones_like(tilts), components, per_row)
+        pairs = zip(self.columns["per_row"], more.pop("per_row"), strict=True)
+        columns = {name: pt.concatenate([self.columns[name], x]) for name, x in more.items()}
+        columns["per_row"] = [*map(pt.concatenate, pairs)]
+        return replace(
+            self, rows=replace(self.rows.joined(probes), forecast=asked), columns=columns
+        )
+
+
+def _by_entry(
+    rows: Schedule,
+    data: TensorVariable,
+    sigma: TensorVariable,
+    components: np.ndarray,
+    per_row: list[TensorVariable],
+) -> tuple[Schedule, dict[str, Any]]:
     """One row for each entry of the data. A missing entry belongs to no subject."""
     shape = (rows.times.shape[0], len(components))
-    times, subjects, component = (
-        pt.broadcast_to(x, shape).ravel()
-        for x in (rows.times[:, None], rows.subjects[:, None], components.astype(float))
+    times, subjects, *per_row = (
+        pt.broadcast_to(x[:, None], shape).ravel() for x in (rows.times, rows.subjects, *per_row)
     )
+    component = pt.broadcast_to(components.astype(float), shape).ravel()
     entries = replace(
         rows, times=times, subjects=pt.switch(pt.isnan(data.ravel()), NO_SUBJECT, subjects)
     )
-    return entries, {"data": data.ravel(), "sigma": sigma.ravel(), "component": component}
+    columns = {"data": data.ravel(), "sigma": sigma.ravel(), "component": component}
+    return entries, columns | {"per_row": per_row}

@@ -22,11 +22,12 @@ from scipy import sparse
 
 from pymc_probnum.compiler.capture import Captured, capture
 from pymc_probnum.compiler.functions import placeholder, shaped
-from pymc_probnum.forward import Observe, serial_number
+from pymc_probnum.forward import Observe, SigmaFunction, serial_number
 from pymc_probnum.inputs import as_numbers, as_tensor, current_shape, is_symbolic
 from pymc_probnum.noise import Noise, Step
 from pymc_probnum.ode.rhs.graph import operation
 from pymc_probnum.ode.rhs.indices import without_padding
+from pymc_probnum.per_row import RowFunction, one_row
 
 from .event import Event
 from .program import EquationGraph
@@ -221,23 +222,32 @@ def _refuse_new_randomness(outputs: Sequence[Variable], role: str, since: Variab
 
 @in_float64
 def trace_observe(
-    observe: Observe | None, shape: tuple[int, ...]
-) -> tuple[TensorVariable, Variable]:
-    """A flat state, and what is measured of it, with a static shape."""
+    observe: Observe | None, sigma: SigmaFunction | None, shape: tuple[int, ...]
+) -> tuple[Captured, list[TensorVariable]]:
+    """The graph of an `ObserveGraph`, and a vector along the rows for each number of theirs."""
     z = placeholder(math.prod(shape))
-    y = z if len(shape) == 1 else z.reshape(shape)
-    try:
-        measured = y if observe is None else as_tensor(observe(y), "observe")
-    except Exception as error:
-        raise TypeError(
-            f"`observe` failed for a state of shape {shape}, with {type(error).__name__}: {error}\n"
-            "It maps the state at one time to what is measured, as in lambda z: z[0] or pt.log."
-        ) from error
-    _refuse_new_randomness([measured], "observe", since=z)
-    example = graph_replace(measured, {z: pt.ones(z.type.shape)}, strict=False)
-    if (known := current_shape(example)) is None:
+    results = [z if len(shape) == 1 else z.reshape(shape)]
+    columns: dict[TensorVariable, TensorVariable] = {}
+    for function in [observe or (lambda y: y), *([] if sigma is None else [sigma])]:
+        function = RowFunction.of(function)
+        own = {values: _from_columns(values, columns) for values in function.varying}
+        results.append(function.at(results[-1], own))
+        _refuse_new_randomness(results[-1:], function.role, since=z)
+    if None in results[1].type.shape:
         raise ValueError("The shape of what `observe` returns is unknown; use pt.specify_shape.")
-    return z, shaped(measured, known)
+    width = math.prod(results[1].type.shape)
+    outputs = [shaped(result.ravel(), (width,)) for result in results[1:]]
+    return capture([z, *columns], outputs), [*columns.values()]
+
+
+def _from_columns(
+    values: TensorVariable, columns: dict[TensorVariable, TensorVariable]
+) -> TensorVariable:
+    """One row of `values`, made of stand-ins for single numbers, which join `columns`."""
+    shape = one_row(values).type.shape
+    numbers = {placeholder(): values[:, *index].astype("float64") for index in np.ndindex(shape)}
+    columns |= numbers
+    return pt.stack([*numbers]).reshape(shape).astype(values.dtype)
 
 
 @in_float64

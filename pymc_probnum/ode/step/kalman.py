@@ -22,7 +22,8 @@ class KalmanFilter(FixedStepGraphs):
     """The state is the mean of `z` and of the noise, then the three blocks of their covariance.
 
     Each row is one measured number. It is read as its log-density given the rows before it, and
-    the model is linearised afresh about the updated mean.
+    the model is linearised afresh about the updated mean. A `sigma` that follows the prediction
+    is taken at the mean before the update.
 
     To smooth, further rows read entry `i` of the filtered mean `m`, and then tilt it:
 
@@ -129,18 +130,11 @@ class KalmanFilter(FixedStepGraphs):
 
     def read(self, between: bool) -> list[TensorVariable]:
         assert self.program.observe is not None
-        (z, mean, zz, zn, nn), (datum, sigma, component) = self.state, self.row
-        there = like(z)
-        inner = [like(var) for var in (z, *self.own("observe"))]
-        observe = Function(inner, stabilised(self.program.observe, inner))
-        values = observe(there, *self.own("observe"))
-        is_datum = component < values.type.shape[0] if self.program.smooth else pt.constant(True)
-        if self.program.smooth:
-            values = pt.concatenate([values, there])
-        picked = pt.switch(pt.eq(np.arange(values.type.shape[0]), component), values, 0.0).sum()
-        (slope,) = pull_back({picked: pt.ones_like(picked)}, [there])
+        (z, mean, zz, zn, nn), (datum, _, component, *_) = self.state, self.row
+        (width,) = self.program.observe.graph.outputs[0].type.shape
+        is_datum = component < width if self.program.smooth else pt.constant(True)
         reached, *onward = self.after_step(list) if between else [z]
-        value, slope = graph_replace([picked, slope], {there: reached}, strict=False)
+        value, slope, sigma = self._measured(reached, is_datum)
         slopes = [pt.dot(slope, part) for part in onward] or [slope, pt.zeros(mean.type.shape)]
         value, by_z, by_noise = self._anchored(value, *slopes)
 
@@ -159,8 +153,30 @@ class KalmanFilter(FixedStepGraphs):
             zz - weight * _explained(with_z),
             zn - weight * with_z[:, None] * with_noise,
             nn - weight * _explained(with_noise),
-            pt.switch(is_datum, logp, value),
+            sigma if self.program.observe.reads_sigma else pt.switch(is_datum, logp, value),
         ]
+
+    def _measured(self, state: TensorVariable, is_datum: TensorVariable) -> Graphs:
+        """What this row reads of `state`, the slope of that, and the row's `sigma`."""
+        assert self.program.observe is not None
+        (_, sigma, component, *per_row), z = self.row, like(self.z)
+        arguments = [*per_row, *self.own("observe")]
+        inner = [like(var) for var in (z, *arguments)]
+        observe = Function(inner, stabilised(self.program.observe.graph, inner))
+        # A probe may lie where `observe` has no slope, as log has none at 0.
+        seen = pt.switch(is_datum, z, 1.0) if self.program.smooth else z
+        values, *factors = observe(seen, *arguments, return_list=True)
+        if self.program.smooth:
+            values = pt.concatenate([values, z])
+        value = _entry(values, component)
+        (slope,) = pull_back({value: pt.ones_like(value)}, [z])
+        if factors:
+            sigma *= _entry(factors[0], component)
+        return graph_replace([value, slope, sigma], {z: state}, strict=False)
+
+
+def _entry(vector: TensorVariable, index: TensorVariable) -> TensorVariable:
+    return pt.switch(pt.eq(np.arange(vector.type.shape[0]), index), vector, 0.0).sum()
 
 
 def _explained(covariance: TensorVariable) -> TensorVariable:
