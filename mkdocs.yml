@@ -12,6 +12,7 @@ nav:
       - odes.md
       - from-pymc-ode.md
       - randomised.md
+      - sdes.md
       - fem.md
       - simulator.md
       - checking.md
