@@ -58,6 +58,8 @@ class ODE(Randomisable):
             the day's new cases. An output then holds what has built up since the one before.
     """
 
+    look_ahead = 1  # the first finer method already takes far shorter steps
+
     def __init__(
         self,
         rhs: Callable[..., Any],
@@ -206,6 +208,10 @@ class ODE(Randomisable):
 
     def refined(self) -> Self:
         return self.with_method(self.method.refined())
+
+    def finer(self, evaluate: Evaluate) -> Self:
+        method = self.method.finer()
+        return self if method is self.method else self.with_method(method)
 
     def at_level(self, level: int) -> Self:
         method = self.method

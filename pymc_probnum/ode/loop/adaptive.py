@@ -25,7 +25,6 @@ from .tape import Record, TapeLayout
 from .tolerance import tolerance_class
 from .vectors import all_finite, apply_masks, entries
 
-_LEAST_STEPS = 16  # over the span, as a net under pulses that cannot be read from the graph
 _SHORTEST = 2.0**-60  # of the time since the last discontinuity
 _MAX_PASSES = 4
 
@@ -87,7 +86,7 @@ class AdaptiveSweep(CrossingSweep):
             leave_if(~(time < math.inf))
             self["last_time"] = time
             place.value += 1
-        self["proposal"], self["last_error"] = self.span / _LEAST_STEPS**2, 0.0
+        self["proposal"], self["last_error"] = self.span / (16 * self.control.min_steps), 0.0
         self["stiff_steps"] = 0
         self.tolerance.begin(is_first_pass=compare("eq", self["passes"], 0))
         self.after_jump()
@@ -185,7 +184,7 @@ class AdaptiveSweep(CrossingSweep):
         record = [] if self.tape is None else self.records.record.blocks(self.next_record, "stages")
         step = StepAssessment(self, self.graphs.attempt(given, record), h)
         with when(step.is_accepted):
-            longest = smaller(larger(10 * h, proposal), self.span / _LEAST_STEPS)
+            longest = smaller(larger(10 * h, proposal), self.span / self.control.min_steps)
             grown = smaller(h * step.growth(self["last_error"]), longest)
             # A sliver that a stop left over says nothing about the steps to come.
             grown = select(h < proposal / 4, larger(grown, smaller(proposal, longest)), grown)

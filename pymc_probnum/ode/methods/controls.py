@@ -107,9 +107,10 @@ class ErrorControl(StepControl):
     rtol: float | tuple[float, ...]
     atol: float | tuple[float, ...] | None
     max_steps: int
+    min_steps: int
 
     @classmethod
-    def of(cls, rtol: Any, atol: Any, max_steps: Any) -> "ErrorControl":
+    def of(cls, rtol: Any, atol: Any, max_steps: Any, min_steps: Any) -> "ErrorControl":
         """From a method's arguments."""
         rtol = _hashable(_positive(rtol, "rtol"))
         atol = None if atol is None else _hashable(_positive(atol, "atol"))
@@ -119,7 +120,8 @@ class ErrorControl(StepControl):
             )
         if _positive(max_steps, "max_steps") > MAX_STEPS:
             raise ValueError(f"`max_steps` is {max_steps}, but the limit is {MAX_STEPS:,}.")
-        return cls(rtol, atol, int(max_steps))
+        min_steps = math.ceil(_positive(min_steps, "min_steps"))
+        return cls(rtol, atol, int(max_steps), min_steps)
 
     def require_states(self, n_states: int) -> None:
         for name, tolerance in (("rtol", self.rtol), ("atol", self.atol)):

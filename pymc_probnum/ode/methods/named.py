@@ -1,7 +1,7 @@
 """The methods that users name: each a formula under a step control."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -14,6 +14,9 @@ from .implicit import BackwardEulerRule, MidpointRule
 from .rosenbrock import Rodas5P
 
 _TIGHTEST_LEVEL = 1e-14  # of rtol; below it rounding outweighs the method's error
+# The (rtol, min_steps) of the reference solvers. As their steps shorten whatever the error estimate
+# says, they do not share its blind spots.
+_REFERENCES = ((1e-8, 512), (1e-10, 4096), (1e-12, 32768))
 
 
 class Method(ABC):
@@ -44,6 +47,17 @@ class Method(ABC):
     @abstractmethod
     def halved(self) -> Self:
         """This method, with steps about half as long."""
+
+    def finer(self) -> "Method":
+        """The first reference solver that is finer than this method, or else this method."""
+        kind, control = Rosenbrock if self.formula.is_implicit else Auto, self.control
+        own = control if isinstance(control, ErrorControl) else Auto().control
+        for rtol, min_steps in _REFERENCES:
+            if min_steps > own.min_steps:
+                rtol = max(min(rtol, np.min(own.rtol) / 10), _TIGHTEST_LEVEL)
+                max_steps = min(10 * own.max_steps, MAX_STEPS)
+                return kind(rtol=rtol, max_steps=max_steps, min_steps=min_steps)
+        return self
 
 
 @dataclass(frozen=True, repr=False)
@@ -119,19 +133,23 @@ class Adaptive(Method):
         rtol: One number, or one for each state.
         atol: Likewise. By default each state gets its own, far below its size, in any units.
         max_steps: After this many attempts, not counting those that reach a dose, it fails.
+        min_steps: No step is longer than the span divided by this: a net under any pulse that
+            cannot be read from the right-hand side's graph.
     """
 
     rtol: Any = 1e-6
     atol: Any = None
     max_steps: int = 100_000
+    min_steps: int = field(default=16, repr=False)
 
     def __post_init__(self) -> None:
-        for name, value in vars(ErrorControl.of(self.rtol, self.atol, self.max_steps)).items():
+        control = ErrorControl.of(self.rtol, self.atol, self.max_steps, self.min_steps)
+        for name, value in vars(control).items():
             object.__setattr__(self, name, value)
 
     @property
     def control(self) -> ErrorControl:
-        return ErrorControl(self.rtol, self.atol, self.max_steps)
+        return ErrorControl(self.rtol, self.atol, self.max_steps, self.min_steps)
 
     def refined(self) -> Self:
         return self._tightened(np.minimum(np.divide(self.rtol, 100), 1e-7), more_steps=10)
