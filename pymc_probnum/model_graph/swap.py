@@ -83,16 +83,28 @@ def swapped(
 
     Whatever depends on one is copied, but for `blockers`, which are left as they are.
     """
+    return with_solutions(outputs, lambda node: solution_by(swap, node), blockers)
+
+
+def solution_by(swap: Swap, node: Apply) -> TensorVariable:
+    """The noise-free solution of the swapped forward model, to stand where the mark `node` does."""
+    (old,), (new,) = node.outputs, reconnected([swap(node.op.forward).solve()], node)
+    if node.op.normals is not None and old.ndim > node.op.ndim:  # replicates of the noise
+        return pt.broadcast_to(new, current_shape(old))
+    return new
+
+
+def with_solutions(
+    outputs: Iterable[Variable],
+    solution: Callable[[Apply], TensorVariable],
+    blockers: Sequence[Variable] = (),
+) -> list[TensorVariable]:
+    """`outputs`, with `solution(node)` in place of each mark that is no part of another."""
     outputs = _exposed(outputs, blockers)
     outermost = _outermost_marks(outputs, blockers)
 
     def rule(node: Apply) -> list[TensorVariable] | None:
-        if node.op not in outermost:
-            return None
-        (old,), (new,) = node.outputs, reconnected([swap(node.op.forward).solve()], node)
-        if node.op.normals is not None and old.ndim > node.op.ndim:  # replicates of the noise
-            new = pt.broadcast_to(new, current_shape(old))
-        return [new]
+        return [solution(node)] if node.op in outermost else None
 
     return rebuilt(outputs, rule, {x: x for x in blockers})
 
