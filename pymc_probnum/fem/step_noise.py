@@ -64,7 +64,8 @@ class StepNoise:
     def _kick(self, t: TensorVariable, *arguments: TensorVariable) -> TensorVariable:
         """From the placeholders' values and the noise's parameters, to what one step adds."""
         h = pt.constant(self.stepper.grid.h, dtype="float64")
-        return self._traced.graph.bind([t, h, h, *arguments])[1]
+        state, error, *rest = arguments
+        return self._traced.graph.bind([t, h, h, state, error, pt.zeros_like(error), *rest])[1]
 
     def _zetas(self, normals: TensorVariable) -> TensorVariable:
         """The process in the middle of each step."""

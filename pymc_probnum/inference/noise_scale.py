@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pytensor
+import pytensor.tensor as pt
 from scipy import optimize
 
 from pymc_probnum.coercion import as_array
@@ -31,13 +32,14 @@ def calibrate_noise[N: Noise](
 
     The scale minimises the mean Bhattacharyya distance, over the entries of the solution, between
     the ensemble and a normal distribution about the noise-free solution whose sd is the indicator.
+    For centred noise that is the corrected solution, so the scale fits what the correction misses.
 
     Args:
         forward: The forward model.
         noise: A randomisation with a `scale`. A scale for each state keeps its proportions.
         point: Values for the variables that `forward` depends on; by default the prior's centre.
         indicator: An estimate of the solution's error, of its shape. By default the difference
-            from `forward.refined()`.
+            from a refined one.
         draws: The size of the ensemble.
         random_seed: Fixes the ensemble.
     """
@@ -48,9 +50,13 @@ def calibrate_noise[N: Noise](
     if draws < 2 or not scale.any():
         raise ValueError(f"`draws` is {draws} and `scale` {scale}; they must exceed 1 and 0.")
     paths = seeded_ensemble(forward, replace(given, scale=factor * scale), draws, random_seed)
-    centre = np.asarray(current_value(forward.solution(), point))
+    noise_free, reference = forward.solution(), forward.refined()
+    if noise.centred:
+        noise_free = forward.perturbed(noise, pt.zeros(forward.noise_shape(noise), "float64"))
+        reference = reference.refined()
+    centre = np.asarray(current_value(noise_free, point))
     if indicator is None:
-        indicator = current_value(forward.refined().solution(), point) - centre
+        indicator = current_value(reference.solution(), point) - centre
     target = as_array(indicator, "indicator") ** 2
     if target.shape != centre.shape or not np.isfinite(target + centre).all() or not target.any():
         raise ValueError(

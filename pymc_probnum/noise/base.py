@@ -21,6 +21,7 @@ class Step:
         cell: The length of the grid cell in which it lies.
         state: The state before the step.
         error: The signed estimate of its local error: the exact result minus the method's.
+        next_term: About `h J error`, for the Jacobian `J`: the direction of what `error` misses.
         order: The method's order.
     """
 
@@ -29,6 +30,7 @@ class Step:
     cell: TensorVariable
     state: TensorVariable
     error: TensorVariable
+    next_term: TensorVariable
     order: int
 
 
@@ -42,10 +44,12 @@ class Noise:
         correlation_time: How long `zeta` remembers its past. With 0 it is drawn afresh in each
             cell of the grid; None stands for a quarter of the span of the data.
         limit: If set, `zeta` is squashed smoothly to lie within this bound.
+        centred: Whether the noise corrects the solution, so that its mean is not the method's.
     """
 
     correlation_time: Any = 0
     limit: float | None = None
+    centred: bool | None = False
 
     def size(self, n_states: int) -> int:
         """The length of `zeta`."""
@@ -61,7 +65,7 @@ class Noise:
 
     @property
     def splitting(self) -> TensorVariable | None:
-        """How fully a step near its method's stability limit is split: 0 to 1, or None."""
+        """How fully a step is split if its error estimate cannot be trusted: 0 to 1, or None."""
         return None
 
     @property

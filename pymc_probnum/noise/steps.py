@@ -13,42 +13,58 @@ from .base import Noise, Step, require_non_negative
 
 _ROUNDING = 1e-10  # how far below zero an eigenvalue may lie, as a share of the largest
 
+# The sd of what a corrected step misses, as shares of its error estimate and of the next term.
+_MISSED_ERROR, _MISSED_NEXT_TERM = 0.1, 0.2
+
 
 @dataclass(frozen=True, eq=False)
 class LocalErrorNoise(Noise):
-    """Each step's estimated error, times one slowly varying random factor. The default.
+    """Corrects the solver by its estimated error, and randomises what that misses. The default.
 
-    Discretisation error is systematic, so this noise follows its direction and size instead of
-    scattering the state. It needs no tuning, keeps the method's order, and preserves linear
-    invariants such as a population's total. The estimate fails as a step nears the method's
-    stability limit, so such a step is split, into as many as eight.
+    Discretisation error is systematic, so this noise follows its direction and size, times slowly
+    varying random factors, instead of scattering the state. It needs no tuning, and preserves
+    linear invariants such as a population's total. A step that is too long for its estimate is
+    split, into as many as sixteen; if that is not enough, the solve fails.
 
     Args:
-        scale: The factor's standard deviation. May be a random variable; 0 turns the noise off.
-        correlation_time: How slowly the factor varies; by default a quarter of the data's span.
-        centred: Whether the factor has mean 1 rather than 0, which also corrects each step by
-            its estimated error.
+        scale: Multiplies the noise's standard deviation. May be a random variable.
+        correlation_time: How slowly the factors vary; by default a quarter of the data's span.
+        centred: Whether to correct. If not, the noise has mean zero and is as large as the whole
+            error. By default true, unless `scale` is 0, which then leaves the plain method.
     """
 
     scale: Any = 1
     correlation_time: Any = None
-    centred: bool = False
-
-    # Far from the data an unbounded factor makes the likelihood rough, and chains get stuck.
-    limit = 3.0
+    centred: bool | None = None
 
     def __post_init__(self) -> None:
         require_non_negative(scale=self.scale, correlation_time=self.correlation_time)
+        if self.centred is None:
+            object.__setattr__(self, "centred", not self._is_off)
+        # Far from the data an unbounded factor makes the likelihood rough, and chains get stuck.
+        object.__setattr__(self, "limit", 1 / _MISSED_ERROR if self.centred else 3.0)
+
+    @property
+    def _is_off(self) -> bool:
+        return not is_symbolic(self.scale) and not np.any(self.scale)
+
+    def size(self, n_states: int) -> int:
+        return 2 if self.centred else 1
 
     def increment(self, step: Step, zeta: TensorVariable) -> TensorVariable:
-        mean = 1.0 if self.centred else 0.0
-        return (mean + as_tensor(self.scale, "scale").ravel() * zeta[0]) * step.error
+        scale = as_tensor(self.scale, "scale").ravel()
+        if not self.centred:
+            return scale * zeta[0] * step.error
+        missed = _MISSED_ERROR * zeta[0] * step.error + _MISSED_NEXT_TERM * zeta[1] * step.next_term
+        return step.error + scale * missed
 
     @property
     def splitting(self) -> TensorVariable | None:
-        if not is_symbolic(self.scale) and not np.any(self.scale):
+        if self.centred:
+            return pt.constant(1.0)
+        if self._is_off:
             return None
-        # It fades out below a scale of 1/2, so that the noise-free method is the limit.
+        # It fades out below a scale of 1/2, so that the plain method is the limit.
         return 1 - (1 - pt.minimum(2 * as_tensor(self.scale, "scale").max(), 1)) ** 2
 
 

@@ -109,8 +109,8 @@ class NoiseGraph:
     """A randomisation.
 
     Attributes:
-        graph: From `t, h, cell, state, error, zeta` and parameters, to a length and an increment,
-            and for noise that splits steps, how fully it does.
+        graph: From `t, h, cell, state, error, next_term, zeta` and parameters, to a length and an
+            increment, and for noise that splits steps, how fully it does.
         limit: The bound on `zeta`, if any.
         process: How to read `zeta` from the input "knots"; None if nothing is sampled.
     """
@@ -121,7 +121,7 @@ class NoiseGraph:
 
     @property
     def size(self) -> int:
-        return self.graph.inputs[5].type.shape[0]
+        return self.graph.inputs[6].type.shape[0]
 
     @property
     def splits(self) -> bool:

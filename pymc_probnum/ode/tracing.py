@@ -252,14 +252,10 @@ def _from_columns(
 
 @in_float64
 def trace_noise(noise: Noise, order: int, n_states: int) -> Captured:
-    """From `t, h, cell, state, error, zeta` to the step's length and its increment."""
+    """From `t, h, cell, state, error, next_term, zeta` to the step's length and its increment."""
     t, h, cell = placeholder(), placeholder(), placeholder()
-    state, error, zeta = (
-        placeholder(n_states),
-        placeholder(n_states),
-        placeholder(noise.size(n_states)),
-    )
-    step = Step(t, h, cell, state, error, order)
+    state, error, next_term = (placeholder(n_states) for _ in range(3))
+    zeta, step = placeholder(noise.size(n_states)), Step(t, h, cell, state, error, next_term, order)
     try:
         length = shaped(noise.length(step, zeta), ())[None]
         increment = pt.as_tensor(noise.increment(step, zeta))
@@ -269,4 +265,4 @@ def trace_noise(noise: Noise, order: int, n_states: int) -> Captured:
             f"{type(noise).__name__} does not fit a state of {n_states} entries: {problem}"
         ) from problem
     strength = [] if noise.splitting is None else [shaped(noise.splitting, ())[None]]
-    return capture([t, h, cell, state, error, zeta], [length, increment, *strength])
+    return capture([t, h, cell, state, error, next_term, zeta], [length, increment, *strength])

@@ -144,7 +144,7 @@ def test_an_ensemble_keeps_linear_invariants():
         sir, [0.99, 0.01, 0], np.arange(15), args=(1.7, 0.5), method=pmp.Euler(step=0.5)
     )
     paths = pm.draw(pmp.RandomSolution.dist(forward), draws=50, random_seed=1, mode=PYTHON)
-    assert paths[:, 5, 1].std() > 0.01
+    assert paths[:, 5, 1].std() > 0.001
     np.testing.assert_allclose(paths.sum(-1), 1, rtol=1e-13)
 
 

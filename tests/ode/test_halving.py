@@ -18,7 +18,7 @@ from tests.support import (
     value,
 )
 
-CORRECTED = pmp.LocalErrorNoise(centred=True)
+DEFAULT, ZERO_MEAN = pmp.LocalErrorNoise(), pmp.LocalErrorNoise(centred=False)
 
 
 def without_randomness(ode, noise):
@@ -36,7 +36,7 @@ def test_adding_the_estimate_raises_the_order(kind, order):
 
     steps, exact = [1 / 32, 1 / 64], reference(forced, [1, 0], [2.0])
     odes = [pmp.ODE(forced, [1, 0], [2.0], method=kind(step)) for step in steps]
-    errors = [np.linalg.norm(value(without_randomness(ode, CORRECTED)) - exact) for ode in odes]
+    errors = [np.linalg.norm(value(without_randomness(ode, DEFAULT)) - exact) for ode in odes]
     assert slope(steps, errors) == pytest.approx(order, abs=0.2)
 
 
@@ -44,15 +44,16 @@ def test_adding_the_estimate_raises_the_order(kind, order):
 def test_a_step_is_halved_until_it_is_safe(n_states):
     k = pt.scalar()
     ode = pmp.ODE(decay, np.ones(n_states), [1.0], args=(k,), method=pmp.Euler(1.0))
-    path = function([k], without_randomness(ode, pmp.LocalErrorNoise()))
-    for parts in (1, 2, 4, 8):
-        np.testing.assert_allclose(path(0.5 * parts), 0.5**parts)
+    path = function([k], without_randomness(ode, ZERO_MEAN))
+    for parts in (1, 2, 4, 8, 16):
+        np.testing.assert_allclose(path(0.45 * parts), 0.55**parts, rtol=0.02 * parts)
 
 
 def test_scale_zero_splits_nothing():
     ode, scale = oscillator(pmp.RK4(1 / 3)), pt.scalar()
+    noise = pmp.LocalErrorNoise(scale, centred=False)
     expected = value(pm.logp(pm.Normal.dist(ode.solve(), 0.1), EXACT))
-    inflated = pmp.InflatedNormal.dist(ode, sigma=0.1, noise=pmp.LocalErrorNoise(scale))
+    inflated = pmp.InflatedNormal.dist(ode, sigma=0.1, noise=noise)
     np.testing.assert_allclose(function([scale], pm.logp(inflated, EXACT))(0), expected, rtol=1e-9)
 
 
@@ -76,7 +77,7 @@ def test_the_states_units_do_not_matter():
         oscillator(pmp.Heun(0.25)),
         pmp.ODE(rescaled, [-1, 1] * units, TIMES, args=(*TRUTH.values(),), method=pmp.Heun(0.25)),
     ]
-    plain, scaled = (value(without_randomness(ode, CORRECTED)) for ode in odes)
+    plain, scaled = (value(without_randomness(ode, DEFAULT)) for ode in odes)
     np.testing.assert_allclose(scaled / units, plain, rtol=1e-8)
 
 

@@ -1,13 +1,21 @@
 """Explicit Runge-Kutta formulas."""
 
 from dataclasses import dataclass
-from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
 from . import bezier
-from .formula import Attempt, EmbeddedFormula, Formula, RightHandSide, State, combine, stage_time
+from .formula import (
+    Attempt,
+    EmbeddedFormula,
+    Formula,
+    LocalError,
+    RightHandSide,
+    State,
+    combine,
+    stage_time,
+)
 from .tableaus import Tableau
 
 
@@ -24,25 +32,28 @@ def _stages(
 
 @dataclass(frozen=True)
 class RungeKutta(Formula):
-    """`better` has a higher order: a step of it costs about what doubling does, and misses less."""
+    """An explicit formula on a fixed grid.
+
+    Attributes:
+        better: Of a higher order. A step of it costs about what doubling does, and misses less.
+        next_weights: Of the slopes of `better`, then of this formula's, that make the next term.
+    """
 
     tableau: Tableau
     order: int
     splits_from: float | None = None
     better: Tableau | None = None
+    next_weights: tuple[float, ...] = ()
 
     def advance(self, f: RightHandSide, t: Any, h: Any, z: State) -> State:
         return combine(z, h, self.tableau.b, _stages(self.tableau, f, t, h, z)[1])
 
-    def local_error(self, f: RightHandSide, t: Any, h: Any, z: State, result: State) -> State:
+    def local_error(self, f: RightHandSide, t: Any, h: Any, z: State, result: State) -> LocalError:
         if self.better is None:
             return super().local_error(f, t, h, z, result)
-        slopes = _stages(self.better, f, t, h, z)[1]
-        shares_stages = self.better.a[: len(self.tableau.a)] == self.tableau.a
-        if shares_stages:
-            weights = [a - b for a, b in zip_longest(self.better.b, self.tableau.b, fillvalue=0)]
-            return combine(None, h, weights, slopes)
-        return combine(z - result, h, self.better.b, slopes)
+        slopes = [*_stages(self.better, f, t, h, z)[1], *_stages(self.tableau, f, t, h, z)[1]]
+        weights = [*self.better.b, *(-weight for weight in self.tableau.b)]
+        return LocalError(*(combine(None, h, w, slopes) for w in (weights, self.next_weights)))
 
 
 @dataclass(frozen=True)

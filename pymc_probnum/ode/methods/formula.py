@@ -6,7 +6,7 @@ Formulas only add states and scale them, so the same code steps a tensor or a st
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad
@@ -33,27 +33,45 @@ def combine(start: State | None, h: Any, weights: Sequence[float], slopes: Seque
     return start
 
 
+class LocalError(NamedTuple):
+    """The exact step minus a formula's.
+
+    Attributes:
+        estimate: Its leading terms.
+        next_term: About `h J estimate`, for the Jacobian `J`: the direction of what they miss.
+    """
+
+    estimate: State
+    next_term: State
+
+
 class Formula(ABC):
     """How to take one step.
 
     Attributes:
         order: That of the global error.
         is_implicit: Whether a step solves linear systems.
+        damps_stiffness: Whether `local_error` holds for stiff parts that have come to rest.
         splits_from: Step times eigenvalue, past which `local_error` starts to fail, if it does.
     """
 
     order: int
     is_implicit: bool = False
+    damps_stiffness: bool = False
     splits_from: float | None = None
 
     @abstractmethod
     def advance(self, f: RightHandSide, t: Any, h: Any, z: State) -> State:
         """The state one step later."""
 
-    def local_error(self, f: RightHandSide, t: Any, h: Any, z: State, result: State) -> State:
-        """The exact step minus `result`, estimated by step doubling."""
+    def local_error(self, f: RightHandSide, t: Any, h: Any, z: State, result: State) -> LocalError:
+        """That of `result`, by step doubling."""
         halved = self.advance(f, t + h / 2, h / 2, self.advance(f, t, h / 2, z))
-        return (halved - result) / (1 - 0.5**self.order)
+        error, end = (halved - result) / (1 - 0.5**self.order), stage_time(t, h, 1)
+        next_term = (f(end, result + error) - f(end, result)) * h
+        if self.damps_stiffness:
+            next_term = f.resolvent(end, result, h / 4)(next_term)
+        return LocalError(error, next_term)
 
 
 @dataclass(frozen=True)

@@ -98,19 +98,31 @@ class FixedStep(Method):
 class Euler(FixedStep):
     """The explicit Euler method: order 1, one evaluation a step. Takes `step` or `grid`."""
 
-    formula = RungeKutta(tableaus.EULER, order=1, splits_from=0.6, better=tableaus.KUTTA3)
+    formula = RungeKutta(
+        tableaus.EULER,
+        order=1,
+        splits_from=0.55,
+        better=tableaus.KUTTA3,
+        next_weights=(0.5, -1, 0.5),
+    )
 
 
 class Heun(FixedStep):
     """The explicit trapezoidal rule: order 2, two evaluations a step. Takes `step` or `grid`."""
 
-    formula = RungeKutta(tableaus.HEUN, order=2, splits_from=0.7, better=tableaus.RK4)
+    formula = RungeKutta(
+        tableaus.HEUN,
+        order=2,
+        splits_from=0.68,
+        better=tableaus.RK4,
+        next_weights=(0, 4 / 3, -4 / 3, 2 / 3, 0, -2 / 3),
+    )
 
 
 class RK4(FixedStep):
     """The classical Runge-Kutta method: order 4, four evaluations. Takes `step` or `grid`."""
 
-    formula = RungeKutta(tableaus.RK4, order=4, splits_from=1.0)
+    formula = RungeKutta(tableaus.RK4, order=4, splits_from=0.85)
 
 
 class ImplicitEuler(FixedStep):

@@ -11,7 +11,7 @@ _CHECKED_SHARE = 0.4  # off the middle, where the interpolant's error can vanish
 
 @dataclass(frozen=True)
 class Rodas5P(EmbeddedFormula):
-    order, is_implicit = 5, True
+    order, is_implicit, damps_stiffness = 5, True, True
 
     def attempt(self, f: RightHandSide, t: Any, h: Any, z: State, slope: State) -> Attempt:
         gamma, start = tableaus.RODAS_GAMMA, stage_time(t, h, 0)

@@ -12,11 +12,12 @@ from pytensor.tensor import TensorVariable
 from pymc_probnum.compiler.functions import Function, like, placeholder, pull_back, shaped
 from pymc_probnum.linalg.dense_lu import Factor, Solve
 from pymc_probnum.noise.process import bounded
-from pymc_probnum.ode.methods.formula import stage_time
+from pymc_probnum.ode.methods.formula import LocalError
 from pymc_probnum.ode.program import Program
 
+from .difficulty import difficulty
 from .graphs import StepGraphs
-from .halving import Graphs, either, split, stiffness
+from .halving import Graphs, either, split
 from .newton import ImplicitStage
 
 _TAPE_STAGES_UP_TO = 12  # states
@@ -38,7 +39,7 @@ class FixedStepGraphs(StepGraphs):
         super().__init__(program, shapes)
         self.cell, self.completes_cell = placeholder(), placeholder()
         self.row = [placeholder() for _ in program.row_inputs]
-        self.error: TensorVariable | None = None
+        self.error: LocalError | None = None
 
     @property
     def inputs(self) -> list[TensorVariable]:
@@ -53,11 +54,11 @@ class FixedStepGraphs(StepGraphs):
         formula = self.program.formula
         if self.program.noise is None:
             return formula.advance(self.field, self.t, self.h, self.z)
-        known = [self.t, self.h, self.cell, self.z]
-        length = self._noise_term(0, *known, pt.zeros_like(self.z), zeta)[0]
-        result = formula.advance(self.field, self.t, length, self.z)
-        self.error = formula.local_error(self.field, self.t, length, self.z, result)
-        return result + self._noise_term(1, *known, self.error, zeta)
+        known, zeros = [self.t, self.h, self.cell, self.z], pt.zeros_like(self.z)
+        length = self._noise_term(0, *known, zeros, zeros, zeta)[0]
+        self.result = formula.advance(self.field, self.t, length, self.z)
+        self.error = formula.local_error(self.field, self.t, length, self.z, self.result)
+        return self.result + self._noise_term(1, *known, *self.error, zeta)
 
     def _noise_term(self, position: int, *arguments: TensorVariable) -> TensorVariable:
         """Calls the noise's graph with only what it reads, so that the rest is never computed."""
@@ -79,16 +80,17 @@ class FixedStepGraphs(StepGraphs):
 
     def after_step(self, finish: Callable[[Graphs], Graphs]) -> Graphs:
         """`finish` of the step's motion, with the step split if the noise asks for that."""
-        whole, noise, limit = self.motion(), self.program.noise, self.program.formula.splits_from
-        if noise is None or not noise.splits or limit is None:
+        whole, noise, formula = self.motion(), self.program.noise, self.program.formula
+        if noise is None or not noise.splits or formula.splits_from is None:
             return finish(whole)
+        assert self.error is not None
         t, h, z = self.t, self.h, self.z
-        excess = stiffness(self.field, stage_time(t, h, 0), h, z, self.error) / limit**4
+        judged = difficulty(formula, self.field, t, h, z, self.result, self.error)
         inputs = [t, h, z, *(var for var in self.inputs if var not in (t, h, z))]
-        strength = self._noise_term(2, t, h, self.cell, z, z, self.zeta)[0]
-        parts = split(inputs, whole, excess, strength, self.chained)
+        strength = self._noise_term(2, t, h, self.cell, z, z, z, self.zeta)[0]
+        parts = split(inputs, whole, judged, strength, self.chained)
         below = [shaped(x, x.type.shape) for x in finish(whole)]
-        return either([*inputs, *self.row], excess, finish(parts), below)
+        return either([*inputs, *self.row], judged.excess, finish(parts), below)
 
     def advanced(self) -> list[TensorVariable]:
         return self.after_step(list)

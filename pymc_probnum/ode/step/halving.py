@@ -1,16 +1,17 @@
-"""Splits a randomised step that nears its method's stability limit.
+"""Splits a randomised step that is too long for its error estimate.
 
-There the error estimate is no longer valid: it changes as fast with the state as the step does,
-and the likelihood built on it is confidently wrong. Such a step is blended into two half steps,
-each with its own noise, which may be split in turn.
+There the estimate changes as fast with the state as the step does, and the likelihood built on it
+is confidently wrong. Such a step is blended into two half steps, each with its own noise, which
+may be split in turn.
 """
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pytensor.tensor as pt
-from pytensor.gradient import disconnected_type
+from pytensor.gradient import disconnected_grad, disconnected_type
 from pytensor.graph import Apply, Variable
 from pytensor.tensor import TensorVariable
 
@@ -20,71 +21,60 @@ from pymc_probnum.compiler.functions import Function, like, shaped, with_zeros
 from pymc_probnum.compiler.lowering import GeneratedOp
 from pymc_probnum.compiler.memory import Block
 
-from .vector_field import VectorField
+from .difficulty import POWER, Difficulty
 
-DEPTH = 3  # a step is halved at most this often
-_BLEND = 1.6  # the split is complete at this multiple of the stiffness at which it begins
-_JACOBIAN_UP_TO = 16  # states
+DEPTH = 4  # a step is halved at most this often
+_BLEND = 1.6  # the split is complete at this multiple of the step at which it begins
 
 type Graphs = list[TensorVariable]
 
 
-def stiffness(
-    f: VectorField, t: Any, h: Any, z: TensorVariable, probe: TensorVariable
-) -> TensorVariable:
-    """About the fourth power of `h` times the Jacobian's largest eigenvalue.
-
-    For a small system it does not depend on the states' units. For a large one, whose Jacobian
-    would be dear, it is measured along `probe`.
-    """
-    if z.type.shape[0] <= _JACOBIAN_UP_TO:
-        jacobian = f.function.jacobian(1)(t, z, *f.parameters)
-        return h**4 * ((jacobian * jacobian.T) ** 2).sum()
-    response = f.function.adjoint(t, z, *f.parameters, probe, return_list=True)[1]
-    return h**4 * ((response**2).sum() / ((probe**2).sum() + 1e-150)) ** 2
-
-
 def share_split(excess: TensorVariable) -> TensorVariable:
-    """Rises smoothly from 0 to 1 as `stiffness`, relative to where splitting begins, passes 1."""
-    x = pt.clip((pt.sqrt(pt.sqrt(excess)) - 1) / (_BLEND - 1), 0, 1)
+    """Rises smoothly from 0 to 1 once a step's `excess` passes 1."""
+    x = pt.clip((excess ** (1 / POWER) - 1) / (_BLEND - 1), 0, 1)
     return x**3 * (10 + x * (6 * x - 15))
 
 
-def either(inputs: Graphs, excess: TensorVariable, above: Graphs, below: Graphs) -> Graphs:
-    """`above` if `excess` passes 1, else `below`; only the one is computed. All read `inputs`."""
+def either(inputs: Graphs, level: TensorVariable, above: Graphs, below: Graphs) -> Graphs:
+    """`below` if `level` is at most 1, else `above`; only the one is computed from `inputs`."""
     above = [shaped(x, model.type.shape) for x, model in zip(above, below, strict=True)]
     branch = Branch(Outlined(inputs, above), Function(inputs, below))
-    return branch(excess, *inputs, return_list=True)
+    return branch(level, *inputs, return_list=True)
 
 
 def split(
     inputs: Graphs,
     whole: Graphs,
-    excess: TensorVariable,
+    difficulty: Difficulty,
     strength: TensorVariable,
     chained: Callable[[Graphs, Graphs], Graphs],
 ) -> Graphs:
-    """What replaces the step `whole` where `excess` passes 1.
+    """What replaces the step `whole` where its excess passes 1.
 
     Args:
         inputs: `t, h, z`, then whatever else the step reads.
         whole: The new state, then any slopes.
-        excess: The step's `stiffness`, relative to where splitting begins.
+        difficulty: The step's.
         strength: From 0, which leaves the step whole, to 1.
         chained: From two steps, to the one that they make together.
     """
-    (t, h, z, *rest), share = inputs, strength * share_split(excess)
-    step = plain = Outlined(inputs, whole)
-    measures = Outlined(inputs, [excess, share])
-    excess, share = measures(*inputs)
+    (t, h, z, *rest), halves = inputs, [*map(like, whole)]
+    plain = Outlined(inputs, whole)(*inputs, return_list=True)
+    excess, hopelessness = Outlined(inputs, [*difficulty])(*inputs)
+    share = strength * share_split(excess)
+    blend = [(1 - share) * a + share * b for a, b in zip(plain, halves, strict=True)]
+    # Once it has no weight the whole step is left out, as it may not even be finite.
+    joined = Branch(Function([*inputs, *halves], halves), Outlined([*inputs, *halves], blend))
+    completion = disconnected_grad(pt.switch(strength < 1, 0.0, excess / _BLEND**POWER))
+
+    fails = pt.switch((hopelessness > 1) & (strength >= 1), np.nan, 0.0)
+    step = Outlined(inputs, [plain[0] + fails, *plain[1:]])
     for _ in range(DEPTH):
         first = step(t, h / 2, z, *rest, return_list=True)
-        halves = chained(first, step(t + h / 2, h / 2, first[0], *rest, return_list=True))
-        # Far past the limit a whole step may not be finite, so it shrinks once it has no weight.
-        unsplit = plain(t, pt.switch(share < 1, h, h / 2**DEPTH), z, *rest, return_list=True)
-        blend = [(1 - share) * a + share * b for a, b in zip(unsplit, halves, strict=True)]
-        step = Outlined(inputs, either(inputs, excess, blend, plain(*inputs, return_list=True)))
-    return blend
+        both = chained(first, step(t + h / 2, h / 2, first[0], *rest, return_list=True))
+        parts = joined(completion, *inputs, *both, return_list=True)
+        step = Outlined(inputs, either(inputs, excess, parts, plain))
+    return parts
 
 
 class Outlined(Function):
@@ -100,7 +90,7 @@ class Outlined(Function):
 
 
 class Branch(GeneratedOp):
-    """Calls `above` if its first input exceeds 1, and otherwise `below`, on the other inputs."""
+    """Calls `below` on the other inputs if the first is at most 1, and `above` if not, or NaN."""
 
     def __init__(self, above: Function, below: Function) -> None:
         self.above, self.below = above, below
@@ -119,7 +109,7 @@ class Branch(GeneratedOp):
 
     def lower(self, arguments: Sequence[Array], used: Sequence[bool]) -> list[Any]:
         level, *given = map(arrays.snapshot, arguments)
-        is_above = ir.compare("gt", arrays.scalar(level), 1.0)
+        is_above = ir.negate(ir.compare("le", arrays.scalar(level), 1.0))
         results = {i: Block.new(x.type.shape) for i, x in enumerate(self.below.outputs) if used[i]}
         with flow.when(ir.in_any_lane(ir.negate(is_above))):
             parts = self.below.inline(given, used)

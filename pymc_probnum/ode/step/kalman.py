@@ -52,7 +52,7 @@ class KalmanFilter(FixedStepGraphs):
     ) -> tuple[TensorVariable, TensorVariable, TensorVariable]:
         """`value` and its slopes in `z` and the noise, leaving out the error estimate's."""
         cotangent = like(value)
-        constants = [] if self.error is None else [self.error]
+        constants = [*(self.error or ())]
         slopes = pull_back({value: cotangent}, [self.z, noise], consider_constant=constants)
         basis = pt.constant(np.eye(*value.type.shape) if value.ndim else 1.0, dtype="float64")
         slopes = [
