@@ -27,6 +27,7 @@ STUDIES = (
     "fem_memory",
     "genz",
     "trust",
+    "sharp_modes",
     "integrators",
 )
 

@@ -158,6 +158,10 @@ class Priors:
     def to_normal(self, t: np.ndarray) -> np.ndarray:
         return self._each(Marginal.to_normal, t)
 
+    def contains(self, x: np.ndarray) -> np.ndarray:
+        """Whether each row of parameters is strictly inside the support."""
+        return ((self._low < x) & (x < self._high)).all(axis=1)
+
     def covers(self, z: np.ndarray) -> bool:
         """Whether the quantiles are known at one point's normal scores."""
         return all(map(Marginal.covers, self.marginals, z))

@@ -3,6 +3,7 @@ import pytest
 from scipy import special, stats
 
 import pymc_probnum as pmp
+from benchmarks import sharp_modes
 from pymc_probnum.estimators.unknown_noise import UnknownScale
 
 from .oracles import linear_regression
@@ -87,6 +88,30 @@ def test_an_unknown_level_does_not_hide_a_better_fit_in_the_tail(centre):
     result = problem.posterior_mean(data, rtol=1e-3)
     assert result.converged
     assert result.value == pytest.approx([centre], abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("name", "seed"),
+    [
+        ("A frequency in the prior's tail", 5),
+        pytest.param("A narrow line in a spectrum", 0, marks=pytest.mark.slow),
+        pytest.param("Two frequencies", 0, marks=pytest.mark.slow),
+        pytest.param("Frequency, amplitude and phase", 0, marks=pytest.mark.slow),
+    ],
+)
+def test_an_unknown_level_does_not_hide_a_sharp_mode_among_chance_fits(name, seed):
+    converged, excess, _ = sharp_modes.trial(sharp_modes.CASES[name], False, seed)
+    assert converged
+    assert excess < 1
+
+
+def test_chance_fits_alone_are_never_called_converged():
+    data = np.random.default_rng(5).normal(np.sin(17.27 * sharp_modes.TIMES), 0.2)
+    forward, priors, *_ = sharp_modes.CASES["A frequency in the prior's tail"]
+    problem = pmp.InverseProblem(forward, priors, sigma=stats.halfnorm(), qoi=np.copy)
+    with pytest.warns(pmp.ConvergenceWarning):
+        result = problem.posterior_mean(data, rtol=1e-3, max_evaluations=2000)
+    assert abs(result.value - 17.27) <= result.error
 
 
 @pytest.mark.parametrize("gaps", [False, True])

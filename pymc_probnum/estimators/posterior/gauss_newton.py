@@ -18,6 +18,7 @@ LENGTHS = np.array([1.0, 0.4, 0.1, 0.01])  # of the line search
 ACCELERATION = 3  # the most by which a step may exceed the last, and 1
 MAX_ITERATIONS = 60
 EM_ITERATIONS = 12
+ALIKE = 2  # a distance between predictions, in noise levels
 INFORMED = 3  # a posterior precision, where the prior's is 1
 
 
@@ -36,6 +37,10 @@ class LinearisedMode(Mode):
     likelihood: Likelihood  # that the weights belong to
 
     @property
+    def log_likelihood(self) -> float:
+        return self.logp + self.x @ self.x / 2
+
+    @property
     def fits_poorly(self) -> bool:
         return self.likelihood.fits_poorly(self.residuals / self.weights, self.x)
 
@@ -47,6 +52,11 @@ class LinearisedMode(Mode):
     @property
     def noise_levels(self) -> list[ScalePosterior]:
         return [group.scale(self.residuals / self.weights) for group in self.likelihood.scaled]
+
+    def predicts_like(self, other: "LinearisedMode") -> bool:
+        """Whether the two modes' predictions differ by too little for the data to tell."""
+        difference = self.residuals * (other.weights / self.weights) - other.residuals
+        return bool(difference @ difference < ALIKE**2)
 
     def informed(self) -> np.ndarray:
         """Parameters that, once pinned down, leave the rest close to their priors."""

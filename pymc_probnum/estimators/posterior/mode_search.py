@@ -1,8 +1,8 @@
 """Where the descents to the modes start, and when there have been enough of them."""
 
 from collections import Counter
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
+from itertools import combinations, islice, pairwise, permutations
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from pymc_probnum.modes import Mode, heaviest, mass_shares
 
 from .density import Posterior
 from .gauss_newton import LinearisedMode, descend, iteration_cost
+from .line_scan import scan_lines
 from .qmc_importance import prior_draws
 
 DEPTH = 35  # a mode whose log mass is this far below the best is below rounding
@@ -20,7 +21,7 @@ HINTS = 4  # modes of a poor interpolant, from which the forward map is searched
 UNSEEN_SAFETY = 3.0
 EXTENT = 8  # of a mode, in its standard deviations
 ROUNDED_PRECISION = 1e24  # a mode this narrow is shaped by rounding errors
-MAX_BATCH, MAX_BATCHES = 256, 12
+MAX_BATCH, MAX_BATCHES, EARLY_BATCHES = 256, 12, 3
 TYPICAL_ITERATIONS = 20
 CROSSOVERS = 4  # for each fresh start
 SURROGATE_POOL, EXACT_POOL = 1024, 128  # prior draws, among which the first starts are chosen
@@ -28,6 +29,13 @@ SURROGATE_EFFORT = 400_000  # points
 SHELLS = (0, 8, 16, 32, 64)  # distances into the prior's tails, in normal scores
 FIRST_SHELL_POINTS, SHELL_POINTS = 16, 64  # on each ray
 OBLIQUE_RAYS = 16
+LEAST_REACH, FULL_REACH = 4, 8  # of the lines through a mode, in normal scores
+LEAST_STARTS, MOST_STARTS = 8, 64  # from the peaks of one scan
+MANY_MODES = 8
+NEAR_ALIASES = 2  # that may fit about as well as a mode which stands out
+CLEAR_LEAD = 10  # in the log-likelihood
+FIRST_SCREEN, SCREEN_WIDTH = 1024, 1.25  # draws from a wider prior, for what lies off the lines
+MAX_PERMUTED = 6
 
 
 class FoundModes(NamedTuple):
@@ -56,6 +64,7 @@ class ModeSearch:
         self.left = allowance
         self.hits: Counter[LinearisedMode] = Counter()
         self.cut_short = False
+        self._followed: LinearisedMode | None = None  # the best, when lines were last scanned
 
     def result(self) -> FoundModes:
         if not self.hits:
@@ -75,11 +84,12 @@ class ModeSearch:
         self.hits.update(ends)
         return ends
 
-    def multistart(self, pool: int, batch: int, width: float) -> None:
+    def multistart(self, pool: int, batch: int, width: float) -> Iterator[None]:
         """Descend from ever larger batches of starts, until every mode has been reached twice.
 
         The first holds the best of `pool` prior draws. All hold draws from a prior that is `width`
-        times as wide, since a light mode can lie where the prior seldom reaches.
+        times as wide, since a light mode can lie where the prior seldom reaches. It pauses after
+        each batch, so that other searches can have a turn.
         """
         if self.left < 2 * max(pool, iteration_cost(self.dim)):
             self.cut_short = True
@@ -90,6 +100,7 @@ class ModeSearch:
         self.descend(np.vstack([ranked[:used], width * z[:used]]))
         self.descend(-self._best().x[None])  # a symmetry of sign is the commonest kind
         for attempt in range(MAX_BATCHES):
+            yield
             modes = self._heavy()
             too_many = len(modes) > MAX_MODES or len(self.hits) > 2 * MAX_MODES
             if too_many or self.left < TYPICAL_ITERATIONS * batch * iteration_cost(self.dim):
@@ -118,6 +129,90 @@ class ModeSearch:
                 return
             self.confirm(self.descend(-self._best().x[None]))
 
+    def follow_winding(self) -> None:
+        """Seek modes too sharp for any start, as of a frequency, on lines through the best mode.
+
+        If the map winds, and no fit stands out from the chance ones, the true mode is still unseen.
+        """
+        if not self.hits or self._best() is self._followed:
+            return
+        if not self._best().may_be_outdone and len(self.hits) <= MANY_MODES:
+            return
+        ends: list[LinearisedMode] = []
+        is_winding, is_complete = self._scan_lines(ends)
+        if is_winding and self.dim > 1:
+            self._screen_prior(ends)
+            ends += self.descend(self._relabellings(self._best()))
+        # In one dimension the line is everything.
+        is_exhaustive = is_complete and self.dim == 1
+        if is_winding and not (is_exhaustive or self._stands_out()):
+            self.cut_short = True
+        else:
+            self.confirm(ends)
+        self._followed = self._best()
+
+    def _scan_lines(self, ends: list[LinearisedMode]) -> tuple[bool, bool]:
+        """Adds to `ends`. Says if the map winds, and if the lines were followed all the way."""
+        is_winding, reach = False, 0
+        while reach < self._needed_reach(is_winding):
+            best = self._best()
+            scan = scan_lines(self.posterior, best, reach, self.left * 2 // 3)
+            is_winding |= scan.is_winding
+            count = int((scan.heights > best.logp + 1).sum())
+            if is_winding:
+                count = max(int((scan.heights > best.logp - DEPTH).sum()), LEAST_STARTS)
+            ends += self.descend(scan.peaks[: min(count, MOST_STARTS // self.dim + 1)])
+            have_moved = self.dim > 1 and self._best().log_mass > best.log_mass + 1
+            if not (scan.is_complete or have_moved):
+                return is_winding, False
+            reach = 0 if have_moved else reach + 1
+        return is_winding, True
+
+    def _needed_reach(self, is_winding: bool) -> float:
+        if is_winding and self._stands_out():
+            # An alias of a heavy mode can lie just beyond it.
+            farthest = np.abs([mode.x for mode in self._heavy()]).max()
+            return np.clip(farthest + 1, LEAST_REACH, FULL_REACH)
+        return FULL_REACH if is_winding and self.dim == 1 else LEAST_REACH
+
+    def _screen_prior(self, ends: list[LinearisedMode]) -> None:
+        """Descend from the best of ever more draws, until a fit stands out. Adds to `ends`."""
+        used, count = 0, FIRST_SCREEN
+        while count < self.left * 2 // 3 and not (used and self._stands_out()):
+            best, z = self._best(), SCREEN_WIDTH * prior_draws(self.dim, used + count)[used:]
+            logp = np.concatenate([*map(self.posterior.logp, np.split(z, count // FIRST_SCREEN))])
+            ends += self.descend(z[np.argsort(-logp)[: 2 * LEAST_STARTS]])
+            if self._best().log_mass > best.log_mass + 1:
+                self._scan_lines(ends)
+            used, count = used + count, min(2 * count, 4 * FIRST_SCREEN)
+
+    def _stands_out(self) -> bool:
+        """Whether the best fit leads the chance ones by more than they differ among themselves.
+
+        Those reached once are a sample of the modes that remain, and so are all but the very best
+        of the rest. One with the same predictions is no rival.
+        """
+        best = self._best()
+        rivals = [mode for mode in self.hits if not mode.predicts_like(best)]
+        lags = best.log_likelihood - np.array([mode.log_likelihood for mode in rivals])
+        is_single = np.array([self.hits[mode] == 1 for mode in rivals], bool)
+        if not (best.may_be_outdone and is_single.any()):
+            return True
+        lead = np.r_[lags[is_single], np.sort(lags)[NEAR_ALIASES:]].min()
+        return bool(lead > max(CLEAR_LEAD, np.median(lags) - lead))
+
+    def _relabellings(self, mode: LinearisedMode) -> np.ndarray:
+        """The points of some weight at which the mode's parameters have changed places."""
+        priors, axes = self.posterior.priors, mode.informed()
+        orders = list(permutations(axes)) if len(axes) <= MAX_PERMUTED else _swaps(axes)
+        orders = orders[1 : self.left // 2]
+        if not orders:
+            return np.empty((0, self.dim))
+        x = priors.parameters(priors.from_normal(np.tile(mode.x, (len(orders), 1))))
+        x[:, axes] = x[0][np.array(orders)]
+        z = priors.to_normal(priors.reference(x[priors.contains(x)]))
+        return z[self.posterior.logp(z) > mode.logp - DEPTH] if len(z) else z
+
     def _along_rays(self, mode: LinearisedMode) -> np.ndarray:
         """The peaks of the likelihood along rays, best first.
 
@@ -132,7 +227,7 @@ class ModeSearch:
         directions = np.vstack([axes, -axes, oblique])
         origins = np.where(directions == 0, mode.x, 0.0)
         # About the mode's log-likelihood, had its residuals been a quarter larger.
-        least_fit = mode.logp + mode.x @ mode.x / 2 - mode.residuals @ mode.residuals / 4 - 2
+        least_fit = mode.log_likelihood - mode.residuals @ mode.residuals / 4 - 2
         peaks, heights = [np.empty((0, self.dim))], [np.empty(0)]
         for inner, outer in pairwise(SHELLS):
             if not len(origins):
@@ -167,6 +262,12 @@ class ModeSearch:
     def _unseen(self) -> float:
         modes = self._heavy()
         return float(mass_shares(modes) @ [self.hits[mode] == 1 for mode in modes])
+
+
+def _swaps(axes: np.ndarray) -> list[tuple]:
+    """The identity, and each exchange of two axes."""
+    pairs = [{}, *({a: b, b: a} for a, b in combinations(axes[:MOST_STARTS], 2))]
+    return [tuple(pair.get(axis, axis) for axis in axes) for pair in pairs]
 
 
 def unusable(posterior: Posterior, modes: list[LinearisedMode]) -> StopReason | None:
@@ -210,7 +311,7 @@ def search_surrogate(posterior: Posterior, hints: Sequence[Mode] = ()) -> FoundM
     if hints:
         search.descend(np.array([mode.x for mode in hints]))
         search.confirm(list(search.hits))
-    search.multistart(SURROGATE_POOL, int(np.clip(512 // search.dim, 2, 128)), width=2.0)
+    list(search.multistart(SURROGATE_POOL, int(np.clip(512 // search.dim, 2, 128)), width=2.0))
     return search.result()
 
 
@@ -219,8 +320,13 @@ def search_exact(posterior: Posterior, allowance: int, hints: Sequence[Mode] = (
     search = ModeSearch(posterior, allowance)
     if hints:
         search.descend(np.array([mode.x for mode in hints]))
-    search.multistart(EXACT_POOL, int(np.clip(64 // search.dim, 4, 12)), width=1.0)
+    batches = search.multistart(EXACT_POOL, int(np.clip(64 // search.dim, 4, 12)), width=1.0)
+    # Chance fits without end would take the whole allowance, so look for a sharp one early.
+    list(islice(batches, EARLY_BATCHES))
+    search.follow_winding()
+    list(batches)
     search.explore_tails()
+    search.follow_winding()
     return search.result()
 
 

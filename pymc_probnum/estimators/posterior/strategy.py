@@ -71,6 +71,8 @@ def _directly(
 def _may_fit_better(run: AdaptiveGrid, exact: Posterior, budget: Budget) -> bool:
     """A likelihood can be flat at all the nodes, and far higher in a tail or on a small spot."""
     residuals, priors = exact.split(run.values)[0], exact.priors
+    if exact.likelihood.scaled:
+        return True  # an unknown noise level hides a poor fit
     if not exact.likelihood.fits_poorly(residuals[0], np.zeros(priors.dim)):
         return False
     if not priors.flat.all() or budget.left < EXACT_POOL:
