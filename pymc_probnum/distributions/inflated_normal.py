@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.shape_utils import convert_dims
+from pymc.distributions.shape_utils import convert_dims, convert_shape
 from pytensor.graph import Constant, Variable
 from pytensor.tensor import TensorVariable
 
@@ -14,12 +14,18 @@ from pymc_probnum.alignment import Labelling, aligned
 from pymc_probnum.forward import Randomisable
 from pymc_probnum.inputs import as_tensor, current_shape, current_value, minibatches
 from pymc_probnum.noise import Noise
-from pymc_probnum.per_row import ADVICE
 
 from .forward_rv import DEFAULT_NOISE, Size, known_length, replicates, require_kinds
 from .inflated_rv import InflatedNormalRV
 from .observation import Observation
-from .row_values import bound_observe, bound_sigma, in_row_order, values_taken, without_labels
+from .row_values import (
+    bound_observe,
+    bound_sigma,
+    in_row_order,
+    takes_values,
+    values_taken,
+    without_labels,
+)
 
 
 class InflatedNormal(pm.Continuous):
@@ -64,28 +70,30 @@ class InflatedNormal(pm.Continuous):
         **options: Any,
     ) -> TensorVariable:
         require_kinds(forward, noise)
-        per_row, solution = values_taken(per_row, observe, sigma), forward.solution()
-        mean = forward.measured(solution, bound_observe(observe, without_labels(per_row), solution))
-        dims = convert_dims(dims)
+        per_row, dims = values_taken(per_row, observe, sigma), convert_dims(dims)
+        ndim = _data_ndim(observed, dims or convert_shape(shape))
+        bound = bound_observe(observe, without_labels(per_row), forward, ndim)
+        mean = forward.measured(forward.solution(), bound)
         if minibatches(mean) or options.get("total_size") is not None:
             raise ValueError(
                 "InflatedNormal cannot take a minibatch: the solver's error ties its entries "
                 "together, so scaling up a few would be overconfident. Give a RandomSolution to "
                 "pm.Normal instead."
             )
-        _refuse_all_rows_in_each(mean, observed, dims)
         size = replicates(mean, size, shape, dims)
         labelling = _labelling(forward, dims or (), len(size))
         sigma, per_row = aligned(sigma, "sigma", labelling), in_row_order(per_row, labelling)
+        if takes_values(observe, per_row):
+            bound = bound_observe(observe, per_row, forward)  # now in the rows' order
         if observed is not None:
             observed = aligned(observed, "observed", labelling)
             observed = _as_data(observed, mean, size)
             if not size:
                 forward = forward.fitted_to(as_tensor(current_value(observed), "observed"))
             if callable(sigma):
-                _require_spread(_law(forward, noise, sigma, observe, per_row), observed)
+                _require_spread(_law(forward, noise, sigma, bound, per_row), observed)
         options |= {"sigma": sigma, "noise": noise, "size": size}
-        options |= {"observe": observe, "per_row": per_row}
+        options |= {"observe": bound, "per_row": per_row if takes_values(sigma, per_row) else None}
         return super().__new__(cls, name, forward, observed=observed, dims=dims, **options)
 
     @classmethod
@@ -103,28 +111,24 @@ class InflatedNormal(pm.Continuous):
     ) -> TensorVariable:
         """The distribution outside any model, for `pm.draw`, `pm.logp` and `pm.Mixture`."""
         require_kinds(forward, noise)
-        law = _law(forward, noise, sigma, observe, values_taken(per_row, observe, sigma))
+        per_row = values_taken(per_row, observe, sigma)
+        ndim = _data_ndim(None, convert_shape(shape))
+        law = _law(forward, noise, sigma, bound_observe(observe, per_row, forward, ndim), per_row)
         return InflatedNormalRV.build(law, replicates(law.mean, size, shape), rng)
 
 
 def _law(
     forward: Randomisable, noise: Noise, sigma: Any, observe: Any, per_row: Any
 ) -> Observation:
-    solution = forward.solution()
-    observe = bound_observe(observe, per_row, solution)
-    mean = forward.measured(solution, observe)
+    mean = forward.measured(forward.solution(), observe)
     sigma = bound_sigma(sigma, per_row, mean) if callable(sigma) else _as_sigma(sigma, mean)
     return Observation(forward, noise, sigma, observe)
 
 
-def _refuse_all_rows_in_each(mean: TensorVariable, observed: Any, dims: Any) -> None:
-    """That is what comes of an `observe` that closes over a vector with an entry for each row."""
-    ndim = len(dims) if dims else getattr(observed, "ndim", mean.ndim)
-    if ndim < mean.ndim and (shape := current_shape(mean)) and shape[0] in set(shape[1:]) - {1}:
-        raise ValueError(
-            f"The model measures {shape}, which has more axes than the data. Say what is measured "
-            f"with `observe`. {ADVICE}"
-        )
+def _data_ndim(observed: Any, shape: Any) -> int | None:
+    if observed is None:
+        return None if shape is None else len(shape)
+    return observed.ndim if hasattr(observed, "ndim") else np.array(observed, object).ndim
 
 
 def _require_spread(law: Observation, data: TensorVariable) -> None:

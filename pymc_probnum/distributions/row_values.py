@@ -13,9 +13,11 @@ from pytensor.graph import Variable
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.alignment import Labelling, aligned
-from pymc_probnum.forward import unlabelled
+from pymc_probnum.forward import Randomisable, unlabelled
 from pymc_probnum.inputs import as_numbers, as_tensor, current_shape, current_value, is_symbolic
 from pymc_probnum.per_row import ADVICE, RowFunction
+
+from .closed_over import row_by_row
 
 type Key = int | str
 
@@ -32,6 +34,10 @@ def values_taken(per_row: Any, observe: Any, sigma: Any) -> dict[Key, Any]:
             "further arguments, as in observe=lambda z, v: z[1] / v."
         )
     return {key: value for key, value in given.items() if key in taken}
+
+
+def takes_values(function: Any, given: Mapping[Key, Any]) -> bool:
+    return bool(_keys_taken(function, "the function", given))
 
 
 def _keyed(per_row: Any) -> dict[Key, Any]:
@@ -115,25 +121,54 @@ def _bound(function: Callable[..., Any], role: str, given: Mapping[Key, Any]) ->
     return RowFunction(function, {key: _as_value(given[key], _name(key)) for key in keys}, role)
 
 
-def bound_observe(observe: Any, given: Mapping[Key, Any], solution: TensorVariable) -> Any:
-    """`observe` as a function of a whole solution, if it takes any values; or else as it is."""
-    if not _keys_taken(observe, "observe", given):
+def bound_observe(
+    observe: Any, given: Mapping[Key, Any], forward: Randomisable, ndim: int | None = None
+) -> Any:
+    """`observe` as a function of a whole solution, if it needs any values; or else as it is.
+
+    `ndim` is the data's. One row's result has no axis along the rows, unless by a closure.
+    """
+    solution = forward.solution()
+    if _keys_taken(observe, "observe", given):
+        return _tried(_bound(observe, "observe", given), solution)
+    try:
+        mean = forward.measured(solution, observe)
+    except TypeError:
+        if (function := row_by_row(observe, solution, "observe")) is None:
+            raise
+        return function
+    if observe is None or ndim is None or ndim >= mean.ndim:
         return observe
-    return _tried(_bound(observe, "observe", given), solution)
+    if not (shape := current_shape(mean)) or shape[0] not in set(shape[1:]) - {1}:
+        return observe
+    if (function := row_by_row(observe, solution, "observe")) is None:
+        raise ValueError(
+            f"The model measures {shape}, which has more axes than the data. Say what is measured "
+            f"with `observe`. {ADVICE}"
+        )
+    return function
 
 
 def bound_sigma(
     sigma: Callable[..., Any], given: Mapping[Key, Any], mean: TensorVariable
 ) -> RowFunction:
     """`sigma` as a function that gives each entry of the data a size, whatever its sign."""
+    try:
+        return _tried(_as_sizes(_bound(sigma, "sigma", given)), mean)
+    except TypeError:
+        if (function := row_by_row(sigma, mean, "sigma")) is None:
+            raise
+        return _tried(_as_sizes(function), mean)
 
+
+def _as_sizes(sigma: RowFunction) -> RowFunction:
     def sizes(row: TensorVariable, /, *args: Any, **named: Any) -> TensorVariable:
-        size = abs(as_tensor(sigma(row, *args, **named), "sigma"))
+        size = abs(as_tensor(sigma.function(row, *args, **named), "sigma"))
         if size.ndim > row.ndim:
             raise ValueError("its result has more axes than the row.")
         return size * pt.ones_like(row)
 
-    return _tried(replace(_bound(sigma, "sigma", given), function=sizes), mean)
+    return replace(sigma, function=sizes)
 
 
 def rebound(function: Any, per_row: Any, rows: TensorVariable) -> Any:
@@ -144,7 +179,7 @@ def rebound(function: Any, per_row: Any, rows: TensorVariable) -> Any:
     if not set(function.values) <= set(given):
         raise ValueError(
             f"`per_row` holds {[*given]}, but `{function.role}` takes {[*function.values]}. Give "
-            "it the form that it has in the model."
+            "it the form that it has in the model. What a function closes over cannot be replaced."
         )
     values = {key: _as_value(given[key], _name(key)) for key in function.values}
     return _tried(replace(function, values=values), rows)

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 import pytensor.tensor as pt
 import skfem
-from pytensor.graph import Constant, vectorize_graph
+from pytensor.graph import Constant
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.coercion import as_array
@@ -23,6 +23,7 @@ from pymc_probnum.output_noise import (
     richardson,
     smooth_root,
 )
+from pymc_probnum.per_row import RowFunction
 
 from .coefficient import Coefficient
 from .equation import Equation
@@ -131,8 +132,8 @@ class Heat(FiniteElementModel):
     def measured(self, solution: TensorVariable, observe: Observe | None) -> TensorVariable:
         if observe is None:
             return solution
-        row = pt.tensor(dtype="float64", shape=self._solution.type.shape[1:])
-        return vectorize_graph(pt.as_tensor(observe(row)), {row: solution})
+        rows = pt.specify_shape(solution, (None, *self._solution.type.shape[1:]))
+        return RowFunction.of(observe)(rows)
 
     def fitted_to(self, data: TensorVariable) -> Self:
         if not isinstance(data, Constant):

@@ -108,6 +108,36 @@ def test_every_spelling_gives_the_exact_gaussian_density():
         assert likelihood(**options) == pytest.approx(dense_logp(0.1), rel=1e-10)
 
 
+@pytest.mark.parametrize(
+    "observe",
+    [
+        lambda z: z[ENDPOINT] / VOLUME[SUBJECT],
+        lambda y: pt.where(ENDPOINT, y[..., 1], y[..., 0]) / VOLUME[SUBJECT],
+        lambda y: y[np.arange(len(TIMES)), ENDPOINT] / VOLUME[SUBJECT],
+        lambda y: (y * np.eye(2)[ENDPOINT]).sum(axis=1) / VOLUME[SUBJECT],
+    ],
+)
+def test_a_function_may_close_over_the_rows_values(observe):
+    assert likelihood(observe=observe, observed=list(DATA)) == pytest.approx(dense_logp(0.1))
+
+
+def test_what_is_closed_over_may_be_random_and_may_change():
+    with pm.Model() as closed:
+        volume, subject = pm.LogNormal("volume", 1, 0.5, shape=2), pm.Data("subject", SUBJECT[:4])
+        endpoint, times = pm.Data("endpoint", ENDPOINT[:4]), pm.Data("times", TIMES[:4])
+        y = pmp.InflatedNormal(
+            "y",
+            batch(times=times, subject=subject),
+            observe=lambda z: z[endpoint] / volume[subject],
+            sigma=lambda mu: combined(mu) + 0 * endpoint,
+            noise=NOISE,
+            observed=pm.Data("data", np.ones(4)),
+        )
+        pm.set_data({"times": TIMES, "subject": SUBJECT, "endpoint": ENDPOINT})
+    logp = pm.logp(y, DATA, warn_rvs=False).eval({closed["volume"]: VOLUME}, mode=PYTHON)
+    assert logp.sum() == pytest.approx(dense_logp(sigmas_in_order_of_time()))
+
+
 def test_labelled_values_are_aligned_with_the_times():
     times = np.array([0.5, 1, 2])
     ode = pmp.ODE(lambda t, z: -pt.dot(A, z), Y0[0], times, method=pmp.Euler(STEP))
@@ -217,7 +247,7 @@ def heated_rod():
     return pmp.Heat(basis, initial=0.0, times=TIMES / 10, source=8.0, **options)
 
 
-@pytest.mark.parametrize("build", [lambda: batch(method=pmp.RK4(0.02)), simulator, rod])
+@pytest.mark.parametrize("build", [lambda: batch(method=pmp.RK4(0.02)), simulator, rod, heated_rod])
 def test_a_fine_discretisation_gives_the_plain_normal_model(build):
     forward, gain = build(), VOLUME[SUBJECT]
     solution = value(forward.solve())
@@ -237,10 +267,9 @@ def test_a_fine_discretisation_gives_the_plain_normal_model(build):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"observe": lambda z: z[1] / VOLUME[SUBJECT], "per_row": None}, "per_row=volume"),
-        ({"observe": lambda z: z[ENDPOINT], "per_row": None, "observed": list(DATA)}, "per_row"),
-        ({"observe": lambda z: z[:, 1] / VOLUME[SUBJECT], "per_row": None}, "one row at a time"),
-        ({"sigma": lambda mu: VOLUME[SUBJECT] * mu}, "`sigma` failed(.|\n)*per_row=volume"),
+        ({"observe": lambda z: (z[1] / VOLUME[SUBJECT]).cumsum(), "per_row": None}, "per_row=vol"),
+        ({"observe": lambda y: y[:, 1] / y[0, 0], "per_row": None}, "one row at a time"),
+        ({"sigma": lambda mu: VOLUME * mu}, "`sigma` failed(.|\n)*per_row=volume"),
         ({"per_row": None}, r"takes \['v', 'e'\] after `z`"),
         ({"sigma": lambda mu, e: mu}, "holds 2 values"),
         ({"per_row": {"volume": VOLUME[SUBJECT], "e": ENDPOINT}}, r"only \['volume', 'e'\]"),
