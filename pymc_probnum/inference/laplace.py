@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .lbfgs import Density, Optimum, lbfgs
+from .lbfgs import Density, Effort, Optimum, lbfgs
 
 # Lengths and slopes are in standard deviations.
 _MAX_ROUGH_STEP = 3
@@ -41,7 +41,7 @@ def laplace(density: Density, x: np.ndarray) -> Laplace:
     """Laplace's approximation at the mode that is reached from `x`."""
     axes, _ = principal_axes(density, x, np.diag(1e-3 * abs(x) + 1e-5))
     for _ in range(_ROUNDS):
-        top = lbfgs(density, x, axes, max_iterations=60)
+        top = lbfgs(density, x, axes, Effort(60))
         x = top.x
         axes, is_concave = principal_axes(density, x, axes)
         if is_concave and np.linalg.norm(density(x)[1] @ axes) < _SLOPE_TOLERANCE:

@@ -28,14 +28,43 @@ class Optimum(NamedTuple):
     logp: float
 
 
-def lbfgs(density: Density, x: np.ndarray, axes: np.ndarray, max_iterations: int = 200) -> Optimum:
+class Effort(NamedTuple):
+    """When a climb ends.
+
+    Attributes:
+        max_iterations: After this many steps,
+        slope: or where no axis is steeper than this,
+        has_arrived: or at a point that passes this test.
+    """
+
+    max_iterations: int = 200
+    slope: float = 1e-5
+    has_arrived: Callable[[np.ndarray], bool] = lambda x: False
+
+
+def along(axes: np.ndarray, offset: np.ndarray) -> np.ndarray:
+    """The step that goes `offset` along each of `axes`, which is a matrix or its diagonal."""
+    return axes @ offset if axes.ndim == 2 else axes * offset
+
+
+def tethered(density: Density, anchor: np.ndarray, stiffness: np.ndarray) -> Density:
+    """`density` times a Gaussian about `anchor`, whose diagonal precision is `stiffness`."""
+
+    def product(x: np.ndarray) -> tuple[float, np.ndarray]:
+        (logp, gradient), pull = density(x), stiffness * (anchor - x)
+        return logp - pull @ (anchor - x) / 2, gradient + pull
+
+    return product
+
+
+def lbfgs(density: Density, x: np.ndarray, axes: np.ndarray, effort: Effort) -> Optimum:
     """The highest point found from `x`.
 
     `axes` is a guess at a square root of the covariance, as a matrix or its diagonal. Nothing moves
     along an axis of length 0.
     """
-    times = np.dot if axes.ndim == 2 else np.multiply
-    best = Optimum(x, density(x)[0])
+    first = density(x)
+    best = Optimum(x, first[0])
     if best.logp == -np.inf:
         return best
     # SciPy stops at an infinite value, but steps back from one that is worse than the start.
@@ -43,26 +72,43 @@ def lbfgs(density: Density, x: np.ndarray, axes: np.ndarray, max_iterations: int
 
     def objective(offset: np.ndarray) -> tuple[float, np.ndarray]:
         nonlocal best
-        logp, gradient = density(point := x + times(axes, offset))
+        point = x + along(axes, offset)
+        logp, gradient = density(point) if offset.any() else first
         if logp == -np.inf:
             return penalty, np.zeros_like(offset)
         if logp > best.logp:
             best = Optimum(point, logp)
-        return -logp, -times(gradient, axes)
+        return -logp, -along(axes.T, gradient)
 
-    options = {"maxiter": max_iterations, "maxcor": _MEMORY}
-    optimize.minimize(objective, np.zeros_like(x), jac=True, method="L-BFGS-B", options=options)
+    def stop_on_arrival(_: np.ndarray) -> None:
+        if effort.has_arrived(best.x):
+            raise StopIteration
+
+    optimize.minimize(
+        objective,
+        np.zeros(axes.shape[-1]),
+        jac=True,
+        method="L-BFGS-B",
+        callback=stop_on_arrival,
+        options={"maxiter": effort.max_iterations, "gtol": effort.slope, "maxcor": _MEMORY},
+    )
     return best
 
 
-def along_walls(
-    density: Density, x: np.ndarray, scales: np.ndarray, max_iterations: int = 200
-) -> Optimum:
+def along_walls(density: Density, x: np.ndarray, scales: np.ndarray, effort: Effort) -> Optimum:
     """`lbfgs`, which goes on in the other entries when some meet a region of no density."""
-    optimum = lbfgs(density, x, scales, max_iterations)
-    logp, gradient = density(optimum.x)
-    if logp == -np.inf:
+    met_wall = False
+
+    def watched(x: np.ndarray) -> tuple[float, np.ndarray]:
+        nonlocal met_wall
+        logp, gradient = density(x)
+        met_wall |= logp == -np.inf
+        return logp, gradient
+
+    optimum = lbfgs(watched, x, scales, effort)
+    if not met_wall or optimum.logp == -np.inf or effort.has_arrived(optimum.x):
         return optimum
+    gradient = density(optimum.x)[1]
     blocked = np.zeros(len(x), bool)
     slopes = abs(gradient * scales)
     for i in np.argsort(-slopes)[:_MAX_PROBES]:
@@ -72,4 +118,4 @@ def along_walls(
             blocked[i] = density(probe)[0] == -np.inf
     if not blocked.any():
         return optimum
-    return along_walls(density, optimum.x, scales * ~blocked, max_iterations)
+    return along_walls(density, optimum.x, scales * ~blocked, effort)

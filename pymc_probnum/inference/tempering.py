@@ -1,6 +1,6 @@
 """A model's posterior made easier to climb: given only its earliest data, or noisier ones."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pymc as pm
@@ -10,44 +10,38 @@ from pytensor.tensor import TensorVariable
 
 from pymc_probnum.forward import unlabelled
 from pymc_probnum.inputs import current_shape, current_value
-from pymc_probnum.model_graph.coordinates import Coordinates, is_discrete
-from pymc_probnum.model_graph.log_density import Terms, compile_gradient, total
+from pymc_probnum.model_graph.coordinates import Coordinates
+from pymc_probnum.model_graph.log_density import Terms, total
 from pymc_probnum.model_graph.minibatch import has_minibatch
 from pymc_probnum.model_graph.swap import inflated_variables, marks, reconnected
 
-from .lbfgs import Density, with_data
+
+class Stage(NamedTuple):
+    """One of a family of log-densities. By default, the posterior's own.
+
+    Attributes:
+        horizon: The share of the data that count, in order of time.
+        widening: The factor that widens their noise.
+    """
+
+    horizon: float = 1
+    widening: float = 1
 
 
-class Tempered:
-    """A family of log-densities of one vector, compiled once."""
-
-    def __init__(self, coordinates: Coordinates, terms: Terms, mode: Any) -> None:
-        model, stage = coordinates.model, pt.tensor("stage", dtype="float64", shape=(2,))
-        horizon, widening = stage[0], stage[1]
-        logp, shares = total(terms, coordinates.variables + model.potentials), _time_shares(model)
-        for rv in model.observed_RVs:
-            data = unlabelled(model.rvs_to_values[rv])
-            term = terms[rv] / widening**2
-            if rv in inflated_variables(model):
-                term = _widened(rv, data, widening)
-            share = shares.get((current_shape(data) or ())[:1])
-            if share is not None and term.ndim and not has_minibatch([rv, data]):
-                term = pt.switch(pt.shape_padright(share, term.ndim - 1) <= horizon, term, 0.0)
-            logp += term.sum()
-        self._function = compile_gradient(coordinates, logp, [stage], mode)
-        self._has_discrete = any(map(is_discrete, coordinates.variables))
-
-    def __call__(self, horizon: float = 1, widening: float = 1) -> Density:
-        """Given this share of the data, in order of time, with their noise widened by a factor."""
-        density = with_data(self._function, np.array([horizon, widening], float))
-
-        def guarded(x: np.ndarray) -> tuple[float, np.ndarray]:
-            try:
-                return density(x)
-            except IndexError:  # a discrete variable that is an index has left its support
-                return -np.inf, np.zeros_like(x)
-
-        return guarded if self._has_discrete else density
+def tempered_logp(coordinates: Coordinates, terms: Terms, stage: TensorVariable) -> TensorVariable:
+    """The log-density at `stage`, a vector that holds a `Stage`."""
+    model, horizon, widening = coordinates.model, stage[0], stage[1]
+    logp, shares = total(terms, coordinates.variables + model.potentials), _time_shares(model)
+    for rv in model.observed_RVs:
+        data = unlabelled(model.rvs_to_values[rv])
+        term = terms[rv] / widening**2
+        if rv in inflated_variables(model):
+            term = _widened(rv, data, widening)
+        share = shares.get((current_shape(data) or ())[:1])
+        if share is not None and term.ndim and not has_minibatch([rv, data]):
+            term = pt.switch(pt.shape_padright(share, term.ndim - 1) <= horizon, term, 0.0)
+        logp += term.sum()
+    return logp
 
 
 def _widened(rv: Variable, data: TensorVariable, widening: TensorVariable) -> TensorVariable:

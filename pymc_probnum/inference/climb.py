@@ -1,0 +1,180 @@
+"""One climb to a local maximum, and the Gaussian that fits there."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from .entries import Entries
+from .laplace import principal_axes
+from .lbfgs import Effort, Optimum
+from .surface import Surface
+from .tempering import Stage
+
+NARROW = 1e-3  # stands in for a width that is not measured, in units of the prior's
+_LARGEST_HESSIAN = 1000
+_DISCRETE_ROUNDS = 10
+_POLISHING_ROUNDS = 4
+_LEVEL = 0.1  # a slope that leaves a mode a tenth of a standard deviation away
+_ROUGHLY = Effort(40, 0.1)
+_FIRST_ITERATIONS, _GUIDED_ITERATIONS, _LAST_ITERATIONS = 60, 100, 400
+
+
+@dataclass(eq=False)
+class Peak:
+    """A local maximum, with Laplace's approximation.
+
+    Attributes:
+        axes: A square root of the covariance, with a row of zeros for each discrete entry. Where
+            there are too many entries to measure it, a vector of small steps instead.
+        n_climbs: How many climbs ended here.
+    """
+
+    x: np.ndarray
+    logp: float
+    axes: np.ndarray
+    n_climbs: int = 0
+
+    @cached_property
+    def _moves(self) -> np.ndarray:
+        return self.axes.reshape(len(self.x), -1).any(axis=1)
+
+    @cached_property
+    def _whitening(self) -> np.ndarray:
+        return np.linalg.inv(self.axes[self._moves])
+
+    @cached_property
+    def log_mass(self) -> float:
+        """By Laplace's method, up to a constant that depends on the dimension alone."""
+        if self.axes.ndim == 1:
+            return self.logp
+        return self.logp + np.linalg.slogdet(self.axes[self._moves])[1]
+
+    @cached_property
+    def widths(self) -> np.ndarray:
+        """Each entry's standard deviation, given the rest."""
+        if self.axes.ndim == 1:
+            return self.axes
+        widths = np.zeros(len(self.x))
+        widths[self._moves] = 1 / np.linalg.norm(self._whitening, axis=0)
+        return widths
+
+    def distances(self, points: np.ndarray) -> np.ndarray:
+        """How far away each point is, in standard deviations of the continuous entries."""
+        offsets = (points - self.x)[..., self._moves]
+        if self.axes.ndim == 1:
+            return np.linalg.norm(offsets / self.axes[self._moves], axis=-1)
+        return np.linalg.norm(offsets @ self._whitening.T, axis=-1)
+
+    def draws(self, n: int, rng: np.random.Generator) -> np.ndarray:
+        normals = rng.normal(size=(n, self.axes.shape[-1]))
+        return self.x + (normals * self.axes if self.axes.ndim == 1 else normals @ self.axes.T)
+
+
+class Climber:
+    def __init__(self, surface: Surface, entries: Entries) -> None:
+        self.surface, self.entries = surface, entries
+        is_upper, scales = entries.is_upper, entries.scales
+        self._lower, self._upper = scales * ~is_upper, scales * is_upper
+        self.is_hierarchy = bool(is_upper.any())
+
+    def approach(self, x: np.ndarray, schedule: Sequence[Stage]) -> np.ndarray:
+        """Go up easier densities in turn.
+
+        They alone would hand every climb to the prior's mode, so each is tied to its start.
+        """
+        if (nuisance := self._lower * self.entries.is_nuisance).any():
+            # With a noise level that is far too small, the first step would leap out of range.
+            x = self.surface.ascend(x, nuisance, _ROUGHLY).x
+        tether = x, np.divide(1, self._lower**2, where=self._lower > 0, out=np.zeros(len(x)))
+        for stage in schedule:
+            x = self.surface.ascend(x, self._lower, _ROUGHLY, stage, tether).x
+        return x
+
+    def around(self, x: np.ndarray, pinned: int) -> np.ndarray:
+        """Fit the other entries to one that is held."""
+        free = np.where(np.arange(len(x)) == pinned, 0, self._lower)
+        # Only wider noise lets a hierarchy's members follow their centre out of their own basins.
+        for widening in (30, 5) if self.is_hierarchy else (1,):
+            x = self.surface.ascend(x, free, _ROUGHLY, Stage(1, widening)).x
+        return x
+
+    def summit(
+        self, x: np.ndarray, guide: Peak | None, has_arrived: Callable[[np.ndarray], bool]
+    ) -> Optimum:
+        """Go up the posterior itself. The shape of `guide` speeds up a climb that drags on."""
+        for _ in range(_DISCRETE_ROUNDS):
+            if self.is_hierarchy:
+                for axes in (self._lower, self._upper, self._lower):
+                    optimum = self.surface.ascend(x, axes, Effort(200, 0.01, has_arrived))
+                    x = optimum.x
+            else:
+                optimum = self._jointly(x, guide, has_arrived)
+            x = self._best_counts(optimum)
+            if np.array_equal(x, optimum.x):
+                break
+        return optimum
+
+    def _jointly(
+        self, x: np.ndarray, guide: Peak | None, has_arrived: Callable[[np.ndarray], bool]
+    ) -> Optimum:
+        n_steps = 0
+
+        def counted(x: np.ndarray) -> bool:
+            nonlocal n_steps
+            n_steps += 1
+            return has_arrived(x)
+
+        optimum = self.surface.ascend(x, self._lower, Effort(_FIRST_ITERATIONS, 0.01, counted))
+        if n_steps < _FIRST_ITERATIONS:
+            return optimum
+        if guide is not None and guide.axes.ndim == 2:
+            effort = Effort(_GUIDED_ITERATIONS, _LEVEL, has_arrived)
+            optimum = self.surface.ascend(optimum.x, guide.axes, effort)
+        if has_arrived(optimum.x):
+            return optimum
+        return self.surface.ascend(
+            optimum.x, self._lower, Effort(_LAST_ITERATIONS, 0.01, has_arrived)
+        )
+
+    def _best_counts(self, optimum: Optimum) -> np.ndarray:
+        """Each discrete entry in turn takes the best of its neighbours and the prior's draws."""
+        x, logp = optimum
+        for i in np.flatnonzero(self.entries.is_count):
+            for value in np.union1d(self.entries.points[:, i], [x[i] - 1, x[i] + 1]):
+                trial = x.copy()
+                trial[i] = value
+                if (trial_logp := self.surface.height(trial)) > logp:
+                    x, logp = trial, trial_logp
+        return x
+
+    def peak(self, optimum: Optimum) -> Peak:
+        """Measure the curvature, and with its help finish the climb."""
+        scales = self.entries.scales
+        if len(scales) > _LARGEST_HESSIAN:
+            return Peak(*optimum, NARROW * scales)
+        axes = np.diag(NARROW * self._lower)[:, self._lower > 0]
+        for _ in range(_POLISHING_ROUNDS):
+            axes = self._principal_axes(optimum.x, axes)
+            slope = self.surface.near(optimum.x)(optimum.x)[1] @ axes
+            if np.linalg.norm(slope) < _LEVEL:
+                break
+            start, optimum = optimum, self.surface.ascend(optimum.x, axes, Effort(60, 0.01))
+            if optimum.logp < start.logp + _LEVEL**2:
+                break
+        if self.is_hierarchy:  # no Gaussian fits both levels, so each is taken given the other
+            guess = np.diag(NARROW * self._upper)[:, self._upper > 0]
+            axes = np.hstack([axes, self._principal_axes(optimum.x, guess)])
+        return Peak(*optimum, axes)
+
+    def _principal_axes(self, x: np.ndarray, guess: np.ndarray) -> np.ndarray:
+        if not guess.size:
+            return guess
+        axes, is_concave = principal_axes(self.surface.near(x), x, guess)
+        if is_concave:
+            return axes
+        # A saddle, a wall or a flat: no direction is taken to be wider than the prior.
+        scales = np.where(self.entries.is_count, 1, self.entries.scales)[:, None]
+        directions, lengths, _ = np.linalg.svd(axes / scales, full_matrices=False)
+        return scales * directions * lengths.clip(max=1) * guess.any(axis=1)[:, None]

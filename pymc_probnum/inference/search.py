@@ -1,0 +1,155 @@
+"""Which climbs to make, and when there have been enough."""
+
+from collections.abc import Iterator, Sequence
+from itertools import count, cycle
+
+import numpy as np
+
+from .census import Census
+from .climb import Climber, Peak
+from .tempering import Stage
+
+# A better mode, even half as easy to reach, would by then have been missed (2/3)**8 = 4% of the
+# time. The probes and the hops lower that.
+_AGREEMENTS = 8
+_LEAST_AGREEMENTS = 3  # that confirm a mode when the budget ends
+_PLATEAU_AGREEMENTS = 50
+_UNINFORMED = 0.5  # a width, as a share of the prior's
+_PROBED_ENTRIES, _TAIL = 4, 2.5
+_SCREENED, _SCREENING = 4, Stage(1, 10)
+_MAX_FAILURES = 320
+_HOP_SOURCES = 4
+
+_SCHEDULES = [
+    [Stage(*stage) for stage in schedule]
+    for schedule in (
+        [(1, 100), (1, 10)],
+        [],
+        [(0.1, 3), (0.2, 3), (0.4, 3), (0.7, 3)],
+        [],
+        [(0.15, 30), (0.3, 30), (0.6, 30), (1, 10)],
+        [],
+        # Wider noise hands a climb to the prior, whose own mode may lie in a minor basin.
+        [(0.2, 1), (0.4, 1), (0.7, 1)],
+    )
+]
+
+
+class Search:
+    """Climbs of three kinds.
+
+    - *Fresh*, from a draw of the prior. These are independent, so their agreement is evidence.
+    - *Hops*, from a good optimum with some entries drawn again. Where fresh climbs disagree, a
+      better optimum often differs from a known one in only a few entries.
+    - *Probes*, from the best mode with one entry held in its prior's tail until the others have
+      adapted. They find a twin, such as that of flip-flop kinetics, to which few draws lead.
+    """
+
+    def __init__(self, climber: Climber) -> None:
+        self.census = Census(climber)
+        self._climber, self._entries = climber, climber.entries
+        self._schedules = cycle(_SCHEDULES)
+        self._optima: dict[int, np.ndarray] = {}  # by their height, rounded
+        self._probed: list[Peak] = []
+
+    def climbs(self, is_endless: bool) -> Iterator[None]:
+        """Pauses after each climb. Unless it is endless, stops once there is no doubt left."""
+        for i, start in enumerate(self._starts()):
+            self.climb(self._climber.approach(start, next(self._schedules)))
+            yield
+            if self._is_rugged and i >= _LEAST_AGREEMENTS:
+                self._hop()
+                yield
+            if self._is_agreed(_AGREEMENTS) and (best := self.census.peaks[0]) not in self._probed:
+                self._probed.append(best)
+                for start in self._probes(best):
+                    self.climb(start, best)
+                    yield
+            is_settled = self._is_agreed(_AGREEMENTS) and self.census.peaks[0] in self._probed
+            if is_settled and not is_endless:
+                return
+
+    def follow(self, earlier: Sequence[Peak]) -> None:
+        """Climb only from the modes of a like posterior. Each passes on its count of climbs."""
+        for mode in earlier:
+            if len(mode.x) == len(self._entries.scales):
+                optimum = self._climber.summit(mode.x, mode, lambda x: False)
+                self.census.n_climbs += mode.n_climbs - 1
+                if peak := self.census.add(optimum):
+                    peak.n_climbs += mode.n_climbs
+
+    def climb(self, x: np.ndarray, source: Peak | None = None) -> None:
+        """A climb that only falls back on the peak that it left is no evidence for that peak."""
+        census = self.census
+        guide = census.peaks[0] if census.peaks else None
+        optimum = self._climber.summit(x, guide, lambda x: census.holding(x) is not None)
+        peak = census.add(optimum)
+        if peak is not None and peak is source:
+            census.n_climbs -= 1
+        elif peak is not None:
+            peak.n_climbs += 1
+        if (top := peak or optimum).logp > -np.inf:
+            self._optima.setdefault(round(top.logp), top.x)
+
+    @property
+    def is_confirmed(self) -> bool:
+        return self._is_agreed(_LEAST_AGREEMENTS)
+
+    def _is_agreed(self, needed: int) -> bool:
+        if not (major := self.census.major):
+            return False
+        if self._is_plateau(major[0]):
+            needed = _PLATEAU_AGREEMENTS * needed // _AGREEMENTS
+        counts = [peak.n_climbs for peak in major]
+        # Where a mode with mass was seen only once, others like it have probably not been seen.
+        return sum(counts) >= needed and min(counts) >= 2
+
+    def _is_plateau(self, peak: Peak) -> bool:
+        """Whether the data say nothing here of the forward model, as when it has saturated.
+
+        Climbs agree on such a mode because they find no slope, however good another mode is.
+        """
+        matters = ~(self._entries.is_nuisance | self._entries.is_count)
+        return bool(self._entries.is_nuisance.any()) and bool(
+            (peak.widths > _UNINFORMED * self._entries.scales)[matters].all()
+        )
+
+    @property
+    def _is_rugged(self) -> bool:
+        return len(self._optima) > 1
+
+    def _starts(self) -> Iterator[np.ndarray]:
+        """The initial point, then draws of the prior at which the density is finite."""
+        entries, height = self._entries, self._climber.surface.height
+        n_failures = 0
+        for i in count():
+            # The best points crowd into the broadest mode, so every other start is taken as drawn.
+            points = np.array([entries.draw() for _ in range(1 if i % 2 else _SCREENED)])
+            points = np.where(entries.is_upper, entries.initial, points) if i else [entries.initial]
+            heights = [height(x, _SCREENING) for x in points]
+            n_failures = n_failures + len(points) if max(heights) == -np.inf else 0
+            if not n_failures:
+                yield points[np.argmax(heights)]
+            elif n_failures >= _MAX_FAILURES:
+                return
+
+    def _hop(self) -> None:
+        rng, levels = self._entries.rng, sorted(self._optima, reverse=True)[:_HOP_SOURCES]
+        x = self._optima[rng.choice(levels)]
+        movable = np.flatnonzero(~self._entries.is_nuisance)
+        chosen = rng.choice(movable, min(rng.geometric(0.5), len(movable)), replace=False)
+        start = x.copy()
+        start[chosen] = self._entries.draw()[chosen]
+        self.climb(self._climber.approach(start, []), self.census.holding(x))
+
+    def _probes(self, peak: Peak) -> Iterator[np.ndarray]:
+        """Both tails of the entries that the data pin down best, those of populations first."""
+        entries = self._entries
+        order = np.lexsort([peak.widths / entries.scales, entries.is_lower, entries.is_nuisance])
+        order = order[~entries.is_count[order]][:_PROBED_ENTRIES]
+        for i in order:
+            for sign in (-1, 1):
+                start, reach = peak.x.copy(), sign * entries.scales[i]
+                ends = entries.centres[i] + _TAIL * reach, peak.x[i] + reach
+                start[i] = max(ends) if sign > 0 else min(ends)
+                yield self._climber.around(start, i)

@@ -1,0 +1,85 @@
+"""A model's tempered log-densities, and how to go up one."""
+
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.compile.mode import Mode
+from pytensor.tensor import TensorVariable
+
+from pymc_probnum.model_graph.coordinates import Coordinates, is_discrete
+from pymc_probnum.model_graph.log_density import compile_gradient
+
+from .lbfgs import Density, Effort, Optimum, along_walls, lbfgs, tethered, with_data
+from .tempering import Stage
+
+type Tether = tuple[np.ndarray, np.ndarray]  # an anchor, and the stiffness along each entry
+
+POSTERIOR = Stage()
+
+_QUICK_TO_MAKE = Mode("py", "fast_compile").including("ode_gradients")
+# Interpreting this many has cost about what compiling will. A count keeps a search repeatable.
+_INTERPRETED_CALLS = 5000
+
+
+class Surface:
+    """The log-density `logp`, a graph of the coordinates' variables, of `stage` and of `extras`.
+
+    With no `mode`, it is interpreted until it has been called often enough to repay compiling.
+
+    Attributes:
+        n_evaluations: How often the model has been solved.
+    """
+
+    def __init__(
+        self,
+        coordinates: Coordinates,
+        logp: TensorVariable,
+        inputs: list[TensorVariable],
+        mode: Any,
+    ) -> None:
+        self._graph, self._mode = (coordinates, logp, inputs), mode
+        self._function = compile_gradient(*self._graph, _QUICK_TO_MAKE if mode is None else mode)
+        self._has_discrete = any(map(is_discrete, coordinates.variables))
+        self._n_calls = 0
+
+    @property
+    def n_evaluations(self) -> int:
+        return self._n_calls
+
+    def height(self, x: np.ndarray, stage: Stage = POSTERIOR) -> float:
+        return self.near(x, stage)(x)[0]
+
+    def near(self, x: np.ndarray, stage: Stage = POSTERIOR) -> Density:
+        """A density that holds about `x`: here, everywhere."""
+        return with_data(self._call, np.array(stage, float))
+
+    def ascend(
+        self,
+        x: np.ndarray,
+        axes: np.ndarray,
+        effort: Effort,
+        stage: Stage = POSTERIOR,
+        tether: Tether | None = None,
+    ) -> Optimum:
+        density = self.near(x, stage)
+        return ascent(tethered(density, *tether) if tether else density, x, axes, effort)
+
+    def _call(self, x: np.ndarray, *inputs: np.ndarray) -> tuple[float, np.ndarray]:
+        self._n_calls += 1
+        if self._n_calls == _INTERPRETED_CALLS and self._mode is None:
+            self._function = compile_gradient(*self._graph, None)
+        try:
+            return self._function(x, *inputs)
+        except IndexError:  # a discrete variable that is an index has left its support
+            if not self._has_discrete:
+                raise
+            return -np.inf, np.zeros_like(x)
+
+
+def ascent(density: Density, x: np.ndarray, axes: np.ndarray, effort: Effort) -> Optimum:
+    return (along_walls if axes.ndim == 1 else lbfgs)(density, x, axes, effort)
+
+
+def stage_input() -> TensorVariable:
+    return pt.tensor("stage", dtype="float64", shape=(len(POSTERIOR),))
