@@ -14,7 +14,7 @@ from .tempering import Stage
 
 NARROW = 1e-3  # stands in for a width that is not measured, in units of the prior's
 _LARGEST_HESSIAN = 1000
-_DISCRETE_ROUNDS = 10
+_DISCRETE_ROUNDS, _MAX_REFITTED = 20, 4
 _POLISHING_ROUNDS = 4
 _LEVEL = 0.1  # a slope that leaves a mode a tenth of a standard deviation away
 _ROUGHLY = Effort(40, 0.1)
@@ -113,6 +113,8 @@ class Climber:
                 optimum = self._jointly(x, guide, has_arrived)
             x = self._best_counts(optimum)
             if np.array_equal(x, optimum.x):
+                x = self._best_refitted_counts(optimum)
+            if np.array_equal(x, optimum.x):
                 break
         return optimum
 
@@ -148,6 +150,17 @@ class Climber:
                 if (trial_logp := self.surface.height(trial)) > logp:
                     x, logp = trial, trial_logp
         return x
+
+    def _best_refitted_counts(self, optimum: Optimum) -> np.ndarray:
+        """A count that trades off with a continuous entry can only move if that follows it."""
+        counts, best = np.flatnonzero(self.entries.is_count), optimum
+        for i in counts if len(counts) <= _MAX_REFITTED else ():
+            for step in (-1, 1):
+                trial = optimum.x.copy()
+                trial[i] += step
+                refitted = self.surface.ascend(trial, self._lower, _ROUGHLY)
+                best = max(best, refitted, key=lambda optimum: optimum.logp)
+        return best.x
 
     def peak(self, optimum: Optimum) -> Peak:
         """Measure the curvature, and with its help finish the climb."""

@@ -94,9 +94,9 @@ class Start(dict[str, Any]):
             masses = ", ".join(f"{mode.mass:.0%}" for mode in major[:_SHOWN_MODES])
             masses += ", ..." * (len(major) > _SHOWN_MODES)
             text = (
-                f"{len(major)} modes hold mass: about {masses}. The start is in the heaviest, which "
-                f"{agreed} reached, and chains from there may never see the others. pmp.sample "
-                "draws from them all; for one alone, pass initvals=start.modes[i].initvals."
+                f"{len(major)} modes hold mass: about {masses}. The start is in the heaviest, "
+                f"which {agreed} reached, and chains from there may never see the others. "
+                "pmp.sample draws from them all; for one, pass initvals=start.modes[i].initvals."
             )
         if not self.confirmed:
             text += (
