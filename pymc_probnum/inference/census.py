@@ -33,7 +33,7 @@ class Census:
     @property
     def major(self) -> list[Peak]:
         """The heaviest, and any others with a share of the mass that matters."""
-        return self.peaks[: max(1, np.count_nonzero(self.masses >= MAJOR))]
+        return self.peaks[: max(1, int(sum(self.masses >= MAJOR)))]
 
     def holding(self, x: np.ndarray) -> Peak | None:
         """The peak that `x` is on top of, if any."""

@@ -124,8 +124,8 @@ class Search:
         n_failures = 0
         for i in count():
             # The best points crowd into the broadest mode, so every other start is taken as drawn.
-            points = np.array([entries.draw() for _ in range(1 if i % 2 else _SCREENED)])
-            points = np.where(entries.is_upper, entries.initial, points) if i else [entries.initial]
+            drawn = [entries.draw() for _ in range(1 if i % 2 else _SCREENED)]
+            points = np.where(entries.is_upper, entries.initial, drawn if i else [entries.initial])
             heights = [height(x, _SCREENING) for x in points]
             n_failures = n_failures + len(points) if max(heights) == -np.inf else 0
             if not n_failures:
@@ -135,7 +135,7 @@ class Search:
 
     def _hop(self) -> None:
         rng, levels = self._entries.rng, sorted(self._optima, reverse=True)[:_HOP_SOURCES]
-        x = self._optima[rng.choice(levels)]
+        x = self._optima[int(rng.choice(levels))]
         movable = np.flatnonzero(~self._entries.is_nuisance)
         chosen = rng.choice(movable, min(rng.geometric(0.5), len(movable)), replace=False)
         start = x.copy()
