@@ -1,6 +1,7 @@
 """Graphs of a model's free variables, as NumPy functions of many draws."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,14 @@ import pytensor
 import pytensor.tensor as pt
 from pymc.logprob.utils import local_check_parameter_to_ninf_switch
 from pymc.pytensorf import rvs_in_graph
-from pytensor.graph import FunctionGraph, Variable, vectorize_graph
+from pytensor.gradient import grad
+from pytensor.graph import FunctionGraph, Variable, rewrite_graph, vectorize_graph
 from pytensor.graph.rewriting.basic import MergeOptimizer, in2out
 
+from pymc_probnum.black_box import has_black_box
 from pymc_probnum.forward import unlabelled
 from pymc_probnum.inputs import INTERPRETED
+from pymc_probnum.workers import PerThread, current_executor
 
 from .rewrite import free_parents, lowered, with_inputs
 
@@ -21,6 +25,7 @@ type Draws = dict[Variable, np.ndarray]  # each with one row for each draw
 type OfDraws = Callable[[Draws], list[np.ndarray]]
 
 _BATCH = 64  # bounds the memory of a large mesh's intermediate results
+_REMOTE_BATCH = 4  # so that a few draws still keep several workers busy
 
 
 def rows(draws: Draws, which: Any) -> Draws:
@@ -55,7 +60,12 @@ def one_by_one(
     inputs, graphs = with_inputs(model, variables, outputs)
     seed = int(np.random.default_rng(random_seed).integers(2**31))
     function = pm.compile(inputs, graphs, random_seed=seed, mode=mode, on_unused_input="ignore")
+    return _row_by_row(function, variables)
 
+
+def _row_by_row(
+    function: Callable[..., list[np.ndarray]], variables: Sequence[Variable]
+) -> Callable[[Draws, int], list[np.ndarray]]:
     def evaluate(draws: Draws, n_draws: int) -> list[np.ndarray]:
         columns = [draws[x].astype(x.dtype) for x in variables]
         results: list[np.ndarray] = []
@@ -75,12 +85,65 @@ def batched(
     outputs: Sequence[Variable],
     extras: Sequence[Variable] = (),
     batch_size: int = _BATCH,
+    *,
+    remote: bool = False,
 ) -> OfDraws:
     """A function of draws, of the free variables and `extras`, that is quick to make and to run.
 
     It suits a graph with no randomness, which NumPy evaluates for `batch_size` draws at a time.
+    With `remote`, it hands them to the executor of any `solving_on` block in which it is called.
     """
     variables = [*free_parents(model, outputs), *extras]
+    inputs, graphs = _interpretable(model, variables, outputs)
+    stacks = [pt.tensor(dtype=x.dtype, shape=(None, *x.type.shape)) for x in inputs]
+    try:
+        stacked = vectorize_graph(graphs, dict(zip(inputs, stacks, strict=True)))
+    except NotImplementedError:  # as for a sparse matrix in a user's simulator
+        each = one_by_one(model, outputs, extras)
+        return lambda draws: each(draws, count(draws))
+    function = pytensor.function(stacks, stacked, mode=INTERPRETED, on_unused_input="ignore")
+    of_batch = PerThread(partial(_of_batch, function, [x.ndim for x in graphs]))
+    remote = remote and not has_black_box(graphs)  # which sends its own solves, and remembers them
+
+    def evaluate(draws: Draws) -> list[np.ndarray]:
+        executor, n_draws = current_executor() if remote else None, count(draws)
+        size = _REMOTE_BATCH if executor else batch_size
+        columns, starts = [draws[x].astype(x.dtype) for x in variables], range(0, n_draws, size)
+        parts = (executor.map if executor else map)(
+            of_batch,
+            [min(size, n_draws - start) for start in starts],
+            *([column[start : start + size] for start in starts] for column in columns),
+        )
+        return [np.concatenate(pieces) for pieces in zip(*parts, strict=True)]
+
+    return evaluate
+
+
+def _of_batch(function: Any, ndims: list[int], size: int, *columns: np.ndarray) -> list[np.ndarray]:
+    with np.errstate(all="ignore"):
+        results = zip(function(*columns), ndims, strict=True)
+    # An output that depends on no input has no axis for the draws.
+    return [np.broadcast_to(x, (size, *x.shape[x.ndim - ndim :])) for x, ndim in results]
+
+
+def with_gradient(model: pm.Model, scalar: Variable, vector: Variable) -> OfDraws:
+    """A function from draws, of `vector` and the free variables, to `scalar` and its gradient.
+
+    It is interpreted, a draw at a time, and calls the same ODE kernels as a sampler does.
+    """
+    variables = [*free_parents(model, [scalar]), vector]
+    inputs, (scalar,) = _interpretable(model, variables, [scalar])
+    outputs = [scalar, grad(scalar, inputs[-1], disconnected_inputs="ignore")]
+    outputs = rewrite_graph(outputs, include=("merge", "ode_gradients"), clone=True)
+    function = pytensor.function(inputs, outputs, mode=INTERPRETED, on_unused_input="ignore")
+    each = _row_by_row(function, variables)
+    return lambda draws: each(draws, count(draws))
+
+
+def _interpretable(
+    model: pm.Model, variables: Sequence[Variable], outputs: Sequence[Variable]
+) -> tuple[list[Variable], list[Variable]]:
+    """An input for each variable, and graphs of those that need no further rewriting."""
     inputs, graphs = with_inputs(model, variables, outputs)
     if strangers := rvs_in_graph(graphs):
         raise ValueError(
@@ -90,25 +153,4 @@ def batched(
     graph = FunctionGraph(outputs=lowered(graphs), clone=False)
     in2out(local_check_parameter_to_ninf_switch).rewrite(graph)
     MergeOptimizer().rewrite(graph)
-    stacks = [pt.tensor(dtype=x.dtype, shape=(None, *x.type.shape)) for x in inputs]
-    try:
-        stacked = vectorize_graph(graph.outputs, dict(zip(inputs, stacks, strict=True)))
-    except NotImplementedError:  # as for a sparse matrix in a user's simulator
-        each = one_by_one(model, outputs, extras)
-        return lambda draws: each(draws, count(draws))
-    function = pytensor.function(stacks, stacked, mode=INTERPRETED, on_unused_input="ignore")
-    ndims = [x.ndim for x in graphs]
-
-    def evaluate(draws: Draws) -> list[np.ndarray]:
-        columns, parts = [draws[x].astype(x.dtype) for x in variables], []
-        for start in range(0, count(draws), batch_size):
-            with np.errstate(all="ignore"):
-                results = function(*(column[start : start + batch_size] for column in columns))
-            size = min(batch_size, count(draws) - start)
-            # An output that depends on no input has no axis for the draws.
-            shapes = [x.shape[x.ndim - ndim :] for x, ndim in zip(results, ndims, strict=True)]
-            pairs = zip(results, shapes, strict=True)
-            parts.append([np.broadcast_to(x, (size, *shape)) for x, shape in pairs])
-        return [np.concatenate(pieces) for pieces in zip(*parts, strict=True)]
-
-    return evaluate
+    return inputs, graph.outputs

@@ -92,10 +92,10 @@ class BatchedDensity:
     """
 
     def __init__(self, model: pm.Model, swap: Swap | None = None) -> None:
-        self.terms = log_densities(model, swap)
+        self.model, self.terms = model, log_densities(model, swap)
         self.variables = informed_variables(model, self.terms)
-        logp = total(self.terms, self.variables + model.observed_RVs + model.potentials)
-        self.marks = nodes_of(Solution, [logp], model.free_RVs)
+        self.logp = total(self.terms, self.variables + model.observed_RVs + model.potentials)
+        self.marks = nodes_of(Solution, [self.logp], model.free_RVs)
         solved = [node.outputs[0] for node in self.marks]
         inflated = [rv for rv in self.variables + model.observed_RVs if has_inflation(model, rv)]
         solved += [self.terms[rv] for rv in inflated]
@@ -103,7 +103,7 @@ class BatchedDensity:
         # Outside the prior's support a solve may well fail, but that is not what rejects the draw.
         for rv in self.variables:
             failed &= ~pt.isinf(self.terms[rv].sum())
-        self._evaluate = batched(model, [logp, failed])
+        self._evaluate = batched(model, [self.logp, failed], remote=swap is not None)
 
     def __call__(self, draws: Draws) -> tuple[np.ndarray, np.ndarray]:
         """The log-density at each draw, and whether a failed solve rejects that draw."""

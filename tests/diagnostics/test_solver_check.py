@@ -107,7 +107,9 @@ def test_a_finite_element_fit_is_judged_as_the_exact_solution_would(cells):
         forward = pmp.Diffusion(basis, source=pm.Normal("x", 0, 10), points=points[None])
         pm.Normal("y", forward.solve(), sigma, observed=data)
         report = pmp.check_solver(normal_fit(mean, sd))
-    assert report.table.loc["x", "shift"] == pytest.approx((exact - mean) / sd, rel=0.1)
+    assert report.table.loc["x", "shift"] == pytest.approx(
+        (exact - mean) / sd, rel=0.1, abs=report.reference_error
+    )
     assert report.reliable is (cells == 49)
 
 
@@ -365,11 +367,6 @@ def test_a_fit_whose_labels_were_sorted_is_read_by_them():
         assert str(pmp.check_solver(shuffled)) == str(pmp.check_solver(fit))
 
 
-def test_chains_that_disagree_are_pointed_out():
-    x = np.random.default_rng(0).normal(2, 0.01, (2, 200)) + np.array([[0], [1]])
-    assert "chains disagree" in pmp.check_solver(as_fit(x=x.ravel()), decay_model(0.1, 1)).verdict
-
-
 def test_misuse_is_named():
     model, fit = decay_model(0.1, 0.1), normal_fit(2, 0.1)
     with pm.Model() as plain:
@@ -378,7 +375,8 @@ def test_misuse_is_named():
         ((fit, plain), {}, "no solver to check"),
         ((as_fit(z=np.arange(100.0)), model), {}, "no draws of x"),
         ((normal_fit(2, 0.1, n=10), model), {}, "has 10 draws"),
-        ((normal_fit(2, 0), model), {}, "never moved"),
+        ((normal_fit(np.nan, 1), model), {}, "NaN or infinite"),
+        ((fit, model), {"max_seconds": 0}, "`max_seconds` is 0"),
         ((normal_fit(np.ones(3), 0.1), model), {}, r"shape \(3,\)"),
         ((normal_fit(2, 0.1), decay_model(0.1, pt.as_tensor(-1.0))), {}, "not sampled from"),
         ((fit, model), {"draws": 5}, "`draws` is 5"),

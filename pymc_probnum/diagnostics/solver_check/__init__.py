@@ -1,1 +1,17 @@
-"""Whether the solver's error changed a posterior, by importance sampling from a finer solver."""
+"""Whether a fit is the posterior of the equation itself."""
+
+from .chains import Trouble, chain_trouble
+from .check import check_solver, judge
+from .fit import SAMPLED_LOGP
+from .reference import Reference
+from .report import SolverCheck
+
+__all__ = [
+    "SAMPLED_LOGP",
+    "Reference",
+    "SolverCheck",
+    "Trouble",
+    "chain_trouble",
+    "check_solver",
+    "judge",
+]

@@ -7,9 +7,11 @@ from scipy import linalg
 
 # The log-density at some points, given also the index of the draw from which each was moved.
 type Target = Callable[[np.ndarray, np.ndarray], np.ndarray]
+# Likewise, and given the root, the gradient of the log-ratio in the normals.
+type Slopes = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
 _MAX_MOVES = 30
-_MAX_REGRESSION_DRAWS = 1000
+_MAX_REGRESSION_DRAWS, _MAX_GRADIENT_DRAWS = 1000, 200
 _STEP_SHARES = (1, 0.4, 0.15, 0.05, 0.01)
 _MIN_FINITE_SHARE = 0.5
 _MIN_PRECISION = 0.4  # so one move widens the draws by 1.6 at most
@@ -29,6 +31,20 @@ def whitened(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return linalg.solve_triangular(root, scaled.T, trans="T").T, centre, root * sd
 
 
+def root_by_scores(points: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """A root of the covariance `S` with `S cov(scores) S = cov(points)`.
+
+    For a Gaussian it is exact once there are more draws than dimensions, where the draws' own
+    covariance is still far off.
+    """
+    n_draws, size = points.shape
+    sd = points.std(axis=0).clip(1e-150)
+    ridge = (1e-8 if n_draws > size + 1 else 0.1) * np.eye(size)
+    lower = linalg.cholesky(np.cov((points / sd).T) + ridge, lower=True)
+    spectrum, axes = linalg.eigh(lower.T @ (np.cov((scores * sd).T) + ridge) @ lower)
+    return (lower @ axes * spectrum.clip(1e-12) ** -0.25).T * sd
+
+
 def moved(
     target: Target,
     normals: np.ndarray,
@@ -36,17 +52,20 @@ def moved(
     root: np.ndarray,
     source: Callable[[np.ndarray], np.ndarray],
     rng: np.random.Generator,
+    slopes: Slopes | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The `centre` and `root` that carry a sample closest to `target`, by Newton's method.
 
     An affine map changes a density by a constant, so `source`, the log-density of the draws with
     given indices, stays valid as they move. Slope and curvature come from a quadratic fitted to
     the log-ratio of the densities. That needs no gradient, and is free of Monte Carlo error once
-    the two agree.
+    the two agree. In many dimensions it needs too many draws, and `slopes` are fitted instead.
     """
     n_draws, size = normals.shape
     n_coefficients = (size + 1) * (size + 2) // 2
     n_fitted = min(n_coefficients * 4 // 3 + 60, _MAX_REGRESSION_DRAWS)
+    if slopes is not None:
+        n_fitted = min(2 * size + 40, _MAX_GRADIENT_DRAWS)
     which = rng.permutation(n_draws)[:n_fitted]
     normals, base = normals[which], source(which)
     ratios = target(centre + normals @ root, which) - base
@@ -56,7 +75,10 @@ def moved(
         if finite.mean() < _MIN_FINITE_SHARE or (spread := ratios[finite].std()) < _MATCHED_SPREAD:
             break
         # On these axes the source is N(0, I), so the target's precision is I - curvature.
-        slope, curvature = regression(np.where(finite, ratios, ratios[finite].min()))
+        if slopes is None:
+            slope, curvature = regression(np.where(finite, ratios, ratios[finite].min()))
+        else:
+            slope, curvature = _fit_slopes(normals, slopes(centre + normals @ root, which, root))
         precisions, axes = linalg.eigh(np.eye(size) - curvature)
         precisions = np.abs(precisions).clip(_MIN_PRECISION)
         step = axes @ (slope @ axes / precisions)
@@ -84,6 +106,19 @@ def moved(
         if not is_nearer and new_spread > _STALLED_SPREAD_RATIO * spread:
             break
     return centre, root
+
+
+def _fit_slopes(points: np.ndarray, slopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The gradient and Hessian at 0, which is shrunk towards a multiple of the identity."""
+    size, finite = points.shape[1], np.isfinite(slopes).all(axis=1)
+    if finite.mean() < _MIN_FINITE_SHARE:
+        return np.zeros(size), np.zeros((size, size))
+    points, slopes = points[finite], slopes[finite]
+    x, y = points - points.mean(axis=0), slopes - slopes.mean(axis=0)
+    multiple, ridge = (x * y).sum() / (x * x).sum(), 0.1 * size * min(size / len(x), 1) ** 2
+    rest = x.T @ linalg.solve(x @ x.T + ridge * np.eye(len(x)), y - multiple * x, assume_a="pos")
+    hessian = multiple * np.eye(size) + (rest + rest.T) / 2
+    return slopes.mean(axis=0) - points.mean(axis=0) @ hessian, hessian
 
 
 class _QuadraticRegression:

@@ -1,168 +1,186 @@
-"""A fit's draws, re-evaluated with refined forward models and probed for failed solves."""
+"""A fit's draws, moved and weighted so that they describe the reference's posterior."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
-import pymc as pm
 import xarray as xr
-from pymc.pytensorf import rvs_in_graph
-from pytensor.graph import Variable
 
-from pymc_probnum.forward import Solution
-from pymc_probnum.model_graph.coordinates import Coordinates, is_discrete
-from pymc_probnum.model_graph.evaluate import Draws, batched, count, rows
-from pymc_probnum.model_graph.failures import failure_reason
+from pymc_probnum.model_graph.evaluate import Draws, count, rows
 from pymc_probnum.model_graph.labels import columns
-from pymc_probnum.model_graph.log_density import BatchedDensity, total
-from pymc_probnum.model_graph.posterior import draws_of
-from pymc_probnum.model_graph.rewrite import free_parents, with_inputs
-from pymc_probnum.model_graph.swap import Swap, has_inflation, nodes_of, solver_noise, unchanged
+from pymc_probnum.model_graph.log_density import BatchedDensity
 
-from .moment_matching import moved, whitened
+from .cloud import OfPoints
+from .fit import Fit
+from .moment_matching import Slopes, moved, root_by_scores
 from .psis import ImportanceWeights, smoothed
+from .shifts import compared, tempered
 
-MIN_DRAWS, MAX_DIMENSIONS = 50, 5000
-MAX_REFINED_FAILURES = 0.5  # the share of draws beyond which there is nothing left to weight
 _GOOD_EFFICIENCY = 0.7  # weights this even gain nothing from moving the draws
+_FEW_DIMENSIONS = 12  # up to here, values locate the reference about as cheaply as gradients
+_DRAWS_PER_DIMENSION = 20  # with fewer, the draws' covariance is too rough to take steps by
 _REGION = 0.95
-_BISECTIONS = 6
 
 
 @dataclass(frozen=True)
-class RefinedSample:
-    """Weighted draws of the refined posterior. `first` are the weights before any were moved."""
+class _Proposal:
+    """The points `centre + normals @ root`, and their log-density and its gradient in `normals`.
 
-    points: np.ndarray
-    draws: Draws
-    weights: ImportanceWeights
-    first: ImportanceWeights
-    failure_share: float
-    failure_reason: str | None
+    Those two take the indices of rows.
+    """
 
-    @property
-    def was_moved(self) -> bool:
-        return self.weights is not self.first
+    normals: np.ndarray
+    centre: np.ndarray
+    root: np.ndarray
+    logp: Callable[[np.ndarray], np.ndarray]
+    score: Callable[[np.ndarray], np.ndarray] | None
 
-    @property
-    def masses(self) -> np.ndarray:
-        """Draws that were moved are a better guide than weights that a few of them dominate."""
-        if self.weights.usable or not self.was_moved:
-            return self.weights.values
-        return np.full(len(self.points), 1 / len(self.points))
-
-
-class _Cloud:
-    """Draws as `points` of the unconstrained space. Discrete variables have no place there."""
-
-    def __init__(self, model: pm.Model, variables: list[Variable], draws: Draws) -> None:
-        self.discrete = {rv: draws[rv] for rv in variables if is_discrete(rv)}
-        self._coordinates = coordinates = Coordinates(
-            model, [rv for rv in variables if not is_discrete(rv)]
-        )
-        (self.points,) = batched(model, [coordinates.of_variables()])(draws)
-        outputs = [coordinates.log_jacobian, *coordinates.of_vector(coordinates.variables)]
-        self._backward = batched(model, outputs, [coordinates.vector])
-
-    def draws(self, points: np.ndarray, origins: np.ndarray) -> tuple[Draws, np.ndarray]:
-        """The draws at `points` and the log-Jacobians; `origins` index the discrete values."""
-        discrete = rows(self.discrete, origins)
-        jacobian, *natural = self._backward(discrete | {self._coordinates.vector: points})
-        return discrete | dict(zip(self._coordinates.variables, natural, strict=True)), jacobian
+    @cached_property
+    def points(self) -> np.ndarray:
+        return self.centre + self.normals @ self.root
 
 
 class RefinedFit:
-    """A posterior's draws, with its model's density before and after refinement."""
+    """Weighted draws of the posterior of `density`, made from the first `size` in a fit's order.
 
-    def __init__(self, model: pm.Model, posterior: xr.Dataset, refine: Swap) -> None:
-        self.model, self.posterior, self.refine = model, posterior, refine
-        self.density, self.refined = BatchedDensity(model), BatchedDensity(model, refine)
-        if not self.refined.marks:
-            raise ValueError(
-                "The model has no data that depend on a forward model, so there is no solver to "
-                "check. Pass the model that uses solve(), InflatedNormal or RandomSolution."
-            )
-        variables, parameters = self.density.variables, self.refined.variables
-        self.draws = _usable_draws(posterior, variables)
-        self.n_draws = count(self.draws)
-        # Solver noise, and any variable that sets its scale.
-        self.nuisance = [rv for rv in variables if rv not in parameters]
-        self.randomised = not set(solver_noise(model)).isdisjoint(variables) or any(
-            has_inflation(model, rv) for rv in variables + model.observed_RVs
+    Attributes:
+        draws: All the fit's draws, after any move.
+        weights: Those of the chosen ones.
+        first: The weights before the move.
+    """
+
+    def __init__(self, fit: Fit, density: BatchedDensity, size: int) -> None:
+        self.fit, self.density, self.draws = fit, density, fit.draws
+        self._proposal: _Proposal | None = None
+        self._ratios = np.empty(0)
+        self.extend(size)
+
+    @property
+    def was_moved(self) -> bool:
+        return self._proposal is not None
+
+    @property
+    def chosen(self) -> np.ndarray:
+        return self.fit.order[: len(self._ratios)]
+
+    @property
+    def lost(self) -> np.ndarray:
+        """The chosen draws to which the density gives no weight."""
+        return self.chosen[~np.isfinite(self._ratios)]
+
+    def extend(self, size: int) -> None:
+        """Weight further draws, until there are `size`."""
+        if not len(fresh := self.fit.order[len(self._ratios) : size]):
+            return
+        if self._proposal is None:
+            ratios = self.density(rows(self.draws, fresh))[0] - self.fit.conditional_logp(fresh)
+        else:
+            logp = self.fit.cloud.logp(self.density)(self._proposal.points[fresh], fresh)
+            ratios = logp - self._proposal.logp(fresh)
+        self._ratios = np.append(self._ratios, ratios)
+        self.weights: ImportanceWeights = smoothed(self._ratios)
+        if self._proposal is None:
+            self.first = self.weights
+
+    def move(self, earlier: "RefinedFit | None" = None) -> None:
+        """If the weights are uneven, carry the draws to the posterior and weight them there."""
+        fit, is_good = self.fit, self.weights.usable and self.weights.efficiency > _GOOD_EFFICIENCY
+        can_stand_in = not fit.cloud.discrete
+        if is_good or not fit.cloud.points.size or (fit.nuisance and not can_stand_in):
+            return
+        if earlier is not None and earlier._proposal is not None:
+            self._carry(earlier._proposal)
+        elif fit.nuisance:  # the parameters' own density is then unknown
+            self._carry(self._gaussian(fit.centre, fit.root))
+        else:
+            reached = self._carry(self._own())
+            if can_stand_in and not self.weights.usable:  # the two posteriors differ in shape
+                kept = vars(self).copy()
+                self._carry(self._gaussian(reached.centre, reached.root))
+                if not self.weights.usable:
+                    vars(self).update(kept)
+
+    def _own(self) -> _Proposal:
+        fit = self.fit
+        points, normals, root = fit.cloud.points, fit.normals, fit.root
+        (n_draws, size), jacobians = points.shape, fit.jacobians
+
+        def logp(which: np.ndarray) -> np.ndarray:
+            return fit.logp(which) + jacobians[which]
+
+        if size <= _FEW_DIMENSIONS or self._score is None or fit.score is None:
+            return _Proposal(normals, fit.centre, root, logp, None)
+        if _DRAWS_PER_DIMENSION * size > n_draws:
+            some = fit.order[: 2 * size + 50]
+            if np.isfinite(scores := fit.scores(some)).all():
+                root = root_by_scores(points[some], scores)
+                normals = np.linalg.solve(root.T, (points - fit.centre).T).T
+        return _Proposal(normals, fit.centre, root, logp, lambda which: fit.scores(which) @ root.T)
+
+    def _gaussian(self, centre: np.ndarray, root: np.ndarray) -> _Proposal:
+        normals = self.fit.rng.standard_normal(self.fit.normals.shape)
+        return _Proposal(
+            normals,
+            centre,
+            root,
+            lambda i: -(normals[i] ** 2).sum(axis=1) / 2,
+            lambda i: -normals[i],
         )
-        self.cloud = _Cloud(model, parameters, self.draws)
-        if (size := self.cloud.points.shape[1]) > MAX_DIMENSIONS:
-            raise ValueError(
-                f"The model has {size:,} parameters, but the limit is {MAX_DIMENSIONS:,}. "
-                "Refit with a finer discretisation, and use compare_posteriors."
-            )
-        self.normals, self.centre, self.root = whitened(self.cloud.points)
-        self._logp = np.full(self.n_draws, np.nan)
-        self.derived = [
-            var
-            for var in model.deterministics
-            if var.name in posterior and _follows_from(model, var, parameters)
-        ]
-        self._derive = batched(model, self.derived)
 
-    def choose(self, size: int, rng: np.random.Generator) -> np.ndarray:
-        """Indices of draws, spread evenly from the posterior's centre to its edge."""
-        outward = np.argsort(np.linalg.norm(self.normals, axis=1))
-        return np.array([rng.choice(x) for x in np.array_split(outward, min(size, self.n_draws))])
+    @cached_property
+    def _score(self) -> OfPoints | None:
+        has_many = self.fit.cloud.points.shape[1] > _FEW_DIMENSIONS
+        return self.fit.cloud.score(self.density) if has_many else None
 
-    def logp(self, which: np.ndarray) -> np.ndarray:
-        """The fit's log-density at the draws with these indices."""
-        if len(fresh := which[np.isnan(self._logp[which])]):
-            self._logp[fresh] = self.density(rows(self.draws, fresh))[0]
-        if not np.isfinite(self._logp[which]).all():
-            raise ValueError(
-                "The model gives some of these draws no density, so they were not sampled from "
-                "it. Pass the model that was sampled, with the data that it had then."
-            )
-        return self._logp[which]
+    def _slopes(self, proposal: _Proposal) -> Slopes | None:
+        if (own := proposal.score) is None or (score := self._score) is None:
+            return None
+        return lambda points, which, root: score(points, which) @ root.T - own(which)
 
-    def reweighted(self, chosen: np.ndarray, rng: np.random.Generator) -> RefinedSample:
-        points, draws = self.cloud.points[chosen], rows(self.draws, chosen)
-        logp, failed = self.refined(draws)
-        reason = self._why(self.refine, draws, failed)
-        ratios = logp - self.logp(chosen)
-        if self.nuisance:  # in the refined model, these keep their prior
-            ratios += batched(self.model, [total(self.density.terms, self.nuisance)])(draws)[0]
-        first = smoothed(ratios)
-        is_good = first.usable and first.efficiency > _GOOD_EFFICIENCY
-        can_move = points.size > 0 and not (self.nuisance and self.cloud.discrete)
-        if is_good or not can_move or failed.mean() > MAX_REFINED_FAILURES:
-            return RefinedSample(points, draws, first, first, failed.mean(), reason)
-        points, weights = self._moved(chosen, rng)
-        draws = self.cloud.draws(points, chosen)[0]
-        return RefinedSample(points, draws, weights, first, failed.mean(), reason)
+    def _carry(self, start: _Proposal) -> _Proposal:
+        fit, size = self.fit, len(self.chosen)
+        centre, root = moved(
+            fit.cloud.logp(self.density),
+            *(start.normals, start.centre, start.root, start.logp),
+            fit.rng,
+            self._slopes(start),
+        )
+        self._proposal, self._ratios = replace(start, centre=centre, root=root), np.empty(0)
+        self.draws = fit.cloud.draws(self._proposal.points, np.arange(len(fit.order)))[0]
+        self.extend(size)
+        return self._proposal
 
-    def _moved(
-        self, chosen: np.ndarray, rng: np.random.Generator
-    ) -> tuple[np.ndarray, ImportanceWeights]:
-        """The chosen points, carried to the refined posterior, and their weights there."""
-        # With sampled noise, the parameters' own density is unknown: a Gaussian stands in.
-        normals = rng.standard_normal(self.normals.shape) if self.nuisance else self.normals
-        jacobians = self.cloud.draws(self.cloud.points, np.arange(self.n_draws))[1]
+    def table(self) -> pd.DataFrame:
+        before = self.fit.quantities
+        after = columns(self._dataset(self.draws)) if self.was_moved else before
+        return compared(before, after, self.chosen, self.weights, self.fit.chains.ess)
 
-        def source(which: np.ndarray) -> np.ndarray:
-            if self.nuisance:
-                return -(normals[which] ** 2).sum(axis=1) / 2
-            return self.logp(which) + jacobians[which]
+    def distance(self) -> float:
+        """From the fit's mean to the refined one, in radii of the fit's 95% region."""
+        fit = self.fit
+        if not fit.cloud.points.size:
+            return 0.0
+        points = fit.cloud.points if self._proposal is None else self._proposal.points
+        change = tempered(self.weights)[0] @ points[self.chosen] - points[self.chosen].mean(axis=0)
+        offset = np.linalg.solve(fit.root.T, points.mean(axis=0) + change - fit.centre)
+        radius = np.quantile(np.linalg.norm(fit.normals, axis=1), _REGION)
+        return float(np.linalg.norm(offset) / radius)
 
-        def target(points: np.ndarray, which: np.ndarray) -> np.ndarray:
-            draws, jacobian = self.cloud.draws(points, which)
-            return self.refined(draws)[0] + jacobian
-
-        centre, root = moved(target, normals, self.centre, self.root, source, rng)
-        points = centre + normals[chosen] @ root
-        return points, smoothed(target(points, chosen) - source(chosen))
+    def resampled(self, size: int) -> xr.DataTree:
+        rng, size = self.fit.rng, min(size, len(self.chosen))
+        systematic = (np.arange(size) + rng.random()) / size
+        picked = np.searchsorted(np.cumsum(self.weights.values)[:-1], systematic)
+        corrected = self._dataset(rows(self.draws, self.chosen[rng.permutation(picked)]))
+        return xr.DataTree.from_dict({"posterior": corrected})
 
     def _dataset(self, draws: Draws) -> xr.Dataset:
         """The parameters, and the deterministic variables that follow from them alone."""
-        values = {rv.name: draws[rv] for rv in self.refined.variables}
-        values |= zip((var.name for var in self.derived), self._derive(draws), strict=True)
-        template = self.posterior[list(values)].transpose("chain", "draw", ...)
+        fit = self.fit
+        values = {rv.name: draws[rv] for rv in fit.parameters}
+        values |= zip((var.name for var in fit.derived), fit.derive(draws), strict=True)
+        template = fit.chains.posterior[list(values)].transpose("chain", "draw", ...)
         coords = {
             name: x for name, x in template.coords.items() if not {"chain", "draw"} & {*x.dims}
         }
@@ -170,86 +188,3 @@ class RefinedFit:
         return xr.Dataset(
             {name: (template[name].dims, x[None]) for name, x in values.items()}, coords
         )
-
-    def table(self, chosen: np.ndarray, sample: RefinedSample) -> pd.DataFrame:
-        before, after = (
-            columns(self._dataset(x)) for x in (rows(self.draws, chosen), sample.draws)
-        )
-        whole = columns(self.posterior[[v.name for v in self.refined.variables + self.derived]])
-        mean = sample.masses @ after
-        sd = np.sqrt(sample.masses @ (after - mean) ** 2)
-        # The chosen draws' own Monte Carlo error is known, and is taken out of both moments.
-        ratio = before.std(ddof=0) / sd
-        if not sample.was_moved:
-            mean = whole.mean() + (mean - before.mean()) * whole.std() / before.std()
-        else:
-            mean -= (before.mean() - whole.mean()) / ratio.clip(1)
-        table = pd.DataFrame({"mean": whole.mean(), "sd": whole.std(), "refined_mean": mean})
-        table["refined_sd"] = table["sd"] / ratio
-        table["shift"], table["sd_ratio"] = (mean - table["mean"]) / table["sd"], ratio
-        return table[before.max() - before.min() > 1e-13 * before.abs().max()]
-
-    def distance(self, sample: RefinedSample) -> float:
-        if not sample.points.size:
-            return 0.0
-        offset = np.linalg.solve(self.root.T, sample.masses @ sample.points - self.centre)
-        return float(
-            np.linalg.norm(offset) / np.quantile(np.linalg.norm(self.normals, axis=1), _REGION)
-        )
-
-    def resampled(self, sample: RefinedSample, rng: np.random.Generator) -> xr.DataTree:
-        size = len(sample.points)
-        systematic = (np.arange(size) + rng.random()) / size
-        picked = np.searchsorted(np.cumsum(sample.masses), systematic).clip(max=size - 1)
-        corrected = self._dataset(rows(sample.draws, rng.permutation(picked)))
-        return xr.DataTree.from_dict({"posterior": corrected})
-
-    def cut_off(self, chosen: np.ndarray, rng: np.random.Generator) -> tuple[float, str | None]:
-        """The share of probes that meet a failure where the posterior still has mass, and why."""
-        cloud = self.cloud
-        if self.nuisance:
-            cloud = _Cloud(self.model, self.density.variables, self.draws)
-        one, other = cloud.points[rng.integers(self.n_draws, size=(2, len(chosen)))]
-        inner = cloud.points[chosen]
-        outer = inner + (one - other) / 2
-        failed = self.density(cloud.draws(outer, chosen)[0])[1]
-        if not failed.any():
-            return 0.0, None
-        # A probe may leave a curved posterior long before it fails, so bisect to the wall.
-        inner, outer, origins = inner[failed], outer[failed], chosen[failed]
-        for _ in range(_BISECTIONS):
-            middle = (inner + outer) / 2
-            beyond = self.density(cloud.draws(middle, origins)[0])[1][:, None]
-            inner, outer = np.where(beyond, inner, middle), np.where(beyond, middle, outer)
-        cut = self.density(cloud.draws(inner, origins)[0])[0] >= self.logp(chosen).min()
-        return cut.sum() / len(chosen), self._why(unchanged, cloud.draws(outer, origins)[0], cut)
-
-    def _why(self, swap: Swap, draws: Draws, failed: np.ndarray) -> str | None:
-        return failure_reason(self.model, swap, rows(draws, failed)) if failed.any() else None
-
-    def chains_disagree(self) -> bool:
-        """Whether the variance between chains exceeds that within them, for some parameter."""
-        chains = np.array(np.split(self.cloud.points, self.posterior.sizes["chain"]))
-        return bool((chains.mean(axis=1).var(axis=0) > chains.var(axis=1).mean(axis=0)).any())
-
-
-def _usable_draws(posterior: xr.Dataset, variables: list[Variable]) -> Draws:
-    if not variables:
-        raise ValueError("The data depend on no free variable, so there is no posterior to check.")
-    draws = draws_of(posterior, variables)
-    if count(draws) < MIN_DRAWS:
-        raise ValueError(
-            f"The posterior has {count(draws)} draws, but at least {MIN_DRAWS} are needed."
-        )
-    if all((values == values[0]).all() for values in draws.values()):
-        raise ValueError("Every draw is the same: the sampler never moved. Fix that first.")
-    return draws
-
-
-def _follows_from(model: pm.Model, var: Variable, parameters: list[Variable]) -> bool:
-    """Whether `var` is a function of some of `parameters`, with no solve and no randomness."""
-    parents = free_parents(model, [var])
-    if not parents or not set(parents) <= set(parameters):
-        return False
-    _, graphs = with_inputs(model, parents, [var])
-    return not nodes_of(Solution, graphs) and not rvs_in_graph(graphs)

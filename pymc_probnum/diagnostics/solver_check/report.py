@@ -1,13 +1,17 @@
 """What `check_solver` found, in numbers and in words."""
 
 import html
+import math
 import textwrap
 from dataclasses import dataclass, field
+from typing import Literal
 
 import pandas as pd
 import xarray as xr
 
 _SHOWN = 10
+
+type Cause = Literal["chains", "model", "failures", "gradient", "reference", "solver", "undecided"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -17,11 +21,18 @@ class SolverCheck:
     Attributes:
         reliable: Whether the fit can be used as it is.
         verdict: Why or why not, and what to do next.
+        cause: Why not, in a word: the `"chains"`, another `"model"` than was sampled, `"failures"`
+            of the solver, its `"gradient"`, no converged `"reference"`, the error of the
+            `"solver"`, or too few draws, `"undecided"`.
         table: For each parameter, its `mean` and `sd` in the fit, its `refined_mean` and
             `refined_sd`, the `shift` between the means in units of `sd`, and the `sd_ratio`,
-            `sd / refined_sd`.
+            `sd / refined_sd`; and the Monte Carlo errors `shift_mcse` and `sd_ratio_mcse`.
         randomised: Whether the fit models its solver's error.
         distance: How far the refined mean lies from the fit's, in radii of the fit's 95% region.
+        n_draws: How many draws were reweighted.
+        reference_level: How many levels finer than the model's own the reference solver is.
+        reference_error: A bound on the error that it keeps, in posterior sds. NaN for a reference
+            of your own.
         pareto_k: The tail shape of the fit's importance weights. Above 0.7 they are of no use
             until the draws have been moved towards the refined posterior.
         moved_pareto_k: The same after that move, or None if none was made.
@@ -34,35 +45,43 @@ class SolverCheck:
 
     reliable: bool
     verdict: str
+    cause: Cause | None
     table: pd.DataFrame
     randomised: bool
-    distance: float
-    pareto_k: float
-    moved_pareto_k: float | None
-    solver_error: dict[str, float]
-    failure_share: float
-    failure_reason: str | None
+    distance: float = math.nan
+    n_draws: int = 0
+    reference_level: int = 0
+    reference_error: float = math.nan
+    pareto_k: float = math.nan
+    moved_pareto_k: float | None = None
+    solver_error: dict[str, float] = field(default_factory=dict)
+    failure_share: float = 0.0
+    failure_reason: str | None = None
     _corrected: xr.DataTree | None = field(default=None)
 
     def corrected(self) -> xr.DataTree:
         """Draws from the refined posterior, resampled by their weights into one chain."""
         if self._corrected is None:
             raise ValueError(
-                "Reweighting cannot correct this fit: its draws do not cover the refined "
-                "posterior. Refit with a finer discretisation."
+                "Reweighting cannot correct this fit: its draws do not cover the posterior of a "
+                "converged solver. Refit with pmp.sample."
             )
         return self._corrected.copy(deep=True)
 
     def _shown(self) -> pd.DataFrame:
         if len(self.table) <= _SHOWN:
             return self.table
-        return self.table.loc[self.table["shift"].abs().nlargest(_SHOWN).index]
+        return self.table.loc[self.table["shift"].abs().fillna(0).nlargest(_SHOWN).index]
 
     def _facts(self) -> list[str]:
         facts = []
         if len(self.table) > _SHOWN:
             facts.append(f"These are the {_SHOWN} largest shifts of {len(self.table)}.")
-        facts.append(f"Pareto k: {self.pareto_k:.2f}")
+        if not math.isnan(self.reference_error):
+            error = f"within {max(self.reference_error, 0.001):.2g} sd of its limit"
+            facts.append(f"Reference: level {self.reference_level}, {error}")
+        if self.n_draws:
+            facts.append(f"Pareto k of {self.n_draws:,} draws: {self.pareto_k:.2f}")
         if self.moved_pareto_k is not None:
             facts[-1] += f", and {self.moved_pareto_k:.2f} after moving the draws"
         if self.solver_error:
@@ -89,4 +108,6 @@ _FORMATS = {
     "refined_sd": "{:.2g}".format,
     "shift": "{:+z.2f}".format,
     "sd_ratio": "{:.2f}".format,
+    "shift_mcse": "{:.2f}".format,
+    "sd_ratio_mcse": "{:.2f}".format,
 }

@@ -1,0 +1,197 @@
+"""Gathers the evidence on one fit, no more than its verdict needs."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pymc_probnum.model_graph.evaluate import rows
+from pymc_probnum.model_graph.failures import failure_reason
+from pymc_probnum.model_graph.log_density import BatchedDensity
+from pymc_probnum.model_graph.swap import unchanged
+
+from . import verdicts
+from .fit import Fit
+from .limits import Limits
+from .probes import Probes
+from .reference import N_PILOTS, TOLERANCE, NoFinerLevel, Reference
+from .refined_fit import RefinedFit
+from .report import Cause, SolverCheck
+from .shifts import unrefined
+
+MAX_DRAWS, MAX_SECONDS = 4000, 60
+_FIRST_DRAWS = 100  # enough to tell whether the draws must be moved
+MAX_FAILURES = 0.01  # a wall two deviations from the mean stops about this share of the probes
+_MAX_REFINED_FAILURES = 0.5  # the share of draws beyond which there is nothing left to weight
+_RANDOMISED_TOLERANCE = 0.2  # such a fit's limits are far wider
+_FIRST_SHARE = 0.1  # of a fit's gap to the reference; that accuracy will do to follow it
+_POLISHING_SECONDS = 2  # for a better reference, where that cannot change the verdict
+_STEPS = (1e-2, 1e-5, 0.2)  # of finite differences, in sds
+
+type Finding = tuple[Cause | None, str]
+
+
+class Trial:
+    """The arguments are those of `judge`."""
+
+    def __init__(
+        self, fit: Fit, reference: Reference, draws: int, max_draws: int, move: bool, seconds: float
+    ) -> None:
+        self.fit, self.reference, self.move, self.seconds = fit, reference, move, seconds
+        self.draws, self.max_draws = draws, min(max_draws, len(fit.order))
+        self.refined: RefinedFit | None = None
+        self.table: pd.DataFrame = unrefined(fit.quantities)
+        self._facts: dict[str, Any] = {}
+        self._pilots = rows(fit.draws, fit.order[:N_PILOTS])
+        reference.adapt(rows(fit.draws, [np.argmin(np.linalg.norm(fit.normals, axis=1))]))
+        if fit.is_own and not fit.randomised and fit.density:
+            reference.stand_in(fit.density)
+        # Swapping also refuses a solve that has no mark.
+        if not (reference.density_at(0).marks or BatchedDensity(fit.model, unchanged).marks):
+            raise ValueError(
+                "The model has no data that depend on a forward model, so there is no solver to "
+                "check. Pass the model that uses solve(), InflatedNormal or RandomSolution."
+            )
+
+    @np.errstate(all="ignore")
+    def report(self) -> SolverCheck:
+        cause, finding = self._finding()
+        refined, reference = self.refined, self.reference
+        if refined is not None:
+            self._facts |= {
+                "n_draws": len(refined.chosen),
+                "pareto_k": refined.first.k,
+                "moved_pareto_k": refined.weights.k if refined.was_moved else None,
+                "reference_level": reference.level,
+                "reference_error": math.nan if reference.refine else reference.error,
+            }
+            is_sound = cause in (None, "solver", "gradient", "undecided") and reference.converged
+            if is_sound and refined.weights.usable:
+                self._facts["_corrected"] = refined.resampled(self.draws)
+        verdict = f"{'Not reliable' if cause else 'Reliable'}. {finding}"
+        return SolverCheck(
+            not cause, verdict, cause, self.table, self.fit.randomised, **self._facts
+        )
+
+    def _finding(self) -> Finding:
+        """The first fault in the order in which they must be cured."""
+        fit = self.fit
+        fit.logp(fit.order[:N_PILOTS])  # which refuses draws that have no density
+        trouble = fit.chains.trouble()
+        if not (trouble and trouble.kind == "frozen") and self._probes.is_flat():
+            trouble = verdicts.FLAT
+        if trouble and trouble.kind == "frozen":
+            return "chains", verdicts.troubled(trouble, self._wrong_gradient(is_frozen=True))
+        if not trouble and fit.is_of_another_model(fit.order[: self.draws]):
+            return "model", verdicts.ANOTHER_MODEL
+
+        share, reason = self._probes.cut_off(self.draws)
+        self._facts |= {"failure_share": share, "failure_reason": reason}
+        cut_off = verdicts.cut_off(share, reason) if share >= MAX_FAILURES else None
+        cause, finding = self._compare(is_decided=bool(trouble or cut_off))
+        if trouble:
+            return "chains", verdicts.troubled(trouble, cut_off or self._wrong_gradient())
+        if cut_off:
+            return "failures", cut_off
+        if not cause and (wrong := self._wrong_gradient(values_agree=True)):
+            return "gradient", wrong
+        return cause, finding
+
+    @cached_property
+    def _probes(self) -> Probes:
+        fit, score = self.fit, None
+        if fit.followed_gradients is not False:
+            score = fit.score
+        if score and fit.followed_gradients and not fit.chains.trouble():
+            # NUTS keeps no draw without a gradient: PyTensor's rewrites must have mended this one.
+            some = fit.order[:N_PILOTS]
+            score = (
+                score if np.isfinite(score(fit.sampled_cloud.points[some], some)).all() else None
+            )
+        density = fit.density or self._first_level()
+        return Probes(fit.sampled_cloud, density, score, fit.order, fit.rng)
+
+    def _first_level(self) -> BatchedDensity:
+        try:
+            return self.reference.density_at(1)
+        except NoFinerLevel:
+            return self.reference.density_at(0)
+
+    def _wrong_gradient(self, values_agree: bool = False, is_frozen: bool = False) -> str | None:
+        """Against the reference if the fit claims to be the same posterior, else against itself."""
+        fit, logp, slack = self.fit, self._probes.logp, 0.0
+        if values_agree and fit.is_own and not fit.randomised and self.refined is not None:
+            logp = fit.cloud.logp(self.reference.density)
+            ratios = self.refined.first.log_ratios
+            slack = 2 * ratios[np.isfinite(ratios)].std() / np.sqrt(max(len(fit.centre), 1))
+        finding = self._probes.wrong_gradient([(logp, step) for step in _STEPS], slack, is_frozen)
+        return finding and verdicts.wrong_gradient(finding)
+
+    def _compare(self, is_decided: bool) -> Finding:
+        """With the reference. If the fit `is_decided` against, that only fills in the table."""
+        fit, reference = self.fit, self.reference
+        try:
+            gap = reference.gap(fit.conditional_logp(fit.order[:N_PILOTS]), self._pilots)
+        except NoFinerLevel as error:
+            return "reference", verdicts.unconverged(math.inf, str(error))
+        tolerance = _RANDOMISED_TOLERANCE if fit.randomised else TOLERANCE
+        seconds = _POLISHING_SECONDS if is_decided else self.seconds
+        rough = max(tolerance, _FIRST_SHARE * gap if self.move and gap < math.inf else 0)
+        reference.converge(self._pilots, seconds, rough)
+
+        refined, level = None, 0
+        while level < reference.level:
+            earlier, level = refined, reference.level
+            refined = RefinedFit(fit, reference.density, min(self.draws, _FIRST_DRAWS))
+            if finding := self._unrefinable(refined):
+                return finding
+            if self.move:
+                refined.move(earlier)
+            refined.extend(self.draws)
+            if self.move and not refined.was_moved:  # the further draws may have spoilt the weights
+                refined.move(earlier)
+            limits = self._measure(refined)
+            # The reference matters where its own posterior lies.
+            is_decided = is_decided or limits.is_far_beyond
+            seconds = _POLISHING_SECONDS if is_decided else self.seconds
+            reference.converge(rows(refined.draws, refined.chosen), seconds, tolerance)
+        assert refined is not None
+        reference.level = min(level, len(reference.errors) - 1)
+
+        limits = self._measure(refined)
+        while limits.is_close and not is_decided and len(refined.chosen) < self.max_draws:
+            refined.extend(min(2 * len(refined.chosen), self.max_draws))
+            limits = self._measure(refined)
+        return self._weigh(refined, limits)
+
+    def _unrefinable(self, refined: RefinedFit) -> Finding | None:
+        if not len(refined.lost):
+            return None
+        draws = rows(refined.draws, refined.lost[:N_PILOTS])
+        reason = "The data have no density under its solution."
+        if (failed := refined.density(draws)[1]).any():
+            reason = failure_reason(refined.density, rows(draws, failed))
+            self._facts["failure_reason"] = self._facts["failure_reason"] or reason
+        if (share := len(refined.lost) / len(refined.chosen)) <= _MAX_REFINED_FAILURES:
+            return None
+        return "reference", verdicts.unrefinable(share, reason)
+
+    def _measure(self, refined: RefinedFit) -> Limits:
+        self.refined, self.table = refined, refined.table()
+        return Limits(self.table, self.fit.randomised, self.reference.error)
+
+    def _weigh(self, refined: RefinedFit, limits: Limits) -> Finding:
+        reference, randomised, table = self.reference, self.fit.randomised, self.table
+        self._facts["distance"] = distance = refined.distance()
+        standing = limits.standing()
+        if standing == "beyond" or (standing == "within" and randomised and distance > 1):
+            return "solver", verdicts.beyond(table, limits, randomised)
+        if standing == "within" and (reference.converged or randomised):
+            return None, verdicts.within(table, randomised)
+        if not reference.converged and (reference.obstacle or not randomised):
+            return "reference", verdicts.unconverged(reference.error, reference.obstacle)
+        if limits.standing(with_bias=False) == "beyond":
+            return "solver", verdicts.beyond(table, limits, randomised)
+        return "undecided", verdicts.undecided(table, len(refined.chosen))
