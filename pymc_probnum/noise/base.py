@@ -69,6 +69,11 @@ class Noise:
         return None
 
     @property
+    def is_diffusion(self) -> bool:
+        """Whether it stays as the step shrinks, so that the equation is a stochastic one."""
+        return False
+
+    @property
     def independent(self) -> bool:
         """Whether `zeta` is drawn afresh in each cell."""
         time = self.correlation_time

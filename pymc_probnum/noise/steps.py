@@ -94,6 +94,12 @@ class AdditiveNoise(Noise):
     def size(self, n_states: int) -> int:
         return n_states
 
+    @property
+    def is_diffusion(self) -> bool:
+        if self.exponent is None or not self.independent:
+            return False
+        return not is_symbolic(self.exponent) and bool(np.any(np.less(self.exponent, 1)))
+
     def increment(self, step: Step, zeta: TensorVariable) -> TensorVariable:
         default = step.order + (0.5 if self.independent else 1.0)
         exponent = as_tensor(default if self.exponent is None else self.exponent, "exponent")

@@ -22,6 +22,8 @@ from .schedule import Jumps, Schedule
 # By their kind in `INPUTS`. A kind that has several is a list.
 type Inputs = Mapping[str, TensorVariable | list[TensorVariable]]
 
+_OF_NOISE = ("knots", "span", "memory", "cell")
+
 MAX_STATES, MAX_IMPLICIT_STATES = 1_000_000, 4_000
 
 # In doubles. Pages that are never written cost nothing, and past the tape, checkpoints serve.
@@ -115,7 +117,7 @@ class Definition:
             for position, tensor in numbered:
                 entry = replace(INPUTS[kind], position=position)
                 # Each subject has its own noise process, unless a time scale is one number.
-                is_own_noise = self.is_batch and kind in ("knots", "span", "memory") and tensor.ndim
+                is_own_noise = self.is_batch and kind in _OF_NOISE and tensor.ndim
                 per_subject = entry.name in self.per_subject or bool(is_own_noise)
                 yield replace(entry, per_subject=per_subject), tensor
 

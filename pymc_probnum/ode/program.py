@@ -72,6 +72,7 @@ INPUTS = {
         # The noise process: its time scales and, if it is sampled, its values.
         Input("span", Use.STEP, ()),
         Input("memory", Use.STEP, ()),
+        Input("cell", Use.LOOP, (), differentiable=False),  # its width, if there is no fixed grid
         Input("knots", Use.LOOP, None),
         # For the filter, which has a row for each measured number.
         Input("data", Use.ROW, ("rows",)),
@@ -122,6 +123,12 @@ class NoiseGraph:
     @property
     def size(self) -> int:
         return self.graph.inputs[6].type.shape[0]
+
+    @property
+    def reads_cell(self) -> bool:
+        """Whether the noise is sized by the grid, and not by the error alone."""
+        graph = self.graph.unfreeze()
+        return bool(graph.clients[graph.inputs[2]])
 
     @property
     def splits(self) -> bool:

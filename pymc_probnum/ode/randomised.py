@@ -1,26 +1,32 @@
 """An initial value problem with solver noise: sampled, integrated out, or conditioned on data."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.gradient import disconnected_grad
 from pytensor.tensor import TensorVariable
 
+from pymc_probnum.compiler.capture import Captured
 from pymc_probnum.forward import Observe, SigmaFunction
 from pymc_probnum.inputs import as_tensor, current_value, frozen
 from pymc_probnum.noise import Noise
 from pymc_probnum.noise.process import DEFAULT_MEMORY, Process
-from pymc_probnum.ode.methods import FixedStep
+from pymc_probnum.ode.methods.named import Adaptive, FixedStep
 
 from .definition import Definition, Inputs
 from .program import NoiseGraph, ObserveGraph
 from .schedule import NO_SUBJECT, Schedule
+from .status import REPORT_COLUMNS
 from .tracing import trace_noise, trace_observe
 
 MAX_FILTER_STATES = 200
 _LONGEST_MEMORY = 1e100  # in spans; it stays finite where all data lie at t0
+_FEWEST_CELLS = 16  # in a span
+_MOST_SPANS = 64  # outputs that lie further on make the cells wider
 
 
 @dataclass(frozen=True)
@@ -35,16 +41,56 @@ class Randomised:
     noise: Noise
     span: TensorVariable
 
-    @property
-    def method(self) -> FixedStep:
-        method = self.problem.method
-        if not isinstance(method, FixedStep):
-            suggestion = "ImplicitEuler" if method.formula.is_implicit else "RK4"
+    def __post_init__(self) -> None:
+        if self.noise.is_diffusion and not isinstance(method := self.problem.method, FixedStep):
+            suggestion = "ImplicitEuler" if method.formula.is_implicit else "Euler"
             raise ValueError(
-                f"Solver noise needs a fixed grid, but this ODE uses {method}. Pass "
-                f"method=pmp.{suggestion}(step=...), or keep the adaptive method and use solve()."
+                f"This noise makes the equation stochastic, and {method} cannot tell how short the "
+                f"steps of that must be. Pass method=pmp.{suggestion}(step=...)."
             )
-        return method
+
+    @cached_property
+    def _traced(self) -> Captured:
+        return trace_noise(self.noise, self.problem.method.order, self.problem.n_states)
+
+    @cached_property
+    def _solved(self) -> Definition:
+        """The problem, as it is solved under this noise."""
+        method = self.problem.method
+        if isinstance(method, Adaptive) and self.noise.splitting is not None:
+            return replace(self.problem, method=method.split())
+        return self.problem
+
+    @cached_property
+    def _cells_per_span(self) -> int:
+        """For an adaptive method, whose steps move with the parameters and cannot hold the noise.
+
+        Noise that is sized by the grid gets cells as long as today's steps are on average.
+        """
+        if not NoiseGraph(self._traced.graph, None, None).reads_cell:
+            return _FEWEST_CELLS
+        report = current_value(self.problem.integrate()[1])
+        if report is None or report[..., 0].any():
+            raise ValueError(
+                f"{type(self.noise).__name__} is sized by the steps that {self.problem.method} "
+                "takes where sampling starts, but the solve fails there or lacks an input. See "
+                "diagnose(), or pass a fixed-step method."
+            )
+        return max(int(report[..., REPORT_COLUMNS.index("steps")].max()), _FEWEST_CELLS)
+
+    def _n_cells(self, rows: Schedule) -> int | None:
+        """How many cells `rows` touch today, if that is known."""
+        if rows.today is None:
+            return None
+        if isinstance(self.problem.method, FixedStep):
+            return self.problem.method.control.n_cells(*rows.today)
+        cells = current_value(rows.whole_span / self._as_built._cell(rows))
+        return None if cells is None else max(math.ceil(cells.max() - 1e-9), 1)
+
+    def _cell(self, rows: Schedule) -> TensorVariable:
+        """The cells' width under an adaptive method."""
+        span = pt.maximum(self.span, rows.span(pt.constant(True)) / _MOST_SPANS)
+        return disconnected_grad(span) / self._cells_per_span
 
     @property
     def _memory(self) -> TensorVariable:
@@ -61,15 +107,15 @@ class Randomised:
         return replace(self, span=frozen(self.span))
 
     def process(self, forecasts: bool = False) -> Process:
-        method, schedule, built = self.method, self.problem.schedule, self._as_built
+        schedule, built = self.problem.schedule, self._as_built
         # Rows can lie past the span if times may change, or if the last rows have no data.
         extended = forecasts or not (schedule.is_fixed and built.span.equals(schedule.whole_span))
         if not self.noise.independent:
             memory = current_value(built._memory)
             return Process.correlated(DEFAULT_MEMORY if memory is None else memory.min(), extended)
-        if schedule.today is None:
+        if (n_cells := self._n_cells(schedule)) is None:
             raise ValueError("Independent noise needs `times` with a value: an array or pm.Data.")
-        return Process(method.control.n_cells(*schedule.today), True, extended)
+        return Process(n_cells, True, extended)
 
     def shape(self, process: Process) -> tuple[int, ...]:
         """That of the standard normal variables behind `process`."""
@@ -77,10 +123,15 @@ class Randomised:
         return (*subjects, process.n_knots, self.noise.size(self.problem.n_states))
 
     def _noise(
-        self, process: Process | None = None, normals: TensorVariable | None = None
+        self,
+        process: Process | None = None,
+        normals: TensorVariable | None = None,
+        rows: Schedule | None = None,
     ) -> tuple[NoiseGraph, Inputs]:
-        traced = trace_noise(self.noise, self.method.order, self.problem.n_states)
+        traced = self._traced
         inputs: dict[str, Any] = {"noise": traced.parameters, "span": self.span}
+        if not isinstance(self.problem.method, FixedStep):
+            inputs["cell"] = self._cell(rows or self.problem.schedule)
         if not self.noise.independent:
             inputs["memory"] = self._memory
         if process is not None:
@@ -89,7 +140,12 @@ class Randomised:
 
     def perturbed(self, normals: TensorVariable) -> TensorVariable:
         graph, inputs = self._as_built._noise(self.process(), normals)
-        return self.problem.integrate(inputs=inputs, noise=graph)[0]
+        return self._solved.integrate(inputs=inputs, noise=graph)[0]
+
+    def report(self) -> TensorVariable:
+        """That of the solve with the noise at zero."""
+        graph, inputs = self._noise()
+        return self._solved.integrate(inputs=inputs, noise=graph)[1]
 
     def _filter(
         self, noise: tuple[NoiseGraph, Inputs], entries: "_Entries", smooth: bool = False
@@ -101,7 +157,7 @@ class Randomised:
             )
         graph, inputs = noise
         inputs = {**entries.columns, **inputs, "observe": entries.parameters}
-        return self.problem.integrate(entries.rows, inputs, graph, entries.observe, smooth)[0]
+        return self._solved.integrate(entries.rows, inputs, graph, entries.observe, smooth)[0]
 
     def _entries(
         self, data: TensorVariable, sigma: TensorVariable | SigmaFunction, observe: Observe | None
@@ -141,15 +197,16 @@ class Randomised:
         """
         own, n_states = self.problem.schedule, self.problem.n_states
         process = self.process(forecasts=asked is not own)
-        if self.noise.independent and (today := own.joined(asked).today) is not None:
+        rows = own.joined(asked)
+        if self.noise.independent and (n_cells := self._n_cells(rows)) is not None:
             # Knots shared between cells would smooth a stochastic equation's forecast.
-            process = replace(process, intervals=self.method.control.n_cells(*today))
+            process = replace(process, intervals=n_cells)
         rng = pt.random.shared_rng(seed=None)
         rng, normals = rng.normal(size=self.shape(process), dtype="float64")
         blurred = data + sigma * rng.normal(size=data.shape, dtype="float64")[1]
         tilts = pt.zeros((asked.times.shape[0], n_states), "float64").copy()
         entries = self._entries(blurred, sigma, observe).with_probes(asked, tilts)
-        values = self._filter(self._as_built._noise(process, normals), entries, smooth=True)
+        values = self._filter(self._as_built._noise(process, normals, rows), entries, smooth=True)
         logp, filtered = values[: data.size], values[data.size :].reshape(tilts.shape)
         total = pt.switch(pt.isnan(data).ravel(), 0.0, logp).sum()
         return (filtered + pt.grad(total, tilts)).reshape((-1, *self.problem.state_shape))

@@ -29,11 +29,8 @@ class AdaptiveReverse(Reverse):
         self.slope_bar = arrays.copied(np.zeros(self.z_bar.shape))
 
     def _other_records(self) -> dict[Record, Any]:
-        records = super()._other_records() | {Record.ABANDON: self._abandon}
+        records = super()._other_records()
         return records | ({Record.JUMP: self._jump} if "jump_queue" in self.inputs else {})
-
-    def _abandon(self) -> None:
-        self.is_void.value = True
 
     def _step(self, kind: Value) -> None:
         self.is_live.value |= self["row"] > self["index"]

@@ -20,6 +20,7 @@ from pymc_probnum.compiler.functions import Function
 from pymc_probnum.compiler.ir import Value, compare, select
 from pymc_probnum.compiler.memory import Block
 from pymc_probnum.compiler.scalars import absolute, is_finite
+from pymc_probnum.ode.methods.controls import ErrorControl
 
 from .subject import SUBJECT, SubjectView, flat
 from .tape import Record, TapeLayout
@@ -91,6 +92,8 @@ class Reverse(ABC):
 
     def _other_records(self) -> dict[Record, Any]:
         records = {Record.READ: self._read, Record.FAIL: self._fail}
+        if isinstance(self.program.control, ErrorControl):
+            records[Record.ABANDON] = self._abandon
         if "restart_queue" in self.inputs:
             records[Record.RESTART] = self._restart
         if self.moves_crossings or self.graphs.cross is not None:
@@ -140,6 +143,9 @@ class Reverse(ABC):
         return arrays.scalar(t_bar), z_bar, rest[len(wanted) :]
 
     # The records that every step control writes alike.
+
+    def _abandon(self) -> None:
+        self.is_void.value = True
 
     def _restart(self) -> None:
         apply_masks(self.state_bar, self.graphs.restart_masks)

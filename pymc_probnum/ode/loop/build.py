@@ -11,7 +11,7 @@ from pymc_probnum.compiler import flow, ir, jit
 from pymc_probnum.compiler.flow import Variable, when
 from pymc_probnum.compiler.ir import NULL, POINTER, Module, Routine, Value
 from pymc_probnum.compiler.memory import Block
-from pymc_probnum.ode.methods.controls import ErrorControl, FixedGrid
+from pymc_probnum.ode.methods.controls import FixedGrid
 from pymc_probnum.ode.program import Program
 from pymc_probnum.ode.status import REPORT_COLUMNS
 from pymc_probnum.ode.step.adaptive import AdaptiveStepGraphs
@@ -24,13 +24,8 @@ from .adaptive import AdaptiveSweep
 from .adaptive_adjoint import AdaptiveReverse
 from .fixed import FixedSweep
 from .fixed_adjoint import FixedReverse
+from .paced import PacedReverse, PacedSweep
 from .stiffness import STIFF
-
-# For each step control: its graphs, and the loop's two directions.
-_PARTS: dict[type, tuple[Any, Any, Any]] = {
-    FixedGrid: (FixedStepGraphs, FixedSweep, FixedReverse),
-    ErrorControl: (AdaptiveStepGraphs, AdaptiveSweep, AdaptiveReverse),
-}
 
 # Without a whole tape, the gradient repeats the sweep in pieces of about this many doubles.
 _PIECE, _LEAST_RECORDS = 2**20, 256
@@ -66,19 +61,28 @@ def _free(*pointers: Variable) -> None:
         ir.call("void", "free", pointer.value)
 
 
+def _parts(program: Program) -> tuple[Any, Any, Any]:
+    """The class of the step's graphs, and those of the loop's two directions."""
+    graphs = FixedStepGraphs if program.observe is None else KalmanFilter
+    if isinstance(program.control, FixedGrid):
+        return graphs, FixedSweep, FixedReverse
+    if program.noise is not None:
+        return graphs, PacedSweep, PacedReverse
+    return AdaptiveStepGraphs, AdaptiveSweep, AdaptiveReverse
+
+
 def graphs_for(program: Program, input_layouts: Sequence[Layout]) -> StepGraphs:
     shapes: dict[str, Any] = {
         entry.name: layout[1:] if entry.per_subject else layout
         for entry, layout in zip(program.inputs, input_layouts, strict=True)
     }
-    kind = _PARTS[type(program.control)][0] if program.observe is None else KalmanFilter
-    return kind(program, shapes)
+    return _parts(program)[0](program, shapes)
 
 
 class _Writer:
     def __init__(self, program: Program, input_layouts: Sequence[Layout], taped: bool) -> None:
         self.program, self.graphs = program, graphs_for(program, input_layouts)
-        _, self.sweep_class, self.reverse_class = _PARTS[type(program.control)]
+        _, self.sweep_class, self.reverse_class = _parts(program)
         self.cursor = self.sweep_class.cursor_layout(self.graphs)
         self.records = self.sweep_class.tape_layout(self.graphs)
         self.piece = max(_PIECE // self.records.size, _LEAST_RECORDS) + self.records.reserve

@@ -55,8 +55,12 @@ class FixedSweep(CrossingSweep):
         return self.view.width(self["cell"])
 
     def _start(self) -> None:
-        view, self["cell"] = self.view, 0
+        self["cell"] = 0
         super()._start()
+        self._enter_grid()
+
+    def _enter_grid(self) -> None:
+        view = self.view
         if view.grid is None:
             self.fail_unless(view.slack(view.t0) < view.step, Status.BAD_TIME)
         else:
@@ -83,12 +87,16 @@ class FixedSweep(CrossingSweep):
         return end, kind
 
     def _proceed(self) -> None:
-        t, time, view = self["t"], self["row_time"], self.view
         end, kind = self._next_stop()
+        is_whole = not self.view.has_stops and self.view.step is not None
+        self._go(self.view.step if is_whole else larger(end - self["t"], 0.0), end, kind)
+
+    def _go(self, h: Any, end: Any, kind: Any) -> None:
+        """Read an output that lies before `end`, or else step there, or to a crossing."""
+        t, time, view = self["t"], self["row_time"], self.view
         is_now = (time <= t + view.slack(t)) & compare("ne", kind, Record.TO_JUMP)
         reads = (time < end - view.slack(end)) | (view.has_stops and is_now)
         steps, end = ~reads, larger(end, t)
-        h = end - t if view.has_stops or view.step is None else view.step
         if self.equation.n_modes:
             path = SideSteps(lambda s: self.graphs.advance.evaluate(*self._arguments(s)))
             ends_at_stop = steps & compare("ne", kind, Record.TO_NODE)
@@ -136,7 +144,7 @@ class FixedSweep(CrossingSweep):
         place = select(compare("eq", kind, Record.TO_RESTART), self["restart"], self["jump"])
         self.log(kind, place, h=h, stages=results[len(self.state) :])
         approach = self._approach(kind)
-        arrays.update(self.state, results[: len(self.state)])
+        self._move(results[: len(self.state)], kind)
         self["t"] = end
         self.spend_grace(h)
         self.fail_unless(all_finite(self.state[0]), Status.NOT_FINITE)
@@ -158,10 +166,13 @@ class FixedSweep(CrossingSweep):
                 if self.equation.watches_state:
                     self.settle()
         self["cell"] += ir.index(completes_cell)
-        self["steps"] += 1
-        self.fail_unless(self["steps"] <= MAX_STEPS, Status.TOO_MANY_STEPS)
         if self.view.grid is not None:
             self.fail_unless(self["cell"] < len(self.view.grid), Status.BAD_TIME)
+
+    def _move(self, state: list[Array], kind: Any) -> None:
+        arrays.update(self.state, state)
+        self["steps"] += 1
+        self.fail_unless(self["steps"] <= MAX_STEPS, Status.TOO_MANY_STEPS)
 
     def _approach(self, kind: Any) -> list[Array]:
         """Copies of the state and the modes, if a crossing's record will need them."""

@@ -62,12 +62,15 @@ class GridView(SubjectView):
 
     def __init__(self, graphs: FixedStepGraphs, inputs: Mapping[str, Block], subject: Any) -> None:
         super().__init__(graphs, inputs, subject)
-        assert isinstance(self.program.control, FixedGrid)
         self.graphs = graphs
-        self.step, self.grid = self.program.control.step, self.program.control.nodes
+        self.step, self.grid = self._step_or_nodes()
         if self.grid is not None:
             # One node more, so that an output on the last node still lies in a cell.
             self.nodes = table(np.array([*self.grid, 2 * self.grid[-1] - self.grid[-2]]))
+
+    def _step_or_nodes(self) -> tuple[Any, tuple[float, ...] | None]:
+        assert isinstance(self.program.control, FixedGrid)
+        return self.program.control.step, self.program.control.nodes
 
     @property
     def has_stops(self) -> bool:
@@ -76,7 +79,7 @@ class GridView(SubjectView):
         return has_queue or self.graphs.equation.n_modes > 0
 
     def slack(self, time: Any) -> Any:
-        return super().slack(time) + TIME_RESOLUTION * (self.step or 0.0)
+        return super().slack(time) + TIME_RESOLUTION * (0.0 if self.step is None else self.step)
 
     @property
     def last_time(self) -> Any:
@@ -117,3 +120,12 @@ class GridView(SubjectView):
 
     def row_inputs(self, position: Any) -> list[Array]:
         return [self.inputs[entry.name][position] for entry in self.program.row_inputs]
+
+
+class PacedView(GridView):
+    """A subject whose cells hold only the noise. The error control cuts them into steps."""
+
+    has_stops = True
+
+    def _step_or_nodes(self) -> tuple[Any, None]:
+        return self.inputs["cell"].at(), None

@@ -16,19 +16,20 @@ _COINCIDENT_ROOM, _FEWEST_COINCIDENT = 2**27, 256
 
 
 class Record(IntEnum):
-    """The first four are steps, named after what ended them."""
+    """The first five are steps, named after what ended them."""
 
     TO_NODE = 0
     TO_CROSSING = 1
     TO_JUMP = 2
     TO_RESTART = 3
-    READ = 4
-    JUMP = 5
-    RESTART = 6
-    CROSSING = 7
-    START = 8
-    FAIL = 9
-    ABANDON = 10  # the records back to the last START are void
+    TO_TOLERANCE = 4  # inside a cell
+    READ = 5
+    JUMP = 6
+    RESTART = 7
+    CROSSING = 8
+    START = 9
+    FAIL = 10
+    ABANDON = 11  # the records back to the last START are void
 
 
 def _aligned(start: int, size: int) -> int:

@@ -63,6 +63,12 @@ class EmbeddedRungeKutta(EmbeddedFormula):
     tableau: Tableau
     order: int
 
+    def local_error(self, f: RightHandSide, t: Any, h: Any, z: State, result: State) -> LocalError:
+        # At so high an order the correction misses little, and a step may end near the stability
+        # limit, which noise of the full size would pass.
+        estimate, next_term = super().local_error(f, t, h, z, result)
+        return LocalError(estimate, next_term / 4)
+
     def attempt(self, f: RightHandSide, t: Any, h: Any, z: State, slope: State) -> Attempt:
         points, slopes = _stages(self.tableau, f, t, h, z, slope)
         result, degree = points[-1], len(self.tableau.dense) + 3

@@ -13,6 +13,7 @@ from .formula import EmbeddedFormula, Formula
 from .implicit import BackwardEulerRule, MidpointRule
 from .rosenbrock import Rodas5P
 
+_RTOL = 1e-6
 _TIGHTEST_LEVEL = 1e-14  # of rtol; below it rounding outweighs the method's error
 # The (rtol, min_steps) of the reference solvers. As their steps shorten whatever the error estimate
 # says, they do not share its blind spots.
@@ -149,7 +150,7 @@ class Adaptive(Method):
             cannot be read from the right-hand side's graph.
     """
 
-    rtol: Any = 1e-6
+    rtol: Any = _RTOL
     atol: Any = None
     max_steps: int = 100_000
     min_steps: int = field(default=16, repr=False)
@@ -168,6 +169,13 @@ class Adaptive(Method):
 
     def halved(self) -> Self:
         return self._tightened(np.divide(self.rtol, 2**self.order), more_steps=2)
+
+    def split(self) -> Self:
+        """This method, with steps short enough that their error can be estimated.
+
+        That takes a loose tolerance half of the way, in decades, to the default one.
+        """
+        return self._tightened(np.minimum(self.rtol, np.sqrt(np.multiply(self.rtol, _RTOL))), 1)
 
     def _tightened(self, rtol: np.ndarray, more_steps: int) -> Self:
         rtol = np.maximum(rtol, _TIGHTEST_LEVEL)

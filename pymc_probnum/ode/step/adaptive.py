@@ -61,8 +61,6 @@ class AdaptiveStepGraphs(StepGraphs):
     gradient's error is as small as the probe's, even where the state is at rest and shows none.
     """
 
-    excuses_stages = True
-
     def __init__(self, program: Program, shapes: Mapping[str, tuple[int, ...]]) -> None:
         super().__init__(program, shapes)
         assert isinstance(program.formula, EmbeddedFormula)

@@ -9,6 +9,7 @@ from pytensor.graph import Variable
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.compiler.functions import Function, like, placeholder
+from pymc_probnum.ode.methods.controls import ErrorControl
 from pymc_probnum.ode.program import Program
 
 from .equation import HybridEquation
@@ -18,20 +19,16 @@ type Shapes = list[tuple[int, ...]]
 
 
 class StepGraphs(ABC):
-    """The *state* is `z`, the ODE's own, and then any further parts that a subclass carries.
-
-    Attributes:
-        excuses_stages: Whether a stage may leave a power's domain, because the result is checked.
-    """
-
-    excuses_stages = False
+    """The *state* is `z`, the ODE's own, and then any further parts that a subclass carries."""
 
     def __init__(self, program: Program, shapes: Mapping[str, tuple[int, ...]]) -> None:
         self.program = program
         self.parameters = {x.name: placeholder(*shapes[x.name]) for x in program.parameters}
         self.t, self.h, self.z = placeholder(), placeholder(), placeholder(program.n_states)
         arguments = [self.t, self.z, *self.own("equation")]
-        self.equation = HybridEquation(program.equation, arguments, self.excuses_stages)
+        # Under error control a stage may leave a power's domain, because the result is checked.
+        excuses_stages = isinstance(program.control, ErrorControl)
+        self.equation = HybridEquation(program.equation, arguments, excuses_stages)
         self.modes = like(self.equation.modes)
         self.field = VectorField(self.equation.field, [self.modes, *self.own("equation")])
         self.state = [self.z, *(placeholder(*part.shape) for part in self.initial_extras)]

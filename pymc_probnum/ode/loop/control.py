@@ -1,0 +1,194 @@
+"""The part of the time loop that chooses step lengths by their error."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pymc_probnum.compiler import arrays, flow, ir
+from pymc_probnum.compiler.arrays import Array
+from pymc_probnum.compiler.flow import Variable, when
+from pymc_probnum.compiler.ir import compare, select
+from pymc_probnum.compiler.memory import Block
+from pymc_probnum.compiler.scalars import is_finite, larger, smaller
+from pymc_probnum.ode.status import Status
+from pymc_probnum.ode.step.adaptive import AdaptiveStepGraphs, Trial
+from pymc_probnum.ode.step.graphs import Shapes
+
+from .assessment import StepAssessment
+from .crossing import CrossingSweep
+from .probe import Probe, directions
+from .stiffness import watch_stiffness
+from .subject import flat
+from .tape import Record
+from .tolerance import tolerance_class
+from .vectors import all_finite, apply_masks
+
+_SHORTEST = 2.0**-60  # of the time since the last discontinuity
+_MAX_PASSES = 4
+
+
+class ControlledSweep(CrossingSweep):
+    """Tries steps until one meets the tolerance. A subclass says what is made of that one."""
+
+    # The slope `is_outdated` once the state or the modes have jumped, and `is_fresh` from its
+    # renewal until the next step. `age` is the time since then.
+    integers = (*CrossingSweep.integers, "passes", "is_outdated", "is_fresh", "stiff_steps")
+    reals = (*CrossingSweep.reals, "proposal", "last_error", "last_time", "age", "slope_time")
+
+    @classmethod
+    def array_shapes(cls, graphs: Any) -> dict[str, Shapes]:
+        n, control = graphs.program.n_states, graphs.program.control
+        return {
+            **super().array_shapes(graphs),
+            "slope": [(n,)],
+            "probe": Probe.memory_shapes(n),
+            "tolerance": tolerance_class(control).memory_shapes(n),
+        }
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.control = self.program.control
+        self.z, self.slope = self.state[0], self.kept["slope"][0]
+        self.probe = Probe(self.kept["probe"])
+        self.tolerance = tolerance_class(self.control)(self.control, self.kept["tolerance"])
+
+    @property
+    def trials(self) -> AdaptiveStepGraphs:
+        """The graphs of the steps that are tried."""
+        return self.graphs
+
+    @property
+    def step_scale(self) -> Any:
+        return self["proposal"]
+
+    @property
+    def span(self) -> Any:
+        return self["last_time"] - self.view.t0
+
+    # A subject's beginning and end.
+
+    def _enter_subject(self) -> None:
+        super()._enter_subject()
+        self._directions = directions(self.view.equation_parameters)
+
+    def _start(self) -> None:
+        super()._start()
+        place, self["last_time"] = Variable(self["row"]), self.view.t0
+        with flow.loop() as leave_if:
+            time = self.time_at("row", place.value)
+            leave_if(~(time < math.inf))
+            self["last_time"] = time
+            place.value += 1
+        self["proposal"], self["last_error"] = self.span / (16 * self.control.min_steps), 0.0
+        self["stiff_steps"] = 0
+        self.tolerance.begin(is_first_pass=compare("eq", self["passes"], 0))
+        self.after_jump()
+
+    def _finish_subject(self) -> None:
+        status, self["passes"] = self["status"], self["passes"] + 1
+        repeats = self.tolerance.prepare_another_pass(
+            is_solved=compare("eq", status, Status.SOLVED) & (self["passes"] < _MAX_PASSES),
+            has_regrown=compare("eq", status, Status.REGROWTH),
+        )
+        with when(flow.rarely(repeats)):
+            self.log(Record.ABANDON)
+            last, self["started"] = self["row"], 0
+            self.rewind_queues()
+            for place in flow.count(last, self["row"]):
+                position = self.view.position("row", place)
+                arrays.assign(flat(self.values[position]), np.array(math.nan))
+        with when(ir.negate(repeats)):
+            super()._finish_subject()
+            self["passes"] = 0
+
+    # Between steps.
+
+    def after_jump(self) -> None:
+        super().after_jump()
+        self.tolerance.after_jump(self.z)
+        self.probe.excite(self.z, self.tolerance.typical_size())
+        self._outdate_slope()
+
+    def restart_accumulators(self) -> None:
+        super().restart_accumulators()
+        apply_masks([self.probe.value], self.trials.restart_masks)
+        self._outdate_slope()
+
+    def cross(self, time: Any, is_timed: bool, **approach: Any) -> None:
+        before = arrays.copied(self.equation.field.evaluate(*self.point))
+        super().cross(time, is_timed, **approach)
+        after = self.equation.field.evaluate(*self.point)
+        self.probe.shift_switch(before, after, self["t"] - self.view.t0)
+        self._outdate_slope()
+
+    def _outdate_slope(self) -> None:
+        self["is_outdated"], self["is_fresh"], self["age"] = 1, 1, 0.0
+
+    def _renew_slope(self) -> None:
+        now = [arrays.settled(self[name]) for name in ("t", "proposal")]
+        self["slope_time"] = time = arrays.scalar(self.trials.start_time.evaluate(*now))
+        arguments = [
+            *self.view.point(time, self.z, self.modes),
+            self.probe.value,
+            *self._directions,
+        ]
+        slopes = self.trials.tangent_field.function.lower(arguments, [True, True])
+        arrays.update([self.slope, self.probe.slope], slopes)
+        self["is_outdated"] = 0
+
+    # One step.
+
+    def _attempt(
+        self,
+        stop: Any,
+        accept: Callable[[StepAssessment, Any, Any, Any], None],
+        record: Sequence[Block] = (),
+    ) -> None:
+        """Try a step that goes no further than `stop`, with its stages computed into `record`.
+
+        If it stands, `accept` gets it, its end, whether that is `stop`, and the next proposal.
+        """
+        t, proposal, end = self["t"], self["proposal"], smaller(self["last_time"], stop)
+        arrives = end - t <= 1.05 * proposal
+        # Two even steps err less than a full one and a sliver.
+        h = select(arrives, end - t, smaller(proposal, (end - t) / 2))
+        end = select(arrives, end, t + h)
+        ends_at_stop = arrives & (stop <= end + self.view.slack(end))
+
+        probe = [self.probe.value, self.probe.slope, *self._directions]
+        given = [*self.point, arrays.settled(h), self.slope, *probe, self.tolerance.dormant(self.z)]
+        step = StepAssessment(self, self.trials.attempt(given, record), h)
+        with when(step.is_accepted):
+            longest = smaller(larger(10 * h, proposal), self.span / self.control.min_steps)
+            grown = smaller(h * step.growth(self["last_error"]), longest)
+            # A sliver that a stop left over says nothing about the steps to come.
+            grown = select(h < proposal / 4, larger(grown, smaller(proposal, longest)), grown)
+            self["last_error"] = step.log_error
+            watch_stiffness(self, step)
+            accept(step, end, ends_at_stop, grown)
+        with when(flow.rarely(~step.is_accepted)):
+            self["proposal"] = h * step.shrinkage()
+            self.fail_unless(all_finite(self.slope), Status.NOT_FINITE)
+        with when(flow.rarely(~(self["proposal"] > _SHORTEST * self["age"] + 1e-290))):
+            self.fail_unless(is_finite(step.squared_error), Status.NOT_FINITE)
+            self.fail_unless(False, Status.STEP_UNDERFLOW)
+        self["steps"] += ir.index(~(step.is_accepted & ends_at_stop))
+        self.fail_unless(self["steps"] <= self.control.max_steps, Status.TOO_MANY_STEPS)
+
+    def _take_note(self, trial: Trial, elapsed: Any, end: Any, reached: Array) -> Any:
+        """Of a step that stands, before the state moves. Returns whether the probe is in range."""
+
+        def slope(z: Array) -> Array:
+            return self.equation.field.evaluate(*self.view.point(end, z, self.modes))
+
+        has_regrown = self.tolerance.accept(self.z, reached, trial.error, trial.rounding, slope)
+        self.fail_unless(ir.negate(has_regrown), Status.REGROWTH)
+        self["age"], self["is_fresh"] = self["age"] + elapsed, 0
+        return self.probe.accept(trial.probe, trial.probe_slope)
+
+    def _renew_probe_unless(self, is_in_range: Any) -> None:
+        with when(flow.rarely(~is_in_range)):
+            self.probe.excite(self.z, self.tolerance.typical_size())
+            self["is_outdated"] = 1
