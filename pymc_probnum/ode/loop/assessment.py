@@ -26,11 +26,22 @@ _PROBE_LIMIT, _PULSE_LIMIT = 2.0**-130, 2.0**-40
 _SINGULAR_START = 300
 
 
+def in_range(sweep: Any, result: Array, error: Array, runs_out: Any) -> Array:
+    """What a step's result is taken to be: an entry that is too small to follow keeps its sign."""
+    result = sweep.tolerance.result(sweep.z, result, error)
+    if sweep.equation.outside_domain is not None:
+        result = elementwise(
+            lambda old, new: select(runs_out & (old > 0) & (new < 0), 0.0, new), sweep.z, result
+        )
+    return arrays.snapshot(result)
+
+
 class StepAssessment:
-    """Of a `trial` of length `h`, from where an `AdaptiveSweep` stands.
+    """Of a `trial` of length `h`, from where a `ControlledSweep` stands.
 
     Attributes:
         allowed, probe_allowed: The errors that the state and the probe may take.
+        runs_out: Whether the step is so short that a state which turns negative has run out.
         path: The dense output, ending on what the result is taken to be.
         squared_error: In units of the tolerance. NaN if the step ends where it must not.
     """
@@ -42,7 +53,9 @@ class StepAssessment:
         self._shortness = _ROUNDING_STEP * sweep["age"] / h
         self.allowed = self._allowed()
         self.probe_allowed = sweep.probe.allowed(trial.probe, self.allowed, sweep.tolerance.rtol)
-        self.path = DenseOutput([sweep.z, *trial.inside, self._result()], h)
+        self.runs_out = self._shortness > 2.0**-8 if self._can_run_out else False
+        result = in_range(sweep, trial.result, trial.error, self.runs_out)
+        self.path = DenseOutput([sweep.z, *trial.inside, result], h)
         self.squared_error = select(self._is_valid(), self._squared_error(), math.nan)
         self._log_error = rough_log2(self.squared_error)
         self._gain = 0.5 / sweep.program.formula.order
@@ -74,16 +87,6 @@ class StepAssessment:
         tolerance, trial = self._sweep.tolerance, self.trial
         limits = tolerance.rtol, tolerance.atol(), trial.rounding
         return elementwise(entry, self._sweep.z, trial.result, *limits)
-
-    def _result(self) -> Array:
-        z = self._sweep.z
-        result = self._sweep.tolerance.result(z, self.trial.result, self.trial.error)
-        if self._can_run_out:
-            runs_out = self._shortness > 2.0**-8
-            result = elementwise(
-                lambda old, new: select(runs_out & (old > 0) & (new < 0), 0.0, new), z, result
-            )
-        return arrays.snapshot(result)
 
     def _is_valid(self) -> Any:
         sweep = self._sweep

@@ -144,7 +144,7 @@ class FixedSweep(CrossingSweep):
         place = select(compare("eq", kind, Record.TO_RESTART), self["restart"], self["jump"])
         self.log(kind, place, h=h, stages=results[len(self.state) :])
         approach = self._approach(kind)
-        self._move(results[: len(self.state)], kind)
+        self._move(results[: len(self.state)])
         self["t"] = end
         self.spend_grace(h)
         self.fail_unless(all_finite(self.state[0]), Status.NOT_FINITE)
@@ -169,7 +169,7 @@ class FixedSweep(CrossingSweep):
         if self.view.grid is not None:
             self.fail_unless(self["cell"] < len(self.view.grid), Status.BAD_TIME)
 
-    def _move(self, state: list[Array], kind: Any) -> None:
+    def _move(self, state: list[Array]) -> None:
         arrays.update(self.state, state)
         self["steps"] += 1
         self.fail_unless(self["steps"] <= MAX_STEPS, Status.TOO_MANY_STEPS)

@@ -129,3 +129,6 @@ class PacedView(GridView):
 
     def _step_or_nodes(self) -> tuple[Any, None]:
         return self.inputs["cell"].at(), None
+
+    def slack(self, time: Any) -> Any:
+        return SubjectView.slack(self, time)  # steps may be any number of times shorter than a cell

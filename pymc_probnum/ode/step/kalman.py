@@ -6,9 +6,11 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad
 from pytensor.graph import graph_replace, vectorize_graph
+from pytensor.graph.traversal import toposort
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.compiler.functions import Function, like, pull_back, shaped
+from pymc_probnum.linalg.dense_lu import Factor
 
 from .equation import stabilised
 from .fixed import FixedStepGraphs
@@ -52,7 +54,9 @@ class KalmanFilter(FixedStepGraphs):
     ) -> tuple[TensorVariable, TensorVariable, TensorVariable]:
         """`value` and its slopes in `z` and the noise, leaving out the error estimate's."""
         cotangent = like(value)
-        constants = [*(self.error or ())]
+        # A Rosenbrock step's matrix hardly matters to its slopes, and would add a power of n.
+        matrices = [node.outputs[0] for node in toposort([value]) if isinstance(node.op, Factor)]
+        constants = [*(self.error or ()), *matrices]
         slopes = pull_back({value: cotangent}, [self.z, noise], consider_constant=constants)
         basis = pt.constant(np.eye(*value.type.shape) if value.ndim else 1.0, dtype="float64")
         slopes = [
