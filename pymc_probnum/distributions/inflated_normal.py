@@ -36,7 +36,7 @@ class InflatedNormal(pm.Continuous):
 
     Args:
         name: The variable's name in the model.
-        forward: An `ODE` with a fixed-step method, or another forward model.
+        forward: An `ODE`, or another forward model.
         sigma: The measurements' standard deviation: one number, one for each measured quantity,
             one for each time, or one for each entry. May be a random variable. Or a function of
             one row's prediction, such as `lambda mu: pt.sqrt(a**2 + (b * mu) ** 2)`.

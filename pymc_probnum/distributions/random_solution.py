@@ -37,7 +37,7 @@ class RandomSolution:
 
     Args:
         name: The solution's name in the model.
-        forward: An `ODE` with a fixed-step method, or another forward model.
+        forward: An `ODE`, or another forward model.
         noise: The randomisation.
         seed: If given, the noise is fixed at one draw instead of being sampled. The result is
             the *sample* posterior, which is as overconfident as the deterministic one.

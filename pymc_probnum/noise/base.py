@@ -13,7 +13,7 @@ from pymc_probnum.inputs import is_symbolic
 
 @dataclass(frozen=True)
 class Step:
-    """One step of a fixed-step method, as a randomisation sees it. States are flattened.
+    """One step, as a randomisation sees it. States are flattened.
 
     Attributes:
         t: The time at which the step starts.

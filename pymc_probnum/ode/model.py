@@ -25,11 +25,12 @@ from pymc_probnum.ode.methods import Auto, FixedStep, Method
 from pymc_probnum.per_row import RowFunction
 
 from .definition import Definition, require_fit
+from .diagnosis import diagnosed
 from .event import Event
 from .program import INPUTS, EquationGraph
 from .randomised import Randomised
 from .schedule import Schedule, as_accumulators, as_subjects, as_vector, gather_jumps
-from .status import SolveReport, explain
+from .status import SolveReport
 from .tracing import as_argument, in_float64, state_length, trace_equation
 
 _DEFAULT_METHOD = Auto()
@@ -163,6 +164,7 @@ class ODE(Randomisable):
                 parameters[i] = vectorize_graph(parameter, own)
                 per_subject.add(replace(INPUTS["equation"], position=i).name)
         self._fitted_span: TensorVariable | None = None
+        self._splits: set[bool] = set()  # for each noise that it or a copy has been given
         self._problem = Definition(
             method=method,
             equation=graph,
@@ -229,6 +231,9 @@ class ODE(Randomisable):
     def diagnose(self, point: Mapping[str, Any] | None = None) -> SolveReport | list[SolveReport]:
         """Solve once, and say whether that failed, at what time, and why.
 
+        Once the ODE has been given the default noise, this solves under that too. If the step is
+        too long for it, the report names one that works.
+
         Args:
             point: A value for each variable that the ODE depends on, by name, such as one draw of
                 a posterior. By default, the point from which sampling starts.
@@ -236,16 +241,19 @@ class ODE(Randomisable):
         Returns:
             A report, or for a batch a list with one for each subject.
         """
-        report = current_value(self._problem.integrate()[1], point)
-        if report is None:
-            raise ValueError("The ODE depends on an input that has no value; give it in `point`.")
-        if self._problem.is_batch:
-            return [explain(row, self.method) for row in report]
-        return explain(report, self.method)
+
+        def evaluate(x: TensorVariable) -> np.ndarray:
+            if (value := current_value(x, point)) is None:
+                raise ValueError(
+                    "The ODE depends on an input that has no value; give it in `point`."
+                )
+            return value
+
+        reports = diagnosed(self._problem, evaluate, any(self._splits))
+        return reports if self._problem.is_batch else reports[0]
 
     def failure(self, evaluate: Evaluate) -> str | None:
-        rows = np.atleast_2d(evaluate(self._problem.integrate()[1]))
-        for i, report in enumerate(explain(row, self.method) for row in rows):
+        for i, report in enumerate(diagnosed(self._problem, evaluate, any(self._splits))):
             if not report.ok:
                 return f"Subject {i}: {report}" if self._problem.is_batch else str(report)
         return None
@@ -256,6 +264,7 @@ class ODE(Randomisable):
         return other
 
     def _with(self, noise: Noise) -> Randomised:
+        self._splits.add(noise.splitting is not None)
         span = self._problem.schedule.whole_span if self._fitted_span is None else self._fitted_span
         return Randomised(self._problem, noise, span)
 

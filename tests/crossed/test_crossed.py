@@ -17,14 +17,12 @@ from .models import ADAPTIVE, KINDS, USES, model_of, posterior
 from .samplers import SAMPLERS
 from .tools import FORWARD_TOOLS, TOOLS
 
-NOISY, PLAIN = ("InflatedNormal", "RandomSolution"), ("solve", "RandomSolution")
+PLAIN = ("solve", "RandomSolution")
 ACTIONS = [*SAMPLERS, *TOOLS]
 CELLS = [*product(KINDS, USES, ACTIONS), *product(KINDS, ["alone"], FORWARD_TOOLS)]
 
 # Kinds, uses, actions, and the message. The first row that matches counts.
 REFUSED = [
-    (ADAPTIVE, NOISY, ACTIONS, "Solver noise needs a fixed grid"),
-    (ADAPTIVE, ["alone"], ["calibrate_noise"], "Solver noise needs a fixed grid"),
     (KINDS, PLAIN, ["sample_solution", "compute_log_likelihood"], "no observed InflatedNormal"),
     (KINDS, ["InflatedNormal"], ["from_model"], "quadrature needs pm.Normal"),
     ([*ADAPTIVE, "Diffusion", "Simulator"], ["alone"], ["convergence_study"], "no step to vary"),
@@ -33,7 +31,7 @@ REFUSED = [
 # For each model its sampler, whose draws the tools then take, and those tools.
 QUICK = {
     ("adaptive", "solve"): ["blackjax", "from_model", "pymc_log_likelihood"],
-    ("stiff", "solve"): ["MAP"],
+    ("stiff", "InflatedNormal"): ["MAP"],
     ("fixed-step", "InflatedNormal"): ["nutpie", "pymc", "check_solver", "predictive"],
     ("implicit", "InflatedNormal"): ["SMC", "sample_solution", "compute_log_likelihood"],
     ("batch", "RandomSolution"): ["ADVI", "coverage_study", "do"],

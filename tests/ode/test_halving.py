@@ -1,5 +1,7 @@
 """The default noise's error estimates, and its steps near the stability limit."""
 
+import re
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -90,3 +92,15 @@ def test_split_members_of_an_ensemble_keep_invariants_and_ignore_their_neighbour
     together = vectorize_graph(one, {member: normals}).eval({normals: draws})
     np.testing.assert_allclose(together, [*map(function([member], one), draws)], atol=1e-12)
     np.testing.assert_allclose(together.sum(-1), 1, rtol=1e-13)
+
+
+def test_a_step_that_splitting_cannot_save_fails_and_names_one_that_works():
+    def fitted(step):
+        ode = pmp.ODE(lambda t, y: [30 * y[1], -30 * y[0]], [1, 0], [1, 2], method=pmp.Heun(step))
+        data = reference(lambda t, y: [30 * y[1], -30 * y[0]], [1, 0], [1, 2])
+        return ode, value(pm.logp(pmp.InflatedNormal.dist(ode, sigma=0.1), data)).sum()
+
+    ode, logp = fitted(1.0)
+    assert logp == -np.inf
+    (step,) = re.findall(r"too long .* Use step=([\d.]+)\.", ode.diagnose().reason)
+    assert fitted(float(step))[1] > 0
