@@ -7,9 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from .entries import Entries
+from .hierarchy import group_moves
 from .laplace import principal_axes
 from .lbfgs import Effort, Optimum
-from .surface import Surface
+from .surface import POSTERIOR, Surface
 from .tempering import Stage
 
 NARROW = 1e-3  # stands in for a width that is not measured, in units of the prior's
@@ -78,6 +79,8 @@ class Climber:
         is_upper, scales = entries.is_upper, entries.scales
         self._lower, self._upper = scales * ~is_upper, scales * is_upper
         self.is_hierarchy = bool(is_upper.any())
+        self._together = group_moves(surface, entries)
+        self.is_spread = is_upper & ~np.isin(range(len(scales)), [*self._together])
 
     def approach(self, x: np.ndarray, schedule: Sequence[Stage]) -> np.ndarray:
         """Go up easier densities in turn.
@@ -87,18 +90,27 @@ class Climber:
         if (nuisance := self._lower * self.entries.is_nuisance).any():
             # With a noise level that is far too small, the first step would leap out of range.
             x = self.surface.ascend(x, nuisance, _ROUGHLY).x
-        tether = x, np.divide(1, self._lower**2, where=self._lower > 0, out=np.zeros(len(x)))
+        stiffness = np.divide(1, self._lower**2, where=self._lower > 0, out=np.zeros(len(x)))
+        x = self._by_groups(x, schedule[0] if schedule else POSTERIOR)
+        tether = x, stiffness
         for stage in schedule:
             x = self.surface.ascend(x, self._lower, _ROUGHLY, stage, tether).x
         return x
 
-    def around(self, x: np.ndarray, pinned: int) -> np.ndarray:
-        """Fit the other entries to one that is held."""
-        free = np.where(np.arange(len(x)) == pinned, 0, self._lower)
-        # Only wider noise lets a hierarchy's members follow their centre out of their own basins.
-        for widening in (30, 5) if self.is_hierarchy else (1,):
-            x = self.surface.ascend(x, free, _ROUGHLY, Stage(1, widening)).x
-        return x
+    def around(self, x: np.ndarray, pinned: int, value: float) -> np.ndarray:
+        """Set one entry, and fit the others to it."""
+        if pinned in self._together:
+            move = self._together[pinned]
+            x = x + move * (value - x[pinned]) / move[pinned]
+            return self._by_groups(self._by_groups(x, POSTERIOR, pinned), POSTERIOR)
+        is_pinned = np.arange(len(x)) == pinned
+        return self.surface.ascend(
+            np.where(is_pinned, value, x), self._lower * ~is_pinned, _ROUGHLY
+        ).x
+
+    def _by_groups(self, x: np.ndarray, stage: Stage, pinned: int | None = None) -> np.ndarray:
+        moves = [move for i, move in self._together.items() if i != pinned]
+        return self.surface.ascend(x, np.column_stack(moves), _ROUGHLY, stage).x if moves else x
 
     def summit(
         self, x: np.ndarray, guide: Peak | None, has_arrived: Callable[[np.ndarray], bool]

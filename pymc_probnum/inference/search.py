@@ -125,7 +125,9 @@ class Search:
         for i in count():
             # The best points crowd into the broadest mode, so every other start is taken as drawn.
             drawn = [entries.draw() for _ in range(1 if i % 2 else _SCREENED)]
-            points = np.where(entries.is_upper, entries.initial, drawn if i else [entries.initial])
+            points = np.where(
+                self._climber.is_spread, entries.initial, drawn if i else [entries.initial]
+            )
             heights = [height(x, _SCREENING) for x in points]
             n_failures = n_failures + len(points) if max(heights) == -np.inf else 0
             if not n_failures:
@@ -136,7 +138,7 @@ class Search:
     def _hop(self) -> None:
         rng, levels = self._entries.rng, sorted(self._optima, reverse=True)[:_HOP_SOURCES]
         x = self._optima[int(rng.choice(levels))]
-        movable = np.flatnonzero(~self._entries.is_nuisance)
+        movable = np.flatnonzero(~(self._entries.is_nuisance | self._climber.is_spread))
         chosen = rng.choice(movable, min(rng.geometric(0.5), len(movable)), replace=False)
         start = x.copy()
         start[chosen] = self._entries.draw()[chosen]
@@ -146,10 +148,11 @@ class Search:
         """Both tails of the entries that the data pin down best, those of populations first."""
         entries = self._entries
         order = np.lexsort([peak.widths / entries.scales, entries.is_lower, entries.is_nuisance])
-        order = order[~entries.is_count[order]][:_PROBED_ENTRIES]
+        order = order[~(entries.is_count | self._climber.is_spread)[order]][:_PROBED_ENTRIES]
         for i in order:
-            for sign in (-1, 1):
-                start, reach = peak.x.copy(), sign * entries.scales[i]
-                ends = entries.centres[i] + _TAIL * reach, peak.x[i] + reach
-                start[i] = max(ends) if sign > 0 else min(ends)
-                yield self._climber.around(start, i)
+            x, centre, scale = peak.x[i], entries.centres[i], entries.scales[i]
+            for value in (
+                min(centre - _TAIL * scale, x - scale),
+                max(centre + _TAIL * scale, x + scale),
+            ):
+                yield self._climber.around(peak.x, i, value)
