@@ -19,7 +19,7 @@ POSTERIOR = Stage()
 
 _QUICK_TO_MAKE = Mode("py", "fast_compile").including("ode_gradients")
 # Interpreting this many has cost about what compiling will. A count keeps a search repeatable.
-_INTERPRETED_CALLS = 5000
+_INTERPRETED_CALLS = 3000
 
 
 class Surface:

@@ -27,6 +27,9 @@ from pymc_probnum.compiler.scalars import absolute, larger
 
 _INVERT_UP_TO = 2  # Cramer's rule is stable this far, and needs no pivots
 _UNROLL_UP_TO = 10
+# A swap computes one state from another's equation, and so buries a tiny state in the rounding
+# error of a large one. As in sparse solvers, the diagonal is kept unless it is far too small.
+_DIAGONAL_BONUS = 1000
 
 
 def _between(n: int, start: Any, stop: Any) -> Iterable[Any]:
@@ -44,7 +47,7 @@ def _call_shared(write: Callable[..., None], *blocks: Block) -> None:
 
 
 def _decompose(lu: Block, order: Block) -> None:
-    """LU with partial pivoting, in place, keeping the reciprocals of the pivots.
+    """LU with threshold pivoting, in place, keeping the reciprocals of the pivots.
 
     It takes a panel of a few columns at a time, so that the rest is read once for each panel.
     """
@@ -70,7 +73,7 @@ def _decompose(lu: Block, order: Block) -> None:
 
 def _swap_in_pivot(lu: Block, order: Block, k: Any, bottom: Any) -> None:
     n = lu.shape[0]
-    best, largest = flow.Variable(k), flow.Variable(absolute(lu.at(k, k)))
+    best, largest = flow.Variable(k), flow.Variable(_DIAGONAL_BONUS * absolute(lu.at(k, k)))
     for i in _between(n, k + 1, bottom):
         size = absolute(lu.at(i, k))
         with flow.when(flow.rarely(size > largest.value)):

@@ -20,6 +20,14 @@ def test_a_stiff_problem_is_solved(problem):
     assert ode.diagnose().steps < 1000
 
 
+def test_a_dying_state_is_not_buried_in_the_rounding_of_one_that_it_feeds():
+    """The nucleus is the smaller, so a cytoplasmic dimer's largest entry is off the diagonal."""
+    theta = 10 ** np.array([3.3, -3.8, 0.3, -2.3, 4.8, -0.5])
+    ode = pmp.ODE(BOEHM.field(pt), BOEHM.y0, BOEHM.times, args=(theta,))
+    assert np.isfinite(value(ode.solve())).all()
+    assert ode.diagnose().steps < 2000
+
+
 @pytest.mark.parametrize("mode", ["NUMBA", "JAX"])
 def test_the_choice_is_made_for_each_proposal(mode):
     k = pt.scalar()
