@@ -47,4 +47,6 @@ from .ode.methods import ImplicitMidpoint as ImplicitMidpoint
 from .ode.methods import Rosenbrock as Rosenbrock
 from .ode.methods import Tsit5 as Tsit5
 from .ode.model import ODE as ODE
+from .sampling.learn_error import learn_error as learn_error
+from .sampling.sample import sample as sample
 from .simulator import Simulator as Simulator

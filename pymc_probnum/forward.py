@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from numbers import Integral
 from typing import Any, Self
 
@@ -18,6 +19,7 @@ from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.xtensor.type import XTensorVariable
 
+from pymc_probnum.callers import REFINER, reading_of_exact_fit
 from pymc_probnum.noise import Noise
 
 type Observe = Callable[[TensorVariable], Any]
@@ -283,6 +285,15 @@ def _vectorize_solution(op: Solution, node: Apply, solution: Any, *inputs: Any) 
 
 
 @graph_rewriter
+def _refine_for_exact_fit(fgraph: FunctionGraph) -> None:
+    """What PyMC computes from the draws of `pmp.sample` must not come from a coarse solver."""
+    has_marks = any(isinstance(node.op, Solution) for node in fgraph.apply_nodes)
+    if has_marks and (reading := reading_of_exact_fit()):
+        # A fit may have been read from a file, so nothing need have loaded that module yet.
+        import_module(REFINER).refine_solutions(fgraph, reading)
+
+
+@graph_rewriter
 def _reject_failed_solves(fgraph: FunctionGraph) -> None:
     """Turn the NaN that a failed solve leaves in a log-density into -inf, and drop the marks.
 
@@ -304,11 +315,6 @@ def _reject_failed_solves(fgraph: FunctionGraph) -> None:
 
 
 # In every mode, since no backend has code for a mark.
-optdb.register(
-    "reject_failed_solves",
-    _reject_failed_solves,
-    "fast_run",
-    "fast_compile",
-    "minimum_compile",
-    position=0.05,
-)
+_MODES = "fast_run", "fast_compile", "minimum_compile"
+optdb.register("refine_for_exact_fit", _refine_for_exact_fit, *_MODES, position=0.04)
+optdb.register("reject_failed_solves", _reject_failed_solves, *_MODES, position=0.05)

@@ -36,7 +36,7 @@ def nodes_of(kind: Any, outputs: Iterable[Variable], blockers: Sequence[Variable
 
 def marks(model: pm.Model) -> list[Apply]:
     """The marks of the forward models in the model's variables and potentials."""
-    return nodes_of(Solution, _exposed(model.basic_RVs + model.potentials))
+    return nodes_of(Solution, exposed(model.basic_RVs + model.potentials))
 
 
 def inflated_variables(model: pm.Model) -> list[TensorVariable]:
@@ -100,7 +100,7 @@ def with_solutions(
     blockers: Sequence[Variable] = (),
 ) -> list[TensorVariable]:
     """`outputs`, with `solution(node)` in place of each mark that is no part of another."""
-    outputs = _exposed(outputs, blockers)
+    outputs = exposed(outputs, blockers)
     outermost = _outermost_marks(outputs, blockers)
 
     def rule(node: Apply) -> list[TensorVariable] | None:
@@ -128,12 +128,12 @@ def without_inflation(
     return rebuilt(outputs, rule, {x: x for x in blockers})
 
 
-def _exposed(outputs: Iterable[Variable], blockers: Sequence[Variable] = ()) -> list[Variable]:
+def exposed(outputs: Iterable[Variable], blockers: Sequence[Variable] = ()) -> list[Variable]:
     """`outputs`, with the marks brought out of every Op that wraps a graph and can be opened."""
 
     def rule(node: Apply) -> list[Variable] | None:
         if isinstance(node.op, OpFromGraph) and _holds(node.op, _is_solve):
-            return _exposed(inline_ofg_node(node), node.inputs)
+            return exposed(inline_ofg_node(node), node.inputs)
         return None
 
     return rebuilt(without_inflation(outputs, blockers), rule, {x: x for x in blockers})

@@ -1,0 +1,128 @@
+"""Inverse problems for a log-conductivity field, on which NUTS is slow with an adequate mesh."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import skfem
+
+import pymc_probnum as pmp
+
+WELLS, RATES = np.array([[0.25, 0.75, 0.5], [0.25, 0.5, 0.75]]), np.array([1.0, -0.7, -0.5])
+
+
+def conductivity(z, n_terms, dim, decay):
+    """`exp` of the smoothest cosines, whose sizes fall as their wave number to this power."""
+    waves = np.array(sorted(itertools.product(range(12), repeat=dim), key=np.linalg.norm)[:n_terms])
+    sizes = (1 + np.linalg.norm(waves, axis=1)) ** -decay
+    sizes *= 1.2 / np.linalg.norm(sizes)
+    return lambda x: pt.exp(
+        z @ (sizes[:, None] * np.cos(np.pi * waves[..., None] * x).prod(axis=1))
+    )
+
+
+def square(n, degree):
+    element = (skfem.ElementTriP1, skfem.ElementTriP2)[degree - 1]()
+    return skfem.Basis(skfem.MeshTri.init_tensor(*[np.linspace(0, 1, n + 1)] * 2), element)
+
+
+def scattered(n, dim):
+    """Sensors inside the domain, none of them within 0.06 of a well."""
+    points = np.random.default_rng(0).uniform(0.08, 0.92, (dim, 3 * n))
+    distances = np.linalg.norm(points[:2, :, None] - WELLS[:, None], axis=0).min(axis=1)
+    return points[:, distances > 0.06][:, :n]
+
+
+def aquifer(coefficient, n, degree):
+    return pmp.Diffusion(
+        square(n, degree),
+        coefficient=coefficient,
+        source=1.0,
+        point_sources=(WELLS, RATES),
+        dirichlet={"left": 0.5, "right": 0.0},
+        neumann=0.0,
+        points=scattered(49, 2),
+    )
+
+
+def block(coefficient, n, degree):
+    mesh = skfem.MeshTet.init_tensor(*[np.linspace(0, 1, n + 1)] * 3)
+    return pmp.Diffusion(
+        skfem.Basis(mesh, (skfem.ElementTetP1, skfem.ElementTetP2)[degree - 1]()),
+        coefficient=coefficient,
+        source=3.0,
+        dirichlet={"left": 0.5, "right": 0.0},
+        neumann=0.0,
+        points=scattered(49, 3),
+    )
+
+
+def pumping_test(coefficient, n, degree, step):
+    return pmp.Heat(
+        square(n, degree),
+        initial=0.0,
+        times=[0.04, 0.08, 0.16, 0.32],
+        method=pmp.ImplicitMidpoint(step=step) if degree == 2 else pmp.ImplicitEuler(step=step),
+        coefficient=coefficient,
+        point_sources=(WELLS, RATES),
+        dirichlet={("left", "right"): 0.0},
+        neumann=0.0,
+        points=scattered(20, 2),
+    )
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`forward(coefficient, *discretisation)`, observed with noise of sd `sigma`.
+
+    The user writes `coarse`. The data come from `truth`. `candidates` are in order of cost.
+    """
+
+    forward: Callable
+    dim: int
+    n_terms: int
+    decay: float
+    sigma: float
+    coarse: tuple
+    truth: tuple
+    candidates: tuple
+
+    def solution(self, z, discretisation):
+        field = conductivity(z, self.n_terms, self.dim, self.decay)
+        return self.forward(field, *discretisation).solve()
+
+    def true_parameters(self, seed):
+        return np.random.default_rng(seed).standard_normal(self.n_terms)
+
+    def data(self, seed):
+        exact = self.solution(pt.constant(self.true_parameters(seed)), self.truth)
+        return np.random.default_rng([seed, 1]).normal(exact.eval(mode="FAST_COMPILE"), self.sigma)
+
+    def model(self, discretisation, data):
+        with pm.Model() as model:
+            z = pm.Normal("z", shape=self.n_terms)
+            pm.Normal("y", self.solution(z, discretisation), self.sigma, observed=data)
+        return model
+
+
+_SQUARES = tuple((n, 2) for n in (8, 12, 16, 20, 24, 32, 40, 48))
+PROBLEMS = {
+    "aquifer": Problem(aquifer, 2, 20, 1.0, 0.001, (8, 1), (96, 2), _SQUARES),
+    "3-D": Problem(block, 3, 20, 1.0, 0.002, (4, 1), (14, 2), tuple((n, 2) for n in range(3, 11))),
+    "transient": Problem(
+        pumping_test,
+        2,
+        20,
+        1.0,
+        0.001,
+        (8, 1, 0.04),
+        (64, 2, 0.00125),
+        tuple(
+            (n, 2, 0.08 / k) for n, k in [(8, 8), (12, 8), (12, 16), (16, 16), (20, 16), (24, 32)]
+        ),
+    ),
+    "100 parameters": Problem(aquifer, 2, 100, 1.0, 0.002, (12, 1), (96, 2), _SQUARES),
+}

@@ -1,0 +1,141 @@
+"""A solver's learnt error as a Gaussian, in a model that any sampler can take."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph import Apply, Variable, ancestors
+from pytensor.tensor import TensorVariable
+from pytensor.tensor.random.basic import NormalRV
+
+from pymc_probnum.distributions import InflatedNormal
+from pymc_probnum.forward import Evaluate, ForwardModel, marked
+from pymc_probnum.model_graph.copies import rewritten
+from pymc_probnum.model_graph.rewrite import substituted
+from pymc_probnum.model_graph.swap import reconnected
+from pymc_probnum.noise import LocalErrorNoise, Noise
+from pymc_probnum.noise.low_rank import MAX_FILTERED_RANK, LowRankGaussian, with_static_shape
+from pymc_probnum.output_noise import GaussianErrorModel, one_scale
+
+from .level import CorrectedSolve
+
+_NOISE = LocalErrorNoise()
+
+
+class _Placed(ForwardModel):
+    """A forward model, reading the variables that `mark` reads. It may have been vectorised."""
+
+    def __init__(self, forward: ForwardModel, mark: Apply) -> None:
+        self._forward, self._mark, self._given = forward, mark, forward._given
+        self.look_ahead = forward.look_ahead
+
+    def __repr__(self) -> str:
+        return repr(self._forward)
+
+    def solution(self) -> TensorVariable:
+        return reconnected([self._forward.solution()], self._mark)[0]
+
+    def refined(self) -> ForwardModel:
+        return _Placed(self._forward.refined(), self._mark)
+
+    def at_level(self, level: int) -> ForwardModel:
+        return _Placed(self._forward.at_level(level), self._mark)
+
+    def finer(self, evaluate: Evaluate) -> ForwardModel:
+        finer = self._forward.finer(self._of_first(evaluate))
+        return self if finer is self._forward else _Placed(finer, self._mark)
+
+    def failure(self, evaluate: Evaluate) -> str | None:
+        return self._forward.failure(self._of_first(evaluate))
+
+    def _of_first(self, evaluate: Evaluate) -> Evaluate:
+        def first(x: TensorVariable) -> np.ndarray:
+            value = evaluate(reconnected([x], self._mark)[0])
+            return value[(0,) * (value.ndim - x.ndim)]
+
+        return first
+
+
+class LearnedError(_Placed, GaussianErrorModel):
+    """A solution plus the regression of its error. What that misses of new solves is its noise."""
+
+    def __init__(self, mark: Apply, solve: CorrectedSolve) -> None:
+        super().__init__(mark.op.forward, mark)
+        known = {x: pt.constant(x.get_value()) for x in solve.coefficients}
+        self._corrected = with_static_shape(substituted([solve.solution], known)[0])
+        self._misses = solve.misses
+
+    def solution(self) -> TensorVariable:
+        return self._corrected
+
+    _refined: Callable = _Placed.refined
+    _at_level: Callable = _Placed.at_level
+
+    def _randomise(self, noise: Noise) -> LowRankGaussian:
+        if not isinstance(noise, LocalErrorNoise):
+            raise self.unsupported(noise, "LocalErrorNoise")
+        shape, scale = self._corrected.type.shape, one_scale(noise)
+        loadings, spread = _factors(self._misses)
+        loadings = pt.constant(loadings.reshape(-1, *shape))
+        return LowRankGaussian(self._corrected, scale * loadings, scale * spread.reshape(shape))
+
+
+def _factors(misses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Loadings and a spread for the second moments of these rows, shrunk towards the diagonal."""
+    n_solves, n_outputs = misses.shape
+    sizes = np.sqrt((misses**2).mean(axis=0))
+    _, singular, axes = np.linalg.svd(misses / np.where(sizes, sizes, 1), full_matrices=False)
+    loadings = (singular[:, None] * axes * sizes)[:MAX_FILTERED_RANK] / np.sqrt(
+        n_solves + n_outputs
+    )
+    return loadings, np.sqrt((sizes**2 - (loadings**2).sum(axis=0)).clip(0))
+
+
+def inflated(model: pm.Model, solves: Mapping[Apply, CorrectedSolve]) -> pm.Model:
+    """A copy of `model`, with each of these solves corrected and randomised.
+
+    Where a solution is only the mean of some normal data, its noise is integrated out.
+    """
+    replacements: dict[Variable, Variable] = {}
+    normals = []
+    for mark, solve in solves.items():
+        old, forward = mark.outputs[0], LearnedError(mark, solve)
+        if (rv := _only_normal_reader(model, old, [x.outputs[0] for x in solves])) is not None:
+            replacements[old] = forward.solve()
+            replacements[rv] = _inflated_normal(model, rv, old, forward)
+        else:
+            normals.append(noise := pm.Normal.dist(size=forward.noise_shape(_NOISE)))
+            replacements[old] = marked(forward, forward.perturbed(_NOISE, noise), noise)
+    copy = rewritten(model, lambda graphs: substituted(graphs, replacements))
+    for i, noise in enumerate(normals):
+        copy.register_rv(noise, "learned_error_noise" + (f"_{i}" if i else ""))
+    return copy
+
+
+def _only_normal_reader(
+    model: pm.Model, solution: Variable, solutions: list[Variable]
+) -> Variable | None:
+    def reads(graphs: list[Variable]) -> set[Variable]:
+        return set(ancestors(graphs, blockers=model.basic_RVs + solutions)) & set(solutions)
+
+    readers = [x for x in model.basic_RVs + model.potentials if solution in reads(x.owner.inputs)]
+    if len(readers) != 1 or (rv := readers[0]) not in model.observed_RVs:
+        return None
+    if not isinstance(rv.owner.op, NormalRV):
+        return None
+    mean, sigma = rv.owner.op.dist_params(rv.owner)
+    return rv if reads([mean]) == {solution} and not reads([sigma]) else None
+
+
+def _inflated_normal(
+    model: pm.Model, rv: Variable, solution: Variable, forward: LearnedError
+) -> TensorVariable:
+    mean, sigma = rv.owner.op.dist_params(rv.owner)
+    data = model.rvs_to_values[rv]
+
+    def observe(z: TensorVariable) -> Any:
+        return pt.broadcast_arrays(substituted([mean], {solution: z})[0], data)[0]
+
+    return InflatedNormal.dist(forward, sigma=sigma, noise=_NOISE, observe=observe)

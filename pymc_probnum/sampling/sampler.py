@@ -1,0 +1,178 @@
+"""Many runs of one model, which is compiled once."""
+
+import os
+import time
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import nutpie
+import pymc as pm
+import xarray as xr
+from pymc.backends.arviz import patch_nutpie_idata
+from pymc.progress_bar import NutpieProgressBarManager
+from pytensor.gradient import NullTypeGradError
+
+from pymc_probnum.inference.jitter import NarrowStart
+from pymc_probnum.model_graph.coordinates import is_discrete
+
+from .level import Level
+from .progress import Progress
+
+_PILOT_TUNE, _POLL_SECONDS = 120, 0.1
+# pm.sample compiles on every call, so with no other keywords than these nutpie is called directly.
+_DIRECT = {
+    *("tune", "chains", "cores", "target_accept", "nuts", "nuts_sampler", "discard_tuned_samples"),
+    *("progressbar", "progressbar_theme", "quiet", "compute_convergence_checks"),
+}
+# These are about the draws that the user gets, so a pilot run does without them.
+_FINAL_ONLY = {"trace", "callback", "idata_kwargs", "discard_tuned_samples"}
+
+
+class Sampler:
+    """`pm.sample` with fixed `keywords`, on a level whose coefficients change between runs.
+
+    A run that nutpie makes ends with the budget, and then has fewer draws.
+    """
+
+    def __init__(self, level: Level, keywords: Mapping[str, Any], progress: Progress) -> None:
+        self.level, self.model, self._space = level, level.model, level.space
+        self._keywords, self._progress = dict(keywords), progress
+
+    @cached_property
+    def _compiled(self) -> Any:
+        """The model as nutpie takes it, if that is the sampler."""
+        is_nutpie = self._keywords.get("nuts_sampler", "nutpie") == "nutpie"
+        if not is_nutpie or self._keywords.keys() - _DIRECT:
+            return None
+        if any(map(is_discrete, self.model.free_RVs)):
+            return None
+        try:
+            return nutpie.compile_pymc_model(self.model)
+        except (NotImplementedError, NullTypeGradError):  # PyMC has steps that need no gradient
+            return None
+
+    def run(
+        self, draws: int, starts: np.ndarray, rng: np.random.Generator, **changes: Any
+    ) -> xr.DataTree:
+        """The chains that the user asked for, from among the points `starts`."""
+        keywords, seed = self._keywords | changes, int(rng.integers(2**31))
+        if self._compiled is not None:
+            return self._by_nutpie(draws, starts, seed, keywords)
+        # pm.sample writes into the options that it is given.
+        keywords = {name: dict(x) if type(x) is dict else x for name, x in keywords.items()}
+        start = self._space.draws(starts[rng.integers(len(starts), size=1)])
+        initvals = {
+            rv.name: NarrowStart.at(x[0], 0, getattr(rv, "dims", None)) for rv, x in start.items()
+        }
+        return pm.sample(draws, model=self.model, initvals=initvals, random_seed=seed, **keywords)
+
+    def thinned(
+        self, draws: int, every: int, starts: np.ndarray, rng: np.random.Generator, defaults: dict
+    ) -> xr.DataTree:
+        """As `run`, from chains `every` times as long, with `defaults` for unset keywords."""
+        given = {*self._keywords, *self._keywords.get("nuts", ())}
+        if self._compiled is None:  # the steps may not be NUTS
+            given.add("target_accept")
+        changes = {name: x for name, x in defaults.items() if name not in given}
+        if self._compiled is not None:
+            changes["low_rank"] = False
+        fit = self.run(every * draws, starts, rng, **changes)
+        for name, group in fit.children.items():
+            if "draw" in group.dims and not name.startswith("warmup_"):
+                fit[name] = _thinned(group.to_dataset(), every)
+        return fit
+
+    def pilot(self, draws: int, starts: np.ndarray, rng: np.random.Generator) -> xr.DataTree:
+        """One short, silent chain, which need only show where the posterior is."""
+        short = {"tune": _PILOT_TUNE, "chains": 1, "cores": 1, "quiet": True}
+        short |= {"compute_convergence_checks": False}
+        short |= dict.fromkeys(self._keywords.keys() & _FINAL_ONLY - {"discard_tuned_samples"})
+        with warnings.catch_warnings(action="ignore"):
+            return self.run(draws, starts, rng, **short, discard_tuned_samples=True)
+
+    def _by_nutpie(self, draws: int, starts: np.ndarray, seed: int, keywords: dict) -> xr.DataTree:
+        # Data fix a few combinations of a field's parameters, which no diagonal metric can follow.
+        is_field = self.level.solves and keywords.get("low_rank", True)
+        options = ({"adaptation": "low_rank"} if is_field else {}) | keywords.get("nuts", {})
+        if "max_treedepth" in options:
+            options["maxdepth"] = options.pop("max_treedepth")
+        if "target_accept" in keywords:
+            options["target_accept"] = keywords["target_accept"]
+        cores = keywords.get("cores", min(4, max(1, (os.cpu_count() or 2) // 2)))  # as PyMC's
+        chains, tune = keywords.get("chains", max(2, cores)), keywords.get("tune")
+        bars = NutpieProgressBarManager(
+            chains,
+            draws,
+            progressbar=not keywords.get("quiet") and keywords.get("progressbar", True),
+            progressbar_theme=keywords.get("progressbar_theme"),
+        )
+        started = time.monotonic()
+        with bars:
+            running = nutpie.sample(
+                self._ready(starts),
+                draws=draws,
+                tune=1 if tune == 0 else tune,
+                chains=chains,
+                cores=min(cores, chains),
+                seed=seed,
+                progress_bar=False,
+                progress_callback=bars.update,
+                blocking=False,
+                **options,
+            )
+            fit = self._awaited(running)
+        if keywords.get("discard_tuned_samples", True):
+            fit = fit.drop_nodes(["warmup_posterior", "warmup_sample_stats"], errors="ignore")
+        patch_nutpie_idata(fit, self.model, sampling_time=time.monotonic() - started)
+        return fit
+
+    def _ready(self, starts: np.ndarray) -> Any:
+        """The compiled model, with today's coefficients, starting from among `starts`."""
+
+        def start(seed: Any) -> np.ndarray:
+            return np.array(np.random.default_rng(seed).choice(starts), dtype=float)
+
+        data = {x.name: x.get_value() for x in self.level.coefficients}
+        return replace(self._compiled.with_data(**data), initial_point_func=start)
+
+    def _awaited(self, running: Any) -> xr.DataTree:
+        try:
+            while not self._progress.is_over or not _n_made(running.inspect()).any():
+                with suppress(TimeoutError):
+                    return running.wait(
+                        timeout=min(max(self._progress.seconds_left, _POLL_SECONDS), 1e6)
+                    )
+        except KeyboardInterrupt:
+            self._progress.interrupt()
+        return _cut_short(running.abort())
+
+
+def _thinned(group: xr.Dataset, every: int) -> xr.Dataset:
+    kept = group.isel(draw=slice(None, None, every))
+    return kept.assign_coords(draw=np.arange(kept.sizes["draw"]))
+
+
+def _n_made(fit: xr.DataTree, prefix: str = "warmup_") -> np.ndarray:
+    """How many draws each chain has. nutpie pads the shorter ones with NaN."""
+    if f"{prefix}sample_stats" not in fit.children or "logp" not in fit[f"{prefix}sample_stats"]:
+        return np.zeros(1, int)
+    return fit[f"{prefix}sample_stats"]["logp"].notnull().sum("draw").to_numpy()
+
+
+def _cut_short(fit: xr.DataTree) -> xr.DataTree:
+    """The largest full block of chains and draws; of the tuning, if no chain got further."""
+    prefix = "" if _n_made(fit, "").any() else "warmup_"
+    made = _n_made(fit, prefix)
+    if not made.any():
+        raise KeyboardInterrupt
+    length = max(made, key=lambda n: n * (made >= n).sum())
+    block = {"chain": np.flatnonzero(made >= length), "draw": slice(length)}
+    groups = ("posterior", "sample_stats")
+    cut = xr.DataTree.from_dict({x: fit[prefix + x].to_dataset().isel(block) for x in groups})
+    cut["sample_stats"].attrs |= fit["sample_stats"].attrs
+    return cut

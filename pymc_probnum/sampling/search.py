@@ -1,0 +1,209 @@
+"""The loop: find the modes, learn the error or go a level finer, sample, and check."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from pytensor.graph import Apply
+
+from pymc_probnum.diagnostics.solver_check import Reference, chain_trouble, judge
+from pymc_probnum.forward import ForwardModel
+
+from .learning import WIDEST_GAP, AccurateSolver, Learner
+from .level import Level
+from .mixture import Run, mixed
+from .modes import Modes
+from .progress import OutOfTimeError, Progress
+from .sampler import Sampler
+from .space import Space
+
+_LEVELS = 5
+_THINNING, _CAREFUL = 4, {"tune": 1000, "target_accept": 0.95}
+_FINAL = (None, "chains", "modes", "reference")  # no finer level would change these
+_UNCONFIRMED = (
+    "Not reliable. The search for modes ended before it had found the best one often enough, so "
+    "the chains may have missed a better. Print pmp.find_start(), and narrow the priors."
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A fit, and what is known of it. `cause` is as a `SolverCheck`'s: None if it is reliable."""
+
+    fit: xr.DataTree
+    level: Level
+    verdict: str = ""
+    cause: str | None = "budget"
+
+
+class Search:
+    """For the posterior of the equations in the model of `space`.
+
+    No choice depends on a timing, so a seed fixes the result unless the budget ends first.
+
+    Args:
+        learnt: The marks whose error is learnt, or None to sample the model as it is written.
+    """
+
+    def __init__(
+        self,
+        space: Space,
+        learnt: Sequence[Apply] | None,
+        keywords: Mapping[str, Any],
+        progress: Progress,
+        rng: np.random.Generator,
+    ) -> None:
+        self._space, self._learnt, self._keywords = space, learnt, keywords
+        self._progress, self._rng = progress, rng
+        self.reference = Reference(space.model)
+        self.solver = AccurateSolver(space, self.reference, learnt or (), progress)
+        self._level = cache(self._build)
+        self._latest: Outcome | None = None
+
+    def run(self, draws: int) -> Outcome:
+        self._draws, outcome = draws, None
+        try:
+            for depth in range(_LEVELS):
+                if (level := self._level(depth)) is None:
+                    break
+                outcome = self._at(level, depth) or outcome
+                if outcome and outcome.cause in _FINAL:
+                    break
+        except OutOfTimeError:
+            outcome = self._latest
+        assert outcome is not None  # the last level is never given up
+        return outcome
+
+    def _build(self, depth: int) -> Level | None:
+        """The user's solvers, then their `refined()`, then the reference's sequence."""
+        if self._learnt is None:
+            return None if depth else Level(self._space, None, ())
+        learnt = {mark.op.forward for mark in self._learnt}
+
+        def swap(forward: ForwardModel) -> ForwardModel:
+            if depth >= 2:
+                return self.reference.at(depth - 1)(forward)
+            # Beside an error that is being learnt, any other must be negligible from the start.
+            return forward.refined() if depth or (learnt and forward not in learnt) else forward
+
+        try:
+            return Level(self._space, swap, self._learnt) if depth < _LEVELS else None
+        except ValueError:  # past a size limit
+            if depth:
+                return None
+            raise
+
+    def _at(self, level: Level, depth: int) -> Outcome | None:
+        """The best that one level can do; None if it is given up before the chains are run."""
+        self._progress.say(f"Finding the modes with {level.description}.")
+        try:
+            modes = Modes(level.uncorrected, self._space, self._progress, self._rng)
+        except ValueError:  # as when a step is unstable everywhere
+            if depth or not self._level(1):
+                raise
+            return None
+        sampler = Sampler(level, self._keywords, self._progress)
+        runs: list[Run] = []
+        for mode in modes.major:
+            if any(modes.is_visited(mode, run.points) for run in runs):
+                continue
+            if runs:
+                self._progress.say(f"Another mode holds about {mode.mass:.0%} of the mass.")
+            outcome = self._in_mode(sampler, modes, mode, depth)
+            if outcome is None or outcome.cause:
+                return outcome
+            points = self._space.points(outcome.fit)
+            runs.append(Run(mode, outcome.fit, points, level.learnt_so_far()))
+            self._latest = replace(outcome, cause="budget")
+        assert outcome is not None
+        if len(runs) > 1:
+            solver = None if self._learnt is None else self.solver
+            fit, is_sound, remark = mixed(runs, modes, level, solver, self._rng)
+            verdict = f"{outcome.verdict} {remark}" if is_sound else f"Not reliable. {remark}"
+            outcome = Outcome(fit, level, verdict, None if is_sound else "modes")
+        if not modes.is_confirmed and not outcome.cause:
+            return replace(outcome, verdict=_UNCONFIRMED, cause="modes")
+        return outcome
+
+    def _in_mode(self, sampler: Sampler, modes: Modes, mode: Any, depth: int) -> Outcome | None:
+        level, starts = sampler.level, modes.starts(mode)
+        pilot = partial(self._pilot, sampler)
+        try:
+            if level.solves:
+                learner = Learner(level, self.solver, pilot, modes, mode)
+                return self._by_learning(sampler, learner, depth)
+            if self._learnt is not None:
+                gap = self.solver.gap_among(level, modes.draws(mode))
+                self._progress.say(f"Its error could move a mean by {gap:.2g} sd.")
+                if gap > self.solver.tolerance and self._level(depth + 1):
+                    return None
+            return self._checked(sampler, starts)
+        except OutOfTimeError:
+            if self._latest is None:  # some draws are owed
+                pilot(self._draws, starts)
+            raise
+
+    def _by_learning(self, sampler: Sampler, learner: Learner, depth: int) -> Outcome | None:
+        outcome = None
+        for tolerance in self.solver.tolerance, self.solver.tolerance / 3:
+            gap = learner.until(tolerance)
+            if gap > (tolerance if outcome else WIDEST_GAP) and self._level(depth + 1):
+                break
+            outcome = self._checked(sampler, learner.points)
+            if outcome.cause not in ("solver", "undecided") or gap > tolerance:
+                break
+            learner.points = self._space.points(outcome.fit)
+        return outcome
+
+    def _pilot(self, sampler: Sampler, draws: int, starts: np.ndarray) -> np.ndarray:
+        fit = sampler.pilot(draws, starts, self._rng)
+        # Whole chains are worth more than a pilot, but not if they are of a coarser level.
+        if not (self._latest and self._latest.verdict and self._latest.level is sampler.level):
+            self._latest = Outcome(fit, sampler.level)
+        self._progress.require_time()
+        return self._space.points(fit)
+
+    def _checked(self, sampler: Sampler, starts: np.ndarray) -> Outcome:
+        level = sampler.level
+        fit = self._sampled(sampler, starts)
+        trouble = chain_trouble(level.model, fit)
+        if trouble and trouble.kind in ("slow", "diverging", "disagreeing"):
+            self._progress.say(f"{trouble.message} Trying longer chains with shorter steps.")
+            fit = self._sampled(sampler, self._space.points(fit), carefully=True)
+        self._progress.say("Checking against the converged solver.")
+        sampled = None if self._learnt is None else level.model
+        seed, move = int(self._rng.integers(2**31)), self._learnt is None
+        check = judge(
+            fit,
+            self.reference,
+            sampled=sampled,
+            move=move,
+            random_seed=seed,
+            **self._progress.as_keywords(),
+        )
+        cause = None if check.reliable else check.cause
+        if cause == "chains" and trouble and trouble.kind == "frozen":
+            cause = "gradient"  # which a finer solver may cure
+        self._latest = Outcome(fit, level, check.verdict)
+        if cause:
+            self._progress.say(check.verdict)
+        return Outcome(fit, level, check.verdict, cause)
+
+    def _sampled(
+        self, sampler: Sampler, starts: np.ndarray, carefully: bool = False
+    ) -> xr.DataTree:
+        self._progress.require_time()
+        self._progress.say("Sampling.")
+        if carefully:
+            fit = sampler.thinned(self._draws, _THINNING, starts, self._rng, _CAREFUL)
+        else:
+            fit = sampler.run(self._draws, starts, self._rng)
+        if self._learnt is not None:
+            sampler.level.record_density(fit)
+        if not (carefully and self._progress.is_over):
+            self._latest = Outcome(fit, sampler.level)
+        self._progress.require_time()
+        return fit
