@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-from scipy import stats
 from scipy.integrate import solve_ivp
 from scipy.linalg import solveh_banded
 
@@ -71,7 +70,6 @@ class BlackBoxProblem:
         solver: The keywords of its `Simulator`.
         likelihood: "normal", "lognormal" or "counts".
         noise: The sd, or for counts the dispersion, of the data.
-        is_noise_known: If not, it is a last parameter, which the solver does not take.
         converged: The level at which the solver's error is negligible.
     """
 
@@ -82,7 +80,6 @@ class BlackBoxProblem:
     sds: np.ndarray
     likelihood: str
     noise: float
-    is_noise_known: bool
     converged: int
     seed: int = 0
 
@@ -92,15 +89,7 @@ class BlackBoxProblem:
         return self.solver["resolution"] * 2**level
 
     def solve(self, level, logs):
-        parameters = np.exp(logs[: len(self.medians)])
-        return np.asarray(self.function(self.fineness(level), parameters))
-
-    @cached_property
-    def prior(self):
-        """The means and sds of the logarithms of all the parameters."""
-        if self.is_noise_known:
-            return np.log(self.medians), self.sds
-        return np.log([*self.medians, self.noise]), np.append(self.sds, 1.0)
+        return np.asarray(self.function(self.fineness(level), np.exp(logs)))
 
     @cached_property
     def data(self):
@@ -112,27 +101,17 @@ class BlackBoxProblem:
         errors = rng.normal(0, self.noise, mean.shape)
         return mean + errors if self.likelihood == "normal" else mean * np.exp(errors)
 
-    def log_likelihood(self, outputs, logs):
-        noise = self.noise if self.is_noise_known else np.exp(logs[-1])
-        if self.likelihood == "counts":
-            return stats.nbinom._logpmf(self.data, noise, noise / (noise + outputs)).sum()
-        misses = self.data - outputs if self.likelihood == "normal" else np.log(self.data / outputs)
-        return -(misses @ misses) / (2 * noise**2) - len(misses) * np.log(noise)
-
     def model(self, function=None):
         """The PyMC model. `function` stands in for the solver, as one that counts its calls."""
         with pm.Model() as model:
-            parameters = pm.LogNormal("parameters", np.log(self.medians), self.sds)
-            noise = self.noise if self.is_noise_known else pm.LogNormal("noise", np.log(self.noise))
-            mean = pmp.Simulator(
-                function or self.function, args=(parameters,), **self.solver
-            ).solve()
+            args = (pm.LogNormal("parameters", np.log(self.medians), self.sds),)
+            mean = pmp.Simulator(function or self.function, args=args, **self.solver).solve()
             if self.likelihood == "counts":
-                pm.NegativeBinomial("y", mu=mean, alpha=noise, observed=self.data)
+                pm.NegativeBinomial("y", mu=mean, alpha=self.noise, observed=self.data)
             elif self.likelihood == "normal":
-                pm.Normal("y", mean, noise, observed=self.data)
+                pm.Normal("y", mean, self.noise, observed=self.data)
             else:
-                pm.LogNormal("y", pm.math.log(mean), noise, observed=self.data)
+                pm.LogNormal("y", pm.math.log(mean), self.noise, observed=self.data)
         return model
 
 
@@ -145,7 +124,6 @@ PROBLEMS = [
         np.full(6, 0.3),
         likelihood="lognormal",
         noise=0.03,
-        is_noise_known=False,
         converged=4,
     ),
     BlackBoxProblem(
@@ -156,18 +134,16 @@ PROBLEMS = [
         0.6 / np.hypot(1, np.hypot(*WAVES.T)),
         likelihood="normal",
         noise=0.005,
-        is_noise_known=True,
         converged=4,
     ),
     BlackBoxProblem(
         "Epidemic",
         epidemic,
-        {"resolution": 1},
+        {"resolution": 1, "order": 1},
         np.array([0.9, 0.12, 0.3, 0.25, 50, 0.3]),
         np.array([0.25, 0.4, 0.2, 0.2, 0.7, 0.3]),
         likelihood="counts",
         noise=100.0,
-        is_noise_known=False,
         converged=9,
     ),
 ]
