@@ -14,6 +14,7 @@ from pymc_probnum.model_graph.posterior import aligned_posterior
 from pymc_probnum.model_graph.swap import solver_noise
 
 MAX_DIVERGING, MAX_R_HAT = 0.02, 1.1
+_R_HAT_NOISE = 20  # over the number of draws, by how much a short run's may exceed 1 by chance
 MIN_ESS = 50  # below it, the draws' own error in a mean nears the largest shift that is allowed
 _MIN_EFFICIENCY = 0.2  # a short run that mixes this well is short by choice
 _MAX_STILL, _SHORT_STILL = 0.25, 20  # a share of a chain, and a number of draws
@@ -69,12 +70,13 @@ class Chains:
             return Trouble("frozen", frozen)
         if (share := np.mean(self.stats.get("diverging", 0))) > MAX_DIVERGING:
             return Trouble("diverging", f"{share:.0%} of the sampler's transitions diverged.")
-        if (worst := self._r_hat.max()) > MAX_R_HAT:
+        n_draws = np.prod(self._shape)
+        if (worst := self._r_hat.max()) > max(MAX_R_HAT, 1 + _R_HAT_NOISE / n_draws):
             message = f"The chains disagree: R-hat is {worst:.2f} for {self._r_hat.idxmax()}."
             return Trouble("disagreeing", message)
         # A discrete variable that seldom leaves one value has few effective draws, and needs few.
         ess = self.ess[[name.split("[")[0] in self._continuous for name in self.ess.index]]
-        if ess.min() < min(MIN_ESS, _MIN_EFFICIENCY * np.prod(self._shape)):
+        if ess.min() < min(MIN_ESS, _MIN_EFFICIENCY * n_draws):
             worth = f"{ess.min():.0f} independent draws of {ess.idxmin()}"
             return Trouble("slow", f"The chains mix too slowly: they are worth {worth}.")
         return None

@@ -52,6 +52,12 @@ class Limits:
         """Whether more draws might change the standing."""
         return not (self._least() > 0).any() and (self._errors[self._close()] > _PRECISE).any()
 
+    @property
+    def hinges_on_reference(self) -> bool:
+        """Whether a better reference might change the standing."""
+        is_near = (np.abs(self._likely()) < self._bias) & (self._bias > _PRECISE)
+        return bool(is_near.any()) and not self.is_far_beyond
+
     def _least(self) -> np.ndarray:
         return self._excess - norm.isf(_FALSE_ALARMS / max(self._excess.size, 1)) * self._errors
 

@@ -1,5 +1,7 @@
 """Moves draws of one posterior onto another that may lie many deviations away."""
 
+import math
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -53,6 +55,7 @@ def moved(
     source: Callable[[np.ndarray], np.ndarray],
     rng: np.random.Generator,
     slopes: Slopes | None = None,
+    deadline: float = math.inf,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The `centre` and `root` that carry a sample closest to `target`, by Newton's method.
 
@@ -60,6 +63,7 @@ def moved(
     given indices, stays valid as they move. Slope and curvature come from a quadratic fitted to
     the log-ratio of the densities. That needs no gradient, and is free of Monte Carlo error once
     the two agree. In many dimensions it needs too many draws, and `slopes` are fitted instead.
+    No move is begun after `deadline`, by `time.perf_counter`.
     """
     n_draws, size = normals.shape
     n_coefficients = (size + 1) * (size + 2) // 2
@@ -71,6 +75,8 @@ def moved(
     ratios = target(centre + normals @ root, which) - base
     regression = _QuadraticRegression(normals)
     for _ in range(_MAX_MOVES):
+        if time.perf_counter() > deadline:
+            break
         finite = np.isfinite(ratios)
         if finite.mean() < _MIN_FINITE_SHARE or (spread := ratios[finite].std()) < _MATCHED_SPREAD:
             break

@@ -22,6 +22,7 @@ _MAX_LEVEL = 12
 # The ratio of one gap to the one before is taken to be at least these, given one gap, two, or
 # more. The first gap says little: it is often a change of method.
 _LEAST_RATIOS = (0.9, 0.5, 0.25)
+_DRIFT = 100  # gaps to come, where they do not shrink
 _GROWTH = 4  # of the cost from one level to the next, if it has not been seen to be more
 _CHEAP = 0.5  # seconds; looking ahead ends after a level that took longer
 
@@ -224,7 +225,11 @@ def _gap(one: np.ndarray, other: np.ndarray) -> float:
 def _errors(logps: list[np.ndarray]) -> list[float]:
     """Each level's gap to the finest, plus the geometric series of the gaps still to come."""
     gaps = [*map(_gap, logps, logps[1:])]
-    least = _LEAST_RATIOS[min(len(gaps), len(_LEAST_RATIOS)) - 1]
     seen = gaps[-1] / gaps[-2] if len(gaps) > 1 and gaps[-1] < gaps[-2] else 1
-    ratio = np.clip(seen, least, _LEAST_RATIOS[0])
-    return [_gap(logp, logps[-1]) + gaps[-1] * ratio / (1 - ratio) for logp in logps]
+    ratio = np.clip(seen, _LEAST_RATIOS[min(len(gaps), 3) - 1], _LEAST_RATIOS[0])
+    rest = gaps[-1] * ratio / (1 - ratio)
+    if len(gaps) >= 3 and seen > ratio:
+        # Gaps that no longer shrink either add up without end, or are a solver's own noise.
+        widest = max(gaps[-3:])
+        rest = widest * (_DRIFT if _gap(logps[-4], logps[-1]) > 1.5 * widest else 2)
+    return [_gap(logp, logps[-1]) + rest for logp in logps]

@@ -1,5 +1,7 @@
 """A fit's draws, moved and weighted so that they describe the reference's posterior."""
 
+import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -70,6 +72,10 @@ class RefinedFit:
         """The chosen draws to which the density gives no weight."""
         return self.chosen[~np.isfinite(self._ratios)]
 
+    @property
+    def lost_share(self) -> float:
+        return len(self.lost) / len(self.chosen)
+
     def extend(self, size: int) -> None:
         """Weight further draws, until there are `size`."""
         if not len(fresh := self.fit.order[len(self._ratios) : size]):
@@ -84,21 +90,22 @@ class RefinedFit:
         if self._proposal is None:
             self.first = self.weights
 
-    def move(self, earlier: "RefinedFit | None" = None) -> None:
+    def move(self, earlier: "RefinedFit | None", deadline: float = math.inf) -> None:
         """If the weights are uneven, carry the draws to the posterior and weight them there."""
         fit, is_good = self.fit, self.weights.usable and self.weights.efficiency > _GOOD_EFFICIENCY
         can_stand_in = not fit.cloud.discrete
         if is_good or not fit.cloud.points.size or (fit.nuisance and not can_stand_in):
             return
         if earlier is not None and earlier._proposal is not None:
-            self._carry(earlier._proposal)
+            self._carry(earlier._proposal, deadline)
         elif fit.nuisance:  # the parameters' own density is then unknown
-            self._carry(self._gaussian(fit.centre, fit.root))
+            self._carry(self._gaussian(fit.centre, fit.root), deadline)
         else:
-            reached = self._carry(self._own())
-            if can_stand_in and not self.weights.usable:  # the two posteriors differ in shape
+            reached = self._carry(self._own(), deadline)
+            # If the two posteriors differ in shape, a Gaussian may be nearer.
+            if can_stand_in and not self.weights.usable and time.perf_counter() < deadline:
                 kept = vars(self).copy()
-                self._carry(self._gaussian(reached.centre, reached.root))
+                self._carry(self._gaussian(reached.centre, reached.root), deadline)
                 if not self.weights.usable:
                     vars(self).update(kept)
 
@@ -139,13 +146,14 @@ class RefinedFit:
             return None
         return lambda points, which, root: score(points, which) @ root.T - own(which)
 
-    def _carry(self, start: _Proposal) -> _Proposal:
+    def _carry(self, start: _Proposal, deadline: float) -> _Proposal:
         fit, size = self.fit, len(self.chosen)
         centre, root = moved(
             fit.cloud.logp(self.density),
             *(start.normals, start.centre, start.root, start.logp),
             fit.rng,
             self._slopes(start),
+            deadline,
         )
         self._proposal, self._ratios = replace(start, centre=centre, root=root), np.empty(0)
         self.draws = fit.cloud.draws(self._proposal.points, np.arange(len(fit.order)))[0]

@@ -9,7 +9,6 @@ from .psis import ImportanceWeights
 
 COLUMNS = ["refined_mean", "refined_sd", "shift", "sd_ratio", "shift_mcse", "sd_ratio_mcse"]
 _TEMPERED_SPREAD = 0.5  # of the log-weights, which leaves an efficiency of 78%
-_MIN_PRECISION = 0.1
 
 
 def unrefined(before: pd.DataFrame) -> pd.DataFrame:
@@ -46,14 +45,15 @@ def compared(
 
     stretch = new.std(axis=0) / old.std(axis=0)
     variances[0] *= stretch**2
-    if after is not before:
-        u, v = _standardised(old), _standardised(new)
-        variances += np.var([stretch * v - u, (v**2 - u**2) / 2], axis=1) / n_effective
 
     table["refined_mean"] = new.mean(axis=0) + offset * new.std(axis=0)
     table["refined_sd"] = table["sd"] * stretch * scale
     table["shift"] = (table["refined_mean"] - table["mean"]) / table["sd"]
     table["sd_ratio"] = table["sd"] / table["refined_sd"]
+    if after is not before:
+        u, v = _standardised(old), _standardised(new)
+        influences = stretch * v - u - table["shift"].to_numpy() * u**2 / 2, (v**2 - u**2) / 2
+        variances += np.var(influences, axis=1) / n_effective
     table["shift_mcse"] = np.sqrt(variances[0])
     table["sd_ratio_mcse"] = np.sqrt(variances[1]) * table["sd_ratio"]
     return table
@@ -78,14 +78,13 @@ def _reweighting(values: np.ndarray, weights: ImportanceWeights) -> tuple[np.nda
     z, (masses, power) = _standardised(values), tempered(weights)
     mean = masses @ z
     variance = np.where(z.any(axis=0), masses @ (z - mean) ** 2, 1).clip(1e-12)
-    precision = 1 + (1 / variance - 1) / power
-    if power < 1:
-        precision = precision.clip(_MIN_PRECISION)
+    precision = np.where(variance < 1, 1 + (1 / variance - 1) / power, variance ** (-1 / power))
     gain = len(z) * masses[:, None]
     influences = gain * (z - mean) - z, (gain * ((z - mean) ** 2 / variance - 1) - z**2) / 2
-    narrowing = (precision * variance).clip(1)
-    variances = np.var(influences, axis=1) / (power * narrowing) ** 2
-    return mean / (variance * power * precision), precision**-0.5, variances
+    variances = np.var(influences, axis=1) / power**2
+    # A posterior that narrows on the way moves less. What may be noise in that does not count.
+    narrowing = ((precision - 6 * np.sqrt(variances[1] / len(z))) * variance).clip(1)
+    return mean / (power * narrowing), precision**-0.5, variances / narrowing**2
 
 
 def _standardised(values: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Gathers the evidence on one fit, no more than its verdict needs."""
 
 import math
+import time
 from functools import cached_property
 from typing import Any
 
@@ -24,10 +25,12 @@ from .shifts import unrefined
 MAX_DRAWS, MAX_SECONDS = 4000, 60
 _FIRST_DRAWS = 100  # enough to tell whether the draws must be moved
 MAX_FAILURES = 0.01  # a wall two deviations from the mean stops about this share of the probes
-_MAX_REFINED_FAILURES = 0.5  # the share of draws beyond which there is nothing left to weight
+_MAX_LOST = 0.5  # the share of draws beyond which there is nothing left to weight
 _RANDOMISED_TOLERANCE = 0.2  # such a fit's limits are far wider
+_CLOSE_TOLERANCE = 0.01
 _FIRST_SHARE = 0.1  # of a fit's gap to the reference; that accuracy will do to follow it
-_POLISHING_SECONDS = 2  # for a better reference, where that cannot change the verdict
+# For a better reference, and for finding its posterior, where neither can change the verdict.
+_POLISHING_SECONDS, _FOLLOWING_SECONDS = 2, 30
 _STEPS = (1e-2, 1e-5, 0.2)  # of finite differences, in sds
 
 type Finding = tuple[Cause | None, str]
@@ -141,30 +144,43 @@ class Trial:
         rough = max(tolerance, _FIRST_SHARE * gap if self.move and gap < math.inf else 0)
         reference.converge(self._pilots, seconds, rough)
 
-        refined, level = None, 0
-        while level < reference.level:
-            earlier, level = refined, reference.level
-            refined = RefinedFit(fit, reference.density, min(self.draws, _FIRST_DRAWS))
+        while True:
+            level, refined = reference.level, self._weighted(is_decided)
             if finding := self._unrefinable(refined):
                 return finding
-            if self.move:
-                refined.move(earlier)
-            refined.extend(self.draws)
-            if self.move and not refined.was_moved:  # the further draws may have spoilt the weights
-                refined.move(earlier)
             limits = self._measure(refined)
             # The reference matters where its own posterior lies.
-            is_decided = is_decided or limits.is_far_beyond
-            seconds = _POLISHING_SECONDS if is_decided else self.seconds
-            reference.converge(rows(refined.draws, refined.chosen), seconds, tolerance)
-        assert refined is not None
-        reference.level = min(level, len(reference.errors) - 1)
-
-        limits = self._measure(refined)
-        while limits.is_close and not is_decided and len(refined.chosen) < self.max_draws:
-            refined.extend(min(2 * len(refined.chosen), self.max_draws))
+            pilots = rows(refined.draws, refined.chosen)
+            is_far = is_decided or limits.is_far_beyond
+            reference.converge(pilots, _POLISHING_SECONDS if is_far else seconds, tolerance)
+            if reference.level > level:
+                continue
+            reference.level = min(level, len(reference.errors) - 1)
             limits = self._measure(refined)
-        return self._weigh(refined, limits)
+            while limits.is_close and not is_decided and len(refined.chosen) < self.max_draws:
+                refined.extend(min(2 * len(refined.chosen), self.max_draws))
+                limits = self._measure(refined)
+            if limits.hinges_on_reference and not is_decided:
+                tolerance = _CLOSE_TOLERANCE
+                reference.converge(pilots, seconds, tolerance)
+            if reference.level <= level:
+                return self._weigh(refined, limits)
+
+    def _weighted(self, is_decided: bool) -> RefinedFit:
+        """The draws, moved if need be, and weighted for the reference's present level."""
+        earlier, start = self.refined, time.perf_counter()
+        refined = RefinedFit(self.fit, self.reference.density, min(self.draws, _FIRST_DRAWS))
+        if refined.lost_share > _MAX_LOST:
+            return refined
+        if not (is_decided or self.fit.randomised):
+            is_decided = Limits(refined.table(), False, self.reference.error).is_far_beyond
+        deadline = start + (_FOLLOWING_SECONDS if is_decided else math.inf)
+        for size in (0, self.draws):  # the further draws may yet spoil the weights
+            if time.perf_counter() < deadline:
+                refined.extend(size)
+            if self.move and not refined.was_moved and time.perf_counter() < deadline:
+                refined.move(earlier, deadline)
+        return refined
 
     def _unrefinable(self, refined: RefinedFit) -> Finding | None:
         if not len(refined.lost):
@@ -174,9 +190,9 @@ class Trial:
         if (failed := refined.density(draws)[1]).any():
             reason = failure_reason(refined.density, rows(draws, failed))
             self._facts["failure_reason"] = self._facts["failure_reason"] or reason
-        if (share := len(refined.lost) / len(refined.chosen)) <= _MAX_REFINED_FAILURES:
+        if refined.lost_share <= _MAX_LOST:
             return None
-        return "reference", verdicts.unrefinable(share, reason)
+        return "reference", verdicts.unrefinable(refined.lost_share, reason)
 
     def _measure(self, refined: RefinedFit) -> Limits:
         self.refined, self.table = refined, refined.table()
