@@ -197,11 +197,15 @@ def describe(solver):
     return f"Tsit5(rtol={solver.rtol})" if isinstance(solver, pmp.Tsit5) else str(solver)
 
 
-def holds(draws, point):
-    """Whether `point` lies in the ellipsoid that holds 95% of the draws."""
-    offsets = np.vstack([point, draws]) - draws.mean().to_numpy()
-    squares = (offsets * np.linalg.solve(draws.cov(), offsets.T).T).sum(axis=1)
-    return squares[0] <= np.quantile(squares[1:], 0.95)
+def expectation(shifts, ratios, is_randomised):
+    """What a fit should be told. Near a limit, the refit's own noise allows either verdict."""
+    if is_randomised:
+        reach = (shifts + 1.28 / ratios).max()  # of the refit's 80% intervals; the limit is 1.96
+        return "flag" if reach > 2.2 else "pass" if reach < 1.8 else "either"
+    shift, ratio = shifts.max(), np.maximum(ratios, 1 / ratios).max()
+    if shift > 0.35 or ratio > 1.35:
+        return "flag"
+    return "pass" if shift <= 0.12 and ratio <= 1.12 else "either"
 
 
 def compare(name, problem):
@@ -214,26 +218,25 @@ def compare(name, problem):
         idata, fitting = timed(problem.fit, model)
         report, checking = timed(pmp.check_solver, idata, model)
         draws = columns(idata.posterior.dataset[free])
-        shift = ((exact.mean() - draws.mean()) / draws.std()).abs().max()
-        ratio = np.exp(np.abs(np.log(draws.std() / exact.std())).max())
-        if noise is not None:
-            expected = "pass" if holds(draws, exact.mean()) else "flag"
-        elif shift > 0.5 or ratio > 1.5:
-            expected = "flag"
-        else:
-            expected = "pass" if shift <= 0.1 and ratio <= 1.1 else "either"
+        shifts, ratios = (
+            ((exact.mean() - draws.mean()) / draws.std()).abs(),
+            draws.std() / exact.std(),
+        )
+        expected = expectation(shifts, ratios, noise is not None)
         verdict = "pass" if report.reliable else "flag"
+        told = verdict if report.cause in (None, "solver") else f"flag ({report.cause})"
         yield (
             name,
             describe(solver),
             "none" if noise is None else f"scale {noise.scale}",
-            f"{shift:.2f}",
+            f"{shifts.max():.2f}",
             f"{report.table['shift'].abs().max():.2f}",
-            f"{ratio:.2f}",
+            f"{np.exp(np.abs(np.log(ratios)).max()):.2f}",
             f"{np.exp(np.abs(np.log(report.table['sd_ratio'])).max()):.2f}",
-            f"{report.pareto_k:.1f}",
+            str(report.reference_level),
+            str(report.n_draws),
             expected,
-            verdict if expected in (verdict, "either") else f"**{verdict}: wrong**",
+            told if expected in (verdict, "either") else f"**{told}: wrong**",
             f"{fitting:.2f}",
             f"{checking:.2f}",
         )
@@ -242,7 +245,7 @@ def compare(name, problem):
 def main(names):
     logging.getLogger("pymc").setLevel(logging.ERROR)
     header = ["problem", "solver", "noise", "true shift", "found", "true sd error", "found"]
-    header += ["Pareto k", "should", "did", "fit, s", "check, s"]
+    header += ["level", "draws", "should", "did", "fit, s", "check, s"]
     print_table(header, (row for name in names for row in compare(name, PROBLEMS[name])))
 
 

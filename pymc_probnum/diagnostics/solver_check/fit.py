@@ -110,7 +110,7 @@ class Fit:
     @cached_property
     def score(self) -> OfPoints | None:
         """The gradient of `density` on `sampled_cloud`, if there is one."""
-        return self.density and self.sampled_cloud.score(self.density)
+        return self.sampled_cloud.score(self.density) if self.density else None
 
     def scores(self, which: np.ndarray) -> np.ndarray:
         """`score` at the draws with these indices, where there is no nuisance."""
