@@ -142,7 +142,7 @@ def _is_random(var: Variable) -> bool:
     return isinstance(var.owner.op, RNGConsumerOp) and hasattr(var.type, "shape")
 
 
-def _random_variables(tensor: Variable) -> list[Variable]:
+def random_variables(tensor: Variable) -> list[Variable]:
     """Those above `tensor`, but for distributions within others, such as a mixture's parts."""
     random = [var for var in ancestors([tensor]) if _is_random(var)]
     parts = {x for var in random for x in var.owner.inputs if x.name is None}
@@ -154,7 +154,7 @@ def _replaced(tensor: TensorVariable, replacements: Mapping[Variable, Variable])
     return graph_replace(tensor, used, strict=False) if used else tensor
 
 
-def _with_observations(tensor: TensorVariable) -> TensorVariable:
+def with_observations(tensor: TensorVariable) -> TensorVariable:
     observed = [var for var in ancestors([tensor]) if hasattr(var.tag, "observations")]
     data = {var: var.tag.observations for var in observed}
     if (model := model_in_context()) is not None:  # only it knows a partly observed one's data
@@ -163,8 +163,8 @@ def _with_observations(tensor: TensorVariable) -> TensorVariable:
 
 
 def _at_start(tensor: TensorVariable) -> TensorVariable:
-    tensor = _with_observations(tensor)
-    if not (variables := _random_variables(tensor)):
+    tensor = with_observations(tensor)
+    if not (variables := random_variables(tensor)):
         return tensor
     model = model_in_context()
     starts = make_initial_point_expression(
@@ -173,7 +173,7 @@ def _at_start(tensor: TensorVariable) -> TensorVariable:
         initval_strategies={} if model is None else model.rvs_to_initial_values,
     )
     tensor = _replaced(tensor, dict(zip(variables, starts, strict=True)))
-    if _random_variables(tensor):
+    if random_variables(tensor):
         # Some support points read the shape of a draw, and not every distribution can be drawn.
         tensor = _with_inferred_shapes(tensor)
     return tensor
@@ -190,11 +190,11 @@ def _at_point(tensor: TensorVariable, point: Mapping[Any, Any]) -> TensorVariabl
     given += [
         var
         for var in named
-        if var.name not in names and any(rv not in given for rv in _random_variables(var))
+        if var.name not in names and any(rv not in given for rv in random_variables(var))
     ]
     tensor = _replaced(tensor, {var: _as_value_of(var, point[var.name]) for var in given})
-    tensor = _with_observations(tensor)
-    if missing := sorted(rv.name for rv in _random_variables(tensor) if rv.name):
+    tensor = with_observations(tensor)
+    if missing := sorted(rv.name for rv in random_variables(tensor) if rv.name):
         raise ValueError(
             f"`point` has no value for {', '.join(missing)}. Give each variable under its own "
             "name, on its own scale (not a transformed one such as `sigma_log__`)."

@@ -4,7 +4,7 @@ import copy
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 import numpy as np
 import pytensor.tensor as pt
@@ -15,16 +15,11 @@ from pymc_probnum.forward import Observe, Randomisable, require_level
 from pymc_probnum.inputs import as_tensor, current_shape
 from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
 from pymc_probnum.noise.low_rank import LowRankGaussian
+from pymc_probnum.remainder import pooled, smooth_root
 
 # The standard deviation of what an error estimate misses, as a share of the estimate's size.
 REMAINDER = 0.2
 EXTRA_REMAINDER = 0.5  # the same for each extra direction
-TINY_VARIANCE = 1e-100
-
-
-def smooth_root(variance: TensorVariable) -> TensorVariable:
-    """A square root whose gradient is finite where an error is exactly zero."""
-    return pt.sqrt(variance + TINY_VARIANCE)
 
 
 def richardson(coarse: TensorVariable, fine: TensorVariable, order: float) -> TensorVariable:
@@ -45,7 +40,7 @@ def local_error(
     Args:
         solution: The outputs.
         error: Their estimated error.
-        noise: The multiple's mean and standard deviation.
+        noise: The multiple's standard deviation.
         share: The remainder's size, relative to the error's.
         extra_directions: Further directions in which the outputs may be wrong, to either side.
         axis: Along which the outputs are alike, so that their errors' sizes can be pooled.
@@ -59,10 +54,8 @@ def local_error(
     )
 
 
-def pooled(error: TensorVariable, axis: int) -> TensorVariable:
-    """The squared size of an error, which does not vanish where the error changes sign."""
-    squares = error**2
-    return (squares + squares.mean(axis=axis, keepdims=True)) / 2 if error.ndim else squares
+def is_correction(noise: Noise) -> TypeGuard[LocalErrorNoise]:
+    return type(noise) is LocalErrorNoise and bool(noise.centred)
 
 
 def one_scale(noise: LocalErrorNoise) -> TensorVariable:
@@ -127,8 +120,15 @@ class GaussianErrorModel(Randomisable):
         level = require_level(level)
         return self._once(("level", level), lambda: self._at_level(level)) if level else self
 
+    def _centred_outputs(self) -> LowRankGaussian:
+        """The distribution of the outputs under the centred `LocalErrorNoise`, at a scale of 1."""
+        return self._randomise(LocalErrorNoise(centred=True))
+
     def randomised(self, noise: Noise) -> LowRankGaussian:
-        return self._once(noise, lambda: self._randomise(noise))
+        if not is_correction(noise):
+            return self._once(noise, lambda: self._randomise(noise))
+        outputs, scale = self._once("corrected", self._centred_outputs), one_scale(noise)
+        return LowRankGaussian(outputs.mean, scale * outputs.loadings, scale * outputs.spread)
 
     def unsupported(self, noise: Noise, choices: str) -> TypeError:
         name = type(self).__name__

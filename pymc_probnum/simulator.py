@@ -14,6 +14,7 @@ from pymc_probnum.inputs import as_tensor, current_shape, current_value
 from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
 from pymc_probnum.noise.low_rank import LowRankGaussian, with_static_shape
 from pymc_probnum.output_noise import GaussianErrorModel, additive, local_error, richardson
+from pymc_probnum.simulator_error import estimate
 
 _MIN_ORDER = 0.4  # any slower, and extrapolation would magnify what it misses too much
 _MAX_MISFIT = 0.3  # of the second change, from a multiple of the first
@@ -161,6 +162,11 @@ class Simulator(GaussianErrorModel):
             return self._at_level(2)
         return Simulator(
             self._extrapolated, order=self.order + 1, resolution=self.resolution, step=self.step
+        )
+
+    def _centred_outputs(self) -> LowRankGaussian:
+        return estimate(
+            lambda level: with_static_shape(self.at_level(level).solution()), self.order
         )
 
     def _randomise(self, noise: Noise) -> LowRankGaussian:

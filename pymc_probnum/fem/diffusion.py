@@ -11,8 +11,12 @@ from pymc_probnum.linalg.sparse_ops import product
 from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
 from pymc_probnum.noise.low_rank import LowRankGaussian
 from pymc_probnum.noise.mesh import RandomMesh
-from pymc_probnum.output_noise import additive, smooth_root
+from pymc_probnum.output_noise import additive
+from pymc_probnum.prior_draws import Sample
+from pymc_probnum.remainder import smooth_root
 
+from .adaptive.jumps import Term
+from .adaptive.level import Problem
 from .equation import Equation
 from .geometry import edge_lengths
 from .mesh_error import mesh_error
@@ -68,7 +72,16 @@ class Diffusion(FiniteElementModel):
 
     def field(self) -> TensorVariable:
         """`u` at `basis.doflocs`. It shares its solve with `solve`."""
-        return self._field[0]
+        return self._whole_field()
+
+    def _problem(self, sample: Sample) -> Problem:
+        equation = self.equation
+        terms = equation.coefficient, equation.reaction, equation.source
+        functions: list[Term] = [term.at for term in terms if term.function]
+        return Problem(equation, _steady_fields, Equation.operator, functions)
+
+    def _centred_outputs(self) -> LowRankGaussian:
+        return super()._centred_outputs().row(0)
 
     def _refined(self) -> Self:
         return self._with(equation=self.equation.enriched)
@@ -121,3 +134,7 @@ class Diffusion(FiniteElementModel):
         shrinkage = 1 / (1 + MESHES / mean.type.shape[0])
         spread = smooth_root(shrinkage * (deviations**2).sum(axis=0))
         return LowRankGaussian(mean, np.sqrt(1 - shrinkage) * deviations, spread)
+
+
+def _steady_fields(equation: Equation, scheme: None) -> TensorVariable:
+    return equation.steady_state()

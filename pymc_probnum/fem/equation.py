@@ -75,7 +75,7 @@ class Equation:
         return weights @ self.free > 1e-7 * weights.sum(axis=1)
 
     def observed(self, fields: TensorVariable) -> TensorVariable:
-        if self.sensors.whole_field and self.space.basis is self.space.root:
+        if self.sensors.whole_field and self.space.basis is self.sensors.basis:
             return fields
         return product(fields, self.readout.T)
 

@@ -78,11 +78,15 @@ def sides(mesh: skfem.Mesh, facets: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     return cells, np.argmax(mesh.t2f[:, cells] == facets, axis=0)
 
 
+def side_weights(refdom: Any, X: np.ndarray) -> np.ndarray:
+    """For each side of the reference element, the weight of its vertices at the points `X`."""
+    weights, _ = shape_functions(LINEAR_ELEMENTS[refdom], X)
+    return np.array([weights[np.unique(side)].sum(0) for side in refdom.facets])
+
+
 def on_sides(refdom: Any, X: np.ndarray) -> np.ndarray:
     """For each side of the reference element, which of the points `X` lie on it."""
-    # Such a point is a mixture of that side's vertices alone.
-    weights, _ = shape_functions(LINEAR_ELEMENTS[refdom], X)
-    return np.array([weights[np.unique(side)].sum(0) > 1 - TOLERANCE for side in refdom.facets])
+    return side_weights(refdom, X) > 1 - TOLERANCE
 
 
 def facet_middles(mesh: skfem.Mesh, facets: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Time-dependent diffusion as a forward model."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -10,23 +11,25 @@ from pytensor.graph import Constant
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.coercion import as_array
-from pymc_probnum.forward import Observe
+from pymc_probnum.forward import Evaluate, Observe
 from pymc_probnum.inputs import is_symbolic
 from pymc_probnum.noise import LocalErrorNoise, Noise
 from pymc_probnum.noise.low_rank import LowRankGaussian, require_room
 from pymc_probnum.noise.mesh import RandomMesh
 from pymc_probnum.noise.process import DEFAULT_MEMORY
 from pymc_probnum.ode.methods import FixedStep, ImplicitEuler, ImplicitMidpoint
-from pymc_probnum.output_noise import (
-    one_scale,
-    pooled,
-    richardson,
-    smooth_root,
-)
+from pymc_probnum.output_noise import is_correction, one_scale, richardson
 from pymc_probnum.per_row import RowFunction
+from pymc_probnum.prior_draws import Sample
+from pymc_probnum.remainder import pooled, smooth_root
 
+from .adaptive.jumps import Term
+from .adaptive.level import Level, Problem, Time
+from .adaptive.switches import switches
+from .assembly import Assembler
 from .coefficient import Coefficient
 from .equation import Equation
+from .extrapolation import Extrapolation
 from .mesh_error import mesh_error
 from .model import FiniteElementModel
 from .space import require_basis
@@ -34,6 +37,7 @@ from .step_noise import StepNoise
 from .theta_method import Stepper, TimeGrid
 
 STEP_REMAINDER = 0.1  # what the estimate of the steps' error misses, as a share of it
+SCANNED_TIMES = 12  # at which a source is searched for jumps in space
 REFINED_GAIN = 16  # how many times smaller that error is in `refined()`
 
 
@@ -55,6 +59,8 @@ class Heat(FiniteElementModel):
         randomise_mesh: Whether `LocalErrorNoise` models the mesh's error as well as the steps'.
         **terms: `coefficient`, `source`, `points` and the other arguments of `Diffusion`.
     """
+
+    _extrapolation: Extrapolation | None = None  # takes the place of `method` in a `finer` model
 
     def __init__(
         self,
@@ -87,7 +93,7 @@ class Heat(FiniteElementModel):
         steps = max(int(np.ceil(np.round((self.times.max() - self.t0) / h, 9))), 1)
         self.grid = TimeGrid(self.t0, h, steps)
         self._stepper = self._stepper_for(self.equation, self.grid)
-        self._solution = self._outputs(self._stepper.states)
+        self._solution = self.equation.observed(self._fields(self.equation))
 
     def _stepper_for(self, equation: Equation, grid: TimeGrid) -> Stepper:
         return Stepper(equation, self.capacity, self.initial, self.method, grid)
@@ -118,13 +124,48 @@ class Heat(FiniteElementModel):
 
     def field(self) -> TensorVariable:
         """`u` at `basis.doflocs`, with a row for each time. It shares its solve with `solve`."""
-        return self._fields(self.equation)
+        return self._whole_field()
 
     def _fields(self, equation: Equation) -> TensorVariable:
+        if self._extrapolation:
+            return self._extrapolated(equation, self._extrapolation)
         stepper = self._stepper
         if equation is not self.equation:
             stepper = self._stepper_for(equation, self.grid)
         return self.grid.interpolated(stepper.states, self.times)
+
+    def _extrapolated(self, equation: Equation, scheme: Extrapolation) -> TensorVariable:
+        return scheme.fields(equation, self.capacity, self.initial, self.grid, self.times)
+
+    def _scheme(self, jumps: tuple[float, ...], gain: int, substeps: int) -> Extrapolation:
+        return Extrapolation(self.method.order + gain, substeps, self.randomise_mesh, jumps)
+
+    def _spreading(self, equation: Equation) -> TensorVariable:
+        """The matrix of one step that is half as long as the usual time to a measurement."""
+        length = max(np.median(self.data_times - self.t0) / 2, self.grid.h)
+        return Assembler(equation.space).mass(self.capacity) + length * equation.operator()
+
+    def _problem(self, sample: Sample) -> Problem:
+        equation, has_data = self.equation, np.isin(self.times, self.data_times)
+        terms = *self._coefficients(), self.initial
+        functions: list[Term] = [term.at for term in terms if term.function]
+        if equation.source.function:
+            times = self.t0 + self._span * (np.arange(SCANNED_TIMES) + 0.5) / SCANNED_TIMES
+            functions.append(partial(equation.source.at, times=times))
+        steps = int(np.ceil(np.round(self._span / self.grid.h, 9)))
+        scheme = partial(self._scheme, switches(equation, self.grid, sample))
+        time = Time(has_data, steps, scheme)
+        return Problem(
+            equation, self._extrapolated, self._spreading, functions, time, self.randomise_mesh
+        )
+
+    def _on(self, level: Level) -> dict[str, Any]:
+        return super()._on(level) | {"_extrapolation": level.problem.time.scheme(1, level.substeps)}
+
+    def finer(self, evaluate: Evaluate) -> Self:
+        # The sequence must converge in space too, whatever the noise models.
+        model = self if self.randomise_mesh else self._with(randomise_mesh=True)
+        return FiniteElementModel.finer(model, evaluate)
 
     def _outputs(self, states: TensorVariable, grid: TimeGrid | None = None) -> TensorVariable:
         return self.equation.observed((grid or self.grid).interpolated(states, self.times))
@@ -139,7 +180,7 @@ class Heat(FiniteElementModel):
         if not isinstance(data, Constant):
             return self
         has_data = ~np.isnan(data.data.reshape(len(self.times), -1)).all(axis=1)
-        if np.array_equal(self.times[has_data], self.data_times):
+        if not has_data.any() or np.array_equal(self.times[has_data], self.data_times):
             return self
         fitted = self._copy()
         fitted.data_times = self.times[has_data]
@@ -162,10 +203,14 @@ class Heat(FiniteElementModel):
         return outputs.draw_given(data, sigma, lambda x: self.measured(x[:n], observe))[rows]
 
     def noise_shape(self, noise: Noise) -> tuple[int, ...]:
+        if is_correction(noise):
+            return super().noise_shape(noise)
         n, rest = self._step_noise(noise).n_normals, self._rest(noise)
         return (n + rest.rank + rest.size if rest else n,)
 
     def perturbed(self, noise: Noise, normals: TensorVariable) -> TensorVariable:
+        if is_correction(noise):
+            return super().perturbed(noise, normals)
         steps, rest = self._step_noise(noise), self._rest(noise)
         shift = self._outputs(steps.response(normals[: steps.n_normals]))
         return shift + (rest.at(normals[steps.n_normals :]) if rest else self._solution)
@@ -194,7 +239,7 @@ class Heat(FiniteElementModel):
         """The steps' error at the nodes and in the outputs, from a run with half the step."""
 
         def estimate() -> tuple[TensorVariable, TensorVariable]:
-            finer, order = self.grid.halved(), self.method.order
+            finer, order = self.grid.split(2), self.method.order
             states = self._stepper_for(self.equation, finer).states
             return (
                 richardson(self._stepper.states, states[::2], order),

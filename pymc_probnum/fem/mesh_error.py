@@ -1,4 +1,4 @@
-"""`LocalErrorNoise` for a mesh: its error, estimated from a solve in a richer space."""
+"""Zero-mean `LocalErrorNoise` for a mesh: its error, estimated from a solve in a richer space."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,13 +10,8 @@ from pytensor.tensor import TensorVariable
 from pymc_probnum.linalg.sparse_ops import product
 from pymc_probnum.noise import LocalErrorNoise
 from pymc_probnum.noise.low_rank import LowRankGaussian
-from pymc_probnum.output_noise import (
-    REMAINDER,
-    TINY_VARIANCE,
-    local_error,
-    richardson,
-    smooth_root,
-)
+from pymc_probnum.output_noise import REMAINDER, local_error, richardson
+from pymc_probnum.remainder import TINY_VARIANCE, smooth_root
 
 from .coefficient import Coefficient
 from .equation import Equation

@@ -1,6 +1,7 @@
 """What the steady and the evolving finite element models share."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -8,8 +9,14 @@ import skfem
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.forward import Evaluate
+from pymc_probnum.noise.low_rank import LowRankGaussian
 from pymc_probnum.output_noise import GaussianErrorModel
+from pymc_probnum.prior_draws import PriorDraws, Sample, at_one_point
 
+from .adaptive.estimate import estimate
+from .adaptive.jumps import SEARCHED_DRAWS
+from .adaptive.level import Level, Problem
+from .adaptive.sequence import Member
 from .assembly import Assembler
 from .boundary import conditions
 from .coefficient import Coefficient
@@ -21,7 +28,9 @@ from .space import Space
 class FiniteElementModel(GaussianErrorModel):
     """An `Equation`, read from the arguments that `Diffusion` documents, and its solution."""
 
+    look_ahead = 2
     _solution: TensorVariable
+    _member: Member | None = None  # where this model stands in the sequence of `finer`
 
     def __init__(
         self,
@@ -56,13 +65,21 @@ class FiniteElementModel(GaussianErrorModel):
     def _matrix(self) -> TensorVariable:
         """The entries of the matrix that is factorised."""
 
+    @abstractmethod
+    def _problem(self, sample: Sample) -> Problem:
+        """This model, as adaptive refinement sees it."""
+
+    def _on(self, level: Level) -> dict[str, Any]:
+        """The attributes of the model that solves as `level` does."""
+        return {"equation": level.equation}
+
     def _coefficients(self) -> list[Coefficient]:
         """The terms over the domain of which that matrix is made."""
         return [self.equation.coefficient, self.equation.reaction]
 
     def _with(self, **attributes: Any) -> Self:
         other = self._copy()
-        vars(other).update(attributes)
+        vars(other).update({"_member": None} | attributes)
         other._discretise()
         return other
 
@@ -72,6 +89,24 @@ class FiniteElementModel(GaussianErrorModel):
 
     def solution(self) -> TensorVariable:
         return self._solution
+
+    def finer(self, evaluate: Evaluate) -> Self:
+        """One degree higher, on a mesh that is adapted to the outputs at this point."""
+        sample = at_one_point(evaluate)
+        if self._member is None:
+            member = Member.first(self._problem(sample), sample)
+        elif (member := self._member.following(sample)) is self._member:
+            return self
+        return self._with(_member=member, **self._on(member.level))
+
+    def _centred_outputs(self) -> LowRankGaussian:
+        draws = PriorDraws.of(self._solution)
+        return estimate(self._problem(draws.first(SEARCHED_DRAWS)), draws)
+
+    def _whole_field(self) -> TensorVariable:
+        """The marked solution of this model, observed at its own nodes."""
+        equation = replace(self.equation, sensors=Sensors(self.basis, None, None))
+        return self._once("field", lambda: self._with(equation=equation).solve())
 
     def failure(self, evaluate: Evaluate) -> str | None:
         def is_finite(tensor: TensorVariable) -> bool:

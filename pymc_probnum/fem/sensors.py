@@ -39,7 +39,7 @@ class Sensors:
     """The arguments `points` and `functionals`, as a matrix on any space of the problem."""
 
     def __init__(self, basis: skfem.CellBasis, points: Any, functionals: Any) -> None:
-        self.whole_field = points is None and functionals is None
+        self.basis, self.whole_field = basis, points is None and functionals is None
         self.points = None if points is None else as_points(points, "points", basis.mesh.dim())
         self.forms: list[Any] = []
         self.weights = None
@@ -56,7 +56,7 @@ class Sensors:
         blocks = [] if self.points is None else [space.probes(self.points)]
         blocks += [sparse.csr_array(_integrals(form, space)[None]) for form in self.forms]
         if self.weights is not None:
-            blocks.append(self.weights @ interpolation(space.basis, space.root))
+            blocks.append(self.weights @ interpolation(space.basis, self.basis))
         return sparse.vstack(blocks, format="csr")
 
 

@@ -169,7 +169,7 @@ class Space:
 
     def probes(self, points: np.ndarray) -> sparse.csr_array:
         """The matrix that evaluates a function of this space at `points`."""
-        return _evaluation(self.basis, *locate(self.basis.mesh, points))
+        return evaluation(self.basis, *locate(self.basis.mesh, points))
 
     def at_nodes(
         self, coefficient: Coefficient, dofs: np.ndarray, times: Any = None
@@ -204,20 +204,25 @@ def require_basis(basis: Any) -> None:
 
 def interpolation(source: skfem.CellBasis, target: skfem.CellBasis) -> sparse.csr_array:
     """The matrix from a function's values at the nodes of `source` to those at `target`'s."""
-    identity = sparse.eye_array(target.N, format="csr")
     if source is target:
-        return identity
-    dofs, first = np.unique(target.element_dofs, return_index=True)
-    local, cells = np.divmod(first, target.nelems)
+        return sparse.eye_array(target.N, format="csr")
+    rows, local, cells = first_occurrences(target)
     x = target.mapping.F(target.elem.doflocs.T)
     x, centres = x[:, cells, local], x.mean(axis=2)[:, cells]
     # Nudged, or a node on a crack or a periodic seam could be found on its other side.
     cells, _ = locate(source.mesh, x + NUDGE * (centres - x))
     X, _ = invert(source.mesh.elem(), nodes(source.mesh)[:, :, cells], x)
-    return sparse.csr_array(identity[dofs].T @ _evaluation(source, cells, X))
+    return sparse.csr_array(rows @ evaluation(source, cells, X))
 
 
-def _evaluation(basis: skfem.CellBasis, cells: np.ndarray, X: np.ndarray) -> sparse.csr_array:
+def first_occurrences(basis: skfem.CellBasis) -> tuple[sparse.sparray, np.ndarray, np.ndarray]:
+    """The matrix from the nodes in use to all, and each one's place in an element that has it."""
+    dofs, first = np.unique(basis.element_dofs, return_index=True)
+    local, cells = np.divmod(first, basis.nelems)
+    return sparse.eye_array(basis.N, format="csr")[dofs].T, local, cells
+
+
+def evaluation(basis: skfem.CellBasis, cells: np.ndarray, X: np.ndarray) -> sparse.csr_array:
     values, _ = shape_functions(basis.elem, X)
     return spreading(values.T, basis.element_dofs[:, cells].T, basis.N)
 

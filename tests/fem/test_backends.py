@@ -160,7 +160,8 @@ def test_models_and_compiled_functions_survive_pickling():
 def test_predictive_draws_follow_new_data():
     with pm.Model(), pytensor.config.change_flags(mode="FAST_COMPILE"):
         a = pm.Data("a", 1.0)
-        pmp.InflatedNormal("y", rod(a), sigma=1e-3, observed=DATA)
+        noise = pmp.LocalErrorNoise(centred=False)
+        pmp.InflatedNormal("y", rod(a), sigma=1e-3, noise=noise, observed=DATA)
         pm.set_data({"a": 1.5})
         idata = pm.sample_prior_predictive(200, random_seed=0)
     draws = idata.prior_predictive.y[0]

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -13,6 +15,7 @@ from pymc_probnum.noise.low_rank import LowRankGaussian
 from tests.fem.helpers import assert_gradient, draw, function, grid, slope, unit_basis, value
 
 POINTS = grid([0.15, 0.45, 0.8])
+ZERO_MEAN = partial(pmp.LocalErrorNoise, centred=False)
 
 
 def plate(theta=(0.3, -0.5), n=4, element="TriP1", points=POINTS):
@@ -68,6 +71,7 @@ def test_log_terms_are_the_conditional_densities(rank):
 CASES = {
     "diffusion": (plate, pmp.LocalErrorNoise(), None),
     "quadratic": (lambda: plate(element="Quad2"), pmp.LocalErrorNoise(2, centred=True), None),
+    "zero-mean": (plate, ZERO_MEAN(), None),
     "picked": (plate, pmp.LocalErrorNoise(), lambda u: 3 * u[::2]),
     "differences": (plate, pmp.LocalErrorNoise(), pt.diff),
     "repeated": (plate, pmp.LocalErrorNoise(), lambda u: u[[0, 0, 1]]),
@@ -75,6 +79,7 @@ CASES = {
     "correlated": (plate, pmp.AdditiveNoise(0.5, cov=np.eye(9) + 1), None),
     "simulator": (lambda: decay(resolution=4), pmp.LocalErrorNoise(), None),
     "heat": (rod, pmp.LocalErrorNoise(), None),
+    "heat, zero-mean": (rod, ZERO_MEAN(), None),
     "heat, additive": (rod, pmp.AdditiveNoise(1), lambda u: u[1:]),
 }
 
@@ -101,17 +106,21 @@ def test_inflated_normal_is_the_marginal_of_the_random_solution(make, noise, obs
     ("make", "noise"),
     [
         (plate, pmp.LocalErrorNoise),
+        (plate, ZERO_MEAN),
         (plate, pmp.AdditiveNoise),
         (plate, pmp.RandomMesh),
         (lambda theta: decay(theta[0] - theta[1], resolution=4), pmp.LocalErrorNoise),
         (rod, pmp.LocalErrorNoise),
+        (rod, ZERO_MEAN),
         (rod, pmp.AdditiveNoise),
     ],
 )
 def test_the_marginal_has_the_right_gradient_and_is_deterministic_at_scale_zero(make, noise):
     theta = pt.dvector()
     forward, at = make(theta), np.array([0.3, -0.5, 0.8, 0.02])
-    solution = function([theta], forward.solve())(at)
+    is_centred = noise is pmp.LocalErrorNoise
+    centre = forward.randomised(noise()).mean if is_centred else forward.solve()
+    solution = function([theta], centre)(at)
     data = 1.05 * solution
     data.flat[0] = np.nan
     rv = pmp.InflatedNormal.dist(forward, sigma=theta[3], noise=noise(theta[2]), observe=pt.log)
@@ -137,24 +146,23 @@ def test_the_estimated_error_is_close_to_the_true_one(element):
     points = np.random.default_rng(0).uniform(size=(2, 50))
     forward = plate(n=8, element=element, points=points)
     error = value(plate(n=48, element="Quad2", points=points).solve() - forward.solve())
-    outputs = forward.randomised(pmp.LocalErrorNoise())
+    outputs = forward.randomised(ZERO_MEAN())
     missed = error - value(outputs.loadings[0])
     assert np.linalg.norm(missed) < 0.3 * np.linalg.norm(error)
     assert 0.3 < np.linalg.norm(missed) / np.linalg.norm(value(outputs.spread)) < 2
 
 
 @pytest.mark.parametrize("term", ["coefficient", "source"])
-def test_the_noise_mostly_holds_the_error_of_a_jump_inside_an_element(term):
-    edges, distances = np.arange(0.13, 0.87, 0.04), []
-    for edge in edges:
+def test_the_noise_holds_the_error_of_a_jump_wherever_it_lies_in_an_element(term):
+    x, sigma = POINTS[1, :3], 1e-6
+    for edge in np.arange(0.13, 0.87, 0.08).round(2):
         terms = {"source": 1, term: lambda x, edge=edge: np.where(x[0] < edge, 1, 4)}
-        exact = pmp.Diffusion(unit_basis("LineP2", 100), points=POINTS[1, :3], **terms).solve()
-        forward = pmp.Diffusion(unit_basis("LineP1", 8), points=POINTS[1, :3], **terms)
+        exact = pmp.Diffusion(unit_basis("LineP2", 100), points=x, **terms).solve()
+        forward = pmp.Diffusion(unit_basis("LineP1", 8), points=x, **terms)
         mean, loadings = moments(forward, pmp.LocalErrorNoise())
-        error = value(exact) - mean
-        distances.append(error @ np.linalg.solve(loadings.T @ loadings, error))
-    share = np.mean(np.less(distances, stats.chi2.ppf(0.95, 3)))
-    assert share > 0.85  # short of the nominal 0.95: an edge can hide between quadrature points
+        error, cov = value(exact) - mean, loadings.T @ loadings + sigma**2 * np.eye(3)
+        assert error @ np.linalg.solve(cov, error) < stats.chi2.ppf(0.95, 3)
+        assert np.trace(cov) < 25 * (error @ error + 3 * sigma**2)
 
 
 @pytest.mark.parametrize(("make", "times"), [(plate, None), (rod, [0.3, 0.1])])
@@ -209,7 +217,7 @@ def test_a_random_mesh_is_differentiable_in_its_vertices_and_keeps_every_term(el
     np.testing.assert_allclose(function([normals], solution)(np.zeros(8)), value(forward.solve()))
 
 
-@pytest.mark.parametrize("noise", [pmp.LocalErrorNoise(), pmp.AdditiveNoise(1), pmp.RandomMesh()])
+@pytest.mark.parametrize("noise", [ZERO_MEAN(), pmp.AdditiveNoise(1), pmp.RandomMesh()])
 def test_randomised_elements_keep_their_order(noise):
     x, sizes, errors = np.random.default_rng(0).uniform(size=200), [8, 16, 32, 64], []
     for n in sizes:

@@ -46,10 +46,12 @@ def test_order_in_time_with_moving_boundary_values_and_times_off_the_grid(method
         (pmp.ImplicitEuler, pmp.AdditiveNoise(1, exponent=1 + 0.5), 1),
         (pmp.ImplicitEuler, pmp.AdditiveNoise(1, exponent=2 + 0.5), 1),
         (pmp.ImplicitEuler, pmp.AdditiveNoise(1, exponent=0.5 + 1, correlation_time=0.2), 0.5),
-        (pmp.ImplicitEuler, pmp.LocalErrorNoise(), 1),
+        (pmp.ImplicitEuler, pmp.LocalErrorNoise(centred=False), 1),
+        (pmp.ImplicitEuler, pmp.LocalErrorNoise(), 2),
         (pmp.ImplicitMidpoint, pmp.AdditiveNoise(1, exponent=1 + 0.5), 1),
         (pmp.ImplicitMidpoint, pmp.AdditiveNoise(1, exponent=2 + 1, correlation_time=0.2), 2),
-        (pmp.ImplicitMidpoint, pmp.LocalErrorNoise(), 2),
+        (pmp.ImplicitMidpoint, pmp.LocalErrorNoise(centred=False), 2),
+        (pmp.ImplicitMidpoint, pmp.LocalErrorNoise(), 3),
     ],
 )
 def test_strong_order_is_the_smaller_of_the_noises_and_the_methods(method, noise, order):

@@ -1,0 +1,248 @@
+"""One discretisation on the way to a reference, and the measurement of its error."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import factorial
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable
+
+from pymc_probnum.linalg.sparse_ops import product
+from pymc_probnum.prior_draws import Sample
+
+from ..equation import Equation
+from .jumps import Jumps, Term
+from .simplices import Simplices
+from .split_space import prolongation, split_space
+
+WELL_GRADING = 0.7  # the edges at a point source, as a share of the way to the nearest sensor
+AT_A_WELL = 1e-7  # a sensor this close to a point source is on it, as a share of the domain
+CHECK_SUBSTEPS = 3  # not 2, or both runs might step over a switch in the source alike
+DUALS = 6  # random combinations of the outputs, which stand for all of them
+MAX_INDICATED_ROWS = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Time:
+    """How a model evolves. A steady one has one row and no steps.
+
+    Attributes:
+        has_data: Which of its rows count.
+        steps: How many the user's model takes.
+        scheme: The way to step that gains so many orders, with each step split into so many parts.
+    """
+
+    has_data: np.ndarray
+    steps: int
+    scheme: Callable[[int, int], Any]
+
+
+STEADY = Time(np.ones(1, bool), 0, lambda gain, substeps: None)
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """What adaptive refinement knows of a steady or an evolving model.
+
+    Attributes:
+        equation: The user's.
+        solve: From an equation and a scheme in time to the field, with a row for each time.
+        operator: The matrix by which a local error spreads to the sensors.
+        terms: The functions of `x` that may jump.
+        time: See `Time`.
+        refines_mesh: Whether the mesh's error counts, as well as the steps'.
+    """
+
+    equation: Equation
+    solve: Callable[[Equation, Any], TensorVariable]
+    operator: Callable[[Equation], TensorVariable]
+    terms: list[Term]
+    time: Time = STEADY
+    refines_mesh: bool = True
+
+    def fields(self, equation: Equation, gain: int, substeps: int) -> TensorVariable:
+        return self.solve(equation, self.time.scheme(gain, substeps))
+
+    @property
+    def dim(self) -> int:
+        return self.equation.space.basis.mesh.dim()
+
+    @cached_property
+    def wells(self) -> np.ndarray:
+        """The point sources at which the solution is infinite."""
+        sources = self.equation.point_sources
+        is_singular = sources is not None and self.dim > 1 and self.refines_mesh
+        return sources[0] if sources and is_singular else np.empty((self.dim, 0))
+
+    @cached_property
+    def _distances(self) -> np.ndarray:
+        """From each well to each output that is a value at a point; NaN where they coincide."""
+        sensors, mesh = self.equation.sensors, self.equation.space.basis.mesh
+        points = sensors.basis.doflocs if sensors.whole_field else sensors.points
+        points = np.empty((self.dim, 0)) if points is None else points
+        distances = np.linalg.norm(self.wells[:, :, None] - points[:, None], axis=0)
+        return np.where(
+            distances > AT_A_WELL * np.ptp(mesh.doflocs, axis=1).max(), distances, np.nan
+        )
+
+    @property
+    def infinite_outputs(self) -> np.ndarray:
+        return np.flatnonzero(np.isnan(self._distances).any(axis=0))
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        """Of each output, `(row, output)`. They turn a functional into an average of the field."""
+        sizes = abs(self.equation.readout).sum(axis=1)
+        weights = 1 / np.where(sizes > 0, sizes, np.inf)
+        weights[self.infinite_outputs] = 0
+        return np.outer(self.time.has_data, weights)
+
+    def first_level(self, sample: Sample) -> "Level":
+        """The user's mesh, graded towards the wells and cut along the jumps that `sample` shows."""
+        simplices = Simplices.of(self.equation.space.basis.mesh)
+        nearest = np.fmin.reduce(self._distances, axis=1, initial=np.inf)
+        simplices = simplices.graded_towards(self.wells, WELL_GRADING * nearest)
+        jumps = Jumps(self.terms if self.refines_mesh else [], sample)
+        return Level(self, jumps, jumps.followed(simplices)[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Errors:
+    """A level's outputs and errors, each of shape `(point, row, output)`.
+
+    Attributes:
+        outputs: Those of the level.
+        change: From one order lower.
+        in_space: To one degree higher.
+        in_time: To shorter steps.
+        shares: The share of `in_space` that arises about each vertex, `(point, vertex)`.
+        kept: Which of the sample's points these are: those at which no solve fails.
+    """
+
+    outputs: np.ndarray
+    change: np.ndarray
+    in_space: np.ndarray
+    in_time: np.ndarray
+    shares: np.ndarray
+    kept: np.ndarray
+
+    @property
+    def summary(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The outputs, their last change, and what they still miss."""
+        return self.outputs, self.change, self.in_space + self.in_time
+
+
+@dataclass(frozen=True, eq=False)
+class Level:
+    """A mesh and a step, on which the problem is solved one order higher than the user's."""
+
+    problem: Problem
+    jumps: Jumps
+    simplices: Simplices
+    substeps: int = 1
+
+    def on(self, simplices: Simplices) -> "Level":
+        """This level on a refinement of its mesh, whose new edges may cross jumps."""
+        return replace(self, simplices=self.jumps.followed(simplices, self.simplices.n_vertices)[0])
+
+    def can_halve(self, shortest: float) -> np.ndarray:
+        """Whether each vertex has an edge that is longer than `shortest`."""
+        return self.simplices.at_vertices(self.simplices.lengths) > shortest
+
+    def dived(self, vertices: np.ndarray, halvings: int) -> "Level":
+        """With the edges at `vertices` halved this many times."""
+        simplices = self.simplices
+        for _ in range(halvings):
+            simplices = simplices.halved_at(vertices)
+        return self.on(simplices)
+
+    def unknowns(self, gain: int) -> int:
+        """About how many there are with elements of `gain` degrees more than the user's."""
+        space, dim = self.problem.equation.space, self.problem.dim
+        if not self.problem.refines_mesh:
+            return int(space.basis.N)
+        return len(self.simplices) * (space.degree + gain) ** dim // factorial(dim)
+
+    def _equation(self, simplices: Simplices, gain: int) -> Equation:
+        equation = self.problem.equation
+        if not self.problem.refines_mesh:
+            return equation
+        space = split_space(equation.space, simplices, equation.space.degree + gain)
+        return replace(equation, space=space, dense_source=False)
+
+    @cached_property
+    def equation(self) -> Equation:
+        return self._equation(self.simplices, 1)
+
+    @cached_property
+    def _fields(self) -> TensorVariable:
+        return self.problem.fields(self.equation, 1, self.substeps)
+
+    @cached_property
+    def outputs(self) -> TensorVariable:
+        return self.equation.observed(self._fields)
+
+    @cached_property
+    def change(self) -> TensorVariable:
+        lower = self._equation(self.simplices, 0)
+        return self.outputs - lower.observed(self.problem.fields(lower, 0, self.substeps))
+
+    @cached_property
+    def _check_mesh(self) -> tuple[Simplices, np.ndarray]:
+        return self.jumps.followed_closely(self.simplices)
+
+    @cached_property
+    def followed_closely(self) -> "Level":
+        return replace(self, simplices=self._check_mesh[0])
+
+    @cached_property
+    def _check(self) -> tuple[Equation, TensorVariable]:
+        """A solve that shares neither the degree, the quadrature points nor the chords."""
+        equation = self._equation(self._check_mesh[0], 2)
+        return equation, self.problem.fields(equation, 1, self.substeps)
+
+    def errors(self, sample: Sample, locate: bool = False) -> Errors:
+        """At the points of `sample`. To `locate` them in the mesh costs further solves."""
+        problem, nothing = self.problem, pt.zeros(self.problem.weights.shape)
+        in_space = in_time = nothing
+        if problem.refines_mesh:
+            in_space = self._check[0].observed(self._check[1]) - self.outputs
+        if problem.time.steps:
+            shorter = problem.fields(self.equation, 1, CHECK_SUBSTEPS * self.substeps)
+            in_time = self.equation.observed(shorter) - self.outputs
+        located = [self._indicators()] if locate and problem.refines_mesh else []
+        values = sample([self.outputs, self.change, in_space, in_time, *located])
+        is_finite = np.all([np.isfinite(x).reshape(len(x), -1).all(axis=1) for x in values], axis=0)
+        outputs, change, space, time, *sizes = (x[is_finite] for x in values)
+        shares = sizes[0] if sizes else np.zeros((len(outputs), self.simplices.n_vertices))
+        shares = shares / (shares.sum(axis=1, keepdims=True) + 1e-300)
+        return Errors(outputs, change, space, time, shares, is_finite)
+
+    def _indicators(self) -> TensorVariable:
+        """The size of the outputs' error that arises about each vertex.
+
+        With the residual `r` in the check's space and an output's dual solution `z`, the error is
+        `r(z)`. The hat functions sum to one, so `r(hat z)` divides it among the vertices.
+        """
+        problem, (check, better) = self.problem, self._check
+        (simplices, parents), origin = self._check_mesh, problem.equation.space
+        fine = check.space, simplices
+        linear = split_space(origin, self.simplices, 1)
+        hats = prolongation((linear, self.simplices), fine, parents)
+        lifted = prolongation((self.equation.space, self.simplices), fine, parents)
+
+        rows = np.flatnonzero(problem.time.has_data)
+        rows = rows[np.unique(np.linspace(0, len(rows) - 1, MAX_INDICATED_ROWS).astype(int))]
+        entries = problem.operator(check)
+        error = better[rows] - product(self._fields[rows], lifted.T)
+        residuals = check.space.pattern.multiply(entries, error)
+
+        weights = problem.weights[rows[0]]
+        mixtures = np.random.default_rng(0).standard_normal((DUALS, len(weights)))
+        mixtures = np.eye(len(weights)) if len(weights) <= DUALS else mixtures
+        duals = check.system.solve(entries, pt.constant(mixtures * weights @ check.readout))
+        terms = (residuals[:, None] * duals).reshape((-1, int(check.space.basis.N)))
+        return pt.sqrt((product(terms, hats) ** 2).sum(axis=0))
