@@ -28,6 +28,7 @@ STUDIES = (
     "genz",
     "trust",
     "sharp_modes",
+    "filter_gap",
     "integrators",
 )
 

@@ -24,10 +24,11 @@ PYTHON = Mode("py", "fast_compile")
 POINTS, NOISE_DRAWS, WIDTH = 128, 64, 1.3
 CASES = [
     ("FitzHugh-Nagumo", pmp.ImplicitEuler(0.05), 0.05),
-    ("FitzHugh-Nagumo", pmp.Euler(0.2), 0.05),
-    ("Lotka-Volterra", pmp.Heun(1.0), 0.1),
     ("SIR", pmp.Euler(0.5), 0.002),
     ("Saturable elimination", pmp.ImplicitEuler(0.5), 0.02),
+    ("FitzHugh-Nagumo", pmp.Euler(1 / 3), 0.005),
+    ("FitzHugh-Nagumo", pmp.ImplicitEuler(0.2), 0.05),
+    ("Lotka-Volterra", pmp.Euler(0.5), 0.1),
     ("Driven pendulum", pmp.Euler(0.125), 0.02),
 ]
 
@@ -111,8 +112,9 @@ def row(name, method, sigma, noise):
 
 def main():
     header = ["problem", "method", "noise sd", "solver noise", "Hellinger", "shift", "sd ratio"]
-    noises = pmp.LocalErrorNoise(), pmp.LocalErrorNoise(centred=False)
-    print_table(header, (row(*case, noise) for noise in noises for case in CASES))
+    cases = [(*case, pmp.LocalErrorNoise()) for case in CASES]
+    cases += [(*case, pmp.LocalErrorNoise(centred=False)) for case in CASES[:3]]
+    print_table(header, (row(*case) for case in cases))
 
 
 if __name__ == "__main__":

@@ -40,11 +40,8 @@ def test_chains_start_apart_but_within_the_posterior(inflated):
 def test_the_filter_agrees_with_sampling_the_noise(inflated):
     models = inflated[0], oscillator_model(pmp.ImplicitEuler(0.05), 0.05, "sampled")
     fits = [pm.sample(3000, chains=1, model=m, **pmp.find_start(m), **QUIET) for m in models]
-    # Not exactly: the filter linearises, and the sampled noise is held at knots.
-    for name in TRUTH:
-        filtered, sampled = (fit.posterior[name].to_numpy() for fit in fits)
-        assert abs(filtered.mean() - sampled.mean()) < 0.5 * sampled.std()
-        assert filtered.std() == pytest.approx(sampled.std(), rel=0.15)
+    # Monte Carlo error alone gives about 0.05.
+    assert pmp.hellinger(*fits, var_names=list(TRUTH)) < 0.15
 
 
 def test_a_wide_mode_beats_a_taller_spike():
