@@ -13,6 +13,7 @@ from pymc_probnum.distributions import DEFAULT_NOISE, seeded_ensemble
 from pymc_probnum.forward import ForwardModel, Randomisable
 from pymc_probnum.inputs import current_value
 from pymc_probnum.noise import Noise
+from pymc_probnum.ode.model import ODE
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,7 +70,7 @@ def convergence_study(
             f"but they are {steps}, {draws} and {powers}."
         )
     models, rng = [_at_step(forward, float(h)) for h in steps], np.random.default_rng(random_seed)
-    exact, rows = current_value(models[-1].refined().refined().solution(), point), []
+    exact, rows = current_value(_reference(models[-1]).solution(), point), []
     for step, model in zip(steps, models, strict=True):
         paths = current_value(seeded_ensemble(model, noise, draws, rng), point)
         if paths is None or exact is None or not np.isfinite(gaps := paths - exact).all():
@@ -81,6 +82,12 @@ def convergence_study(
         norms = {f"L{power:g}": np.mean(largest**power) ** (1 / power) for power in powers}
         rows.append(norms | {"Orlicz": orlicz_norm(largest)})
     return ConvergenceStudy(pd.DataFrame(rows, pd.Index(steps, name="step")))
+
+
+def _reference(finest: ForwardModel) -> ForwardModel:
+    reference = finest.refined().refined()
+    # A corrected method of high order comes close to that, and a tighter tolerance costs little.
+    return reference.refined() if isinstance(reference, ODE) else reference
 
 
 def _at_step(forward: Any, step: float) -> Any:

@@ -5,6 +5,7 @@ import pymc as pm
 import pytensor.tensor as pt
 import pytest
 from pytensor.graph import vectorize_graph
+from scipy import stats
 from scipy.special import erfi
 
 import pymc_probnum as pmp
@@ -20,11 +21,15 @@ def pendulum(t, z):
     return [z[1], -pt.sin(z[0])]
 
 
-def rates(kind, noise, steps=STEPS):
+def study(kind, noise, steps=STEPS):
     def at(step):
         return pmp.ODE(pendulum, [1.0, 0.0], np.arange(1, 9) / 4, method=kind(step))
 
-    return pmp.convergence_study(at, steps, noise=noise, draws=100, random_seed=0).rates
+    return pmp.convergence_study(at, steps, noise=noise, draws=100, random_seed=0)
+
+
+def rates(kind, noise, steps=STEPS):
+    return study(kind, noise, steps).rates
 
 
 @pytest.mark.parametrize("kind", FIXED)
@@ -35,8 +40,10 @@ def test_both_conventions_keep_the_order(kind, correlation_time):
 
 
 @pytest.mark.parametrize("kind", FIXED)
-def test_the_default_keeps_the_order(kind):
-    np.testing.assert_allclose(rates(kind, pmp.LocalErrorNoise()), kind.order, atol=0.15)
+def test_the_default_keeps_the_order_with_a_tenth_of_the_zero_mean_noises_error(kind):
+    centred, zero_mean = (study(kind, pmp.LocalErrorNoise(centred=x)) for x in (True, False))
+    np.testing.assert_allclose([centred.rates, zero_mean.rates], kind.order, atol=0.15)
+    assert (centred.table < zero_mean.table / 10).all(axis=None)
 
 
 @pytest.mark.parametrize(
@@ -127,16 +134,24 @@ def test_a_scale_is_calibrated_to_the_indicator():
 
 
 @pytest.mark.parametrize("method", [pmp.Euler(0.25), pmp.ImplicitEuler(0.25), pmp.Heun(0.25)])
-def test_the_default_noise_as_it_stands_is_within_twice_the_true_error(method):
+def test_the_zero_mean_noise_as_it_stands_is_within_twice_the_true_error(method):
     ode = pmp.ODE(decay, 2.0, FEW, args=(0.5,), method=method)
     error = 2 * np.exp(-0.5 * FEW) - value(ode.solve())
-    assert 1 / 2 < pmp.calibrate_noise(ode, pmp.LocalErrorNoise(), indicator=error).scale < 2
+    noise = pmp.LocalErrorNoise(centred=False)
+    assert 1 / 2 < pmp.calibrate_noise(ode, noise, indicator=error).scale < 2
+
+
+def test_centred_noise_is_calibrated_to_what_the_correction_misses():
+    ode = pmp.ODE(decay, 2.0, FEW, args=(0.5,), method=pmp.Euler(0.25))
+    paths = value(seeded_ensemble(ode, pmp.calibrate_noise(ode, pmp.LocalErrorNoise()), 400, 1))
+    ratios = paths.std(axis=0) / abs(paths.mean(axis=0) - 2 * np.exp(-0.5 * FEW))
+    assert stats.gmean(ratios) == pytest.approx(1, abs=0.15)
 
 
 def test_a_constant_factor_is_calibrated_to_unit_variance():
     ode = pmp.ODE(decay, 2.0, FEW, args=(0.5,), method=pmp.Euler(0.25))
     zeta = np.random.default_rng(0).normal(size=10_000)
-    noise = pmp.calibrate_noise(ode, pmp.LocalErrorNoise(correlation_time=1e4))
+    noise = pmp.calibrate_noise(ode, pmp.LocalErrorNoise(correlation_time=1e4, centred=False))
     assert noise.scale * np.std(zeta / np.hypot(1, zeta / 3)) == pytest.approx(1, abs=0.15)
 
 
