@@ -30,6 +30,7 @@ CASES = [
     ("FitzHugh-Nagumo", pmp.ImplicitEuler(0.2), 0.05),
     ("Lotka-Volterra", pmp.Euler(0.5), 0.1),
     ("Driven pendulum", pmp.Euler(0.125), 0.02),
+    ("FitzHugh-Nagumo", pmp.Tsit5(rtol=1e-2), 0.005),
 ]
 
 

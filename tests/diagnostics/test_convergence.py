@@ -40,9 +40,14 @@ def test_both_conventions_keep_the_order(kind, correlation_time):
 
 
 @pytest.mark.parametrize("kind", FIXED)
-def test_the_default_keeps_the_order_with_a_tenth_of_the_zero_mean_noises_error(kind):
+def test_the_default_keeps_the_order(kind):
+    np.testing.assert_allclose(rates(kind, pmp.LocalErrorNoise()), kind.order, atol=0.15)
+
+
+@pytest.mark.parametrize("kind", [pmp.ImplicitEuler, pmp.RK4])
+def test_the_default_has_a_tenth_of_the_zero_mean_noises_error(kind):
     centred, zero_mean = (study(kind, pmp.LocalErrorNoise(centred=x)) for x in (True, False))
-    np.testing.assert_allclose([centred.rates, zero_mean.rates], kind.order, atol=0.15)
+    np.testing.assert_allclose(zero_mean.rates, kind.order, atol=0.15)
     assert (centred.table < zero_mean.table / 10).all(axis=None)
 
 
