@@ -94,7 +94,7 @@ def distance(problem, method, sigma, noise):
     z = special.ndtri(stats.qmc.Sobol(len(truth), rng=0).random(POINTS))
     x = centre + WIDTH * z @ np.linalg.cholesky(4e-8 * np.linalg.inv(hessian)).T
     base = prior.logpdf(x) + (z**2).sum(axis=1) / 2
-    p, q = (special.softmax(base + [*map(f, x)]) for f in (both.filtered, both.sampled))
+    p, q = (special.softmax(base + np.array([*map(f, x)])) for f in (both.filtered, both.sampled))
     sd_p, sd_q = (np.sqrt(w @ (x - w @ x) ** 2) for w in (p, q))
     ratio = max(sd_p / sd_q, key=lambda r: abs(np.log(r)))
     return np.sqrt(1 - np.sqrt(p * q).sum()), np.abs((p - q) @ x / sd_q).max(), ratio
