@@ -181,6 +181,7 @@ class Solution(Op):
         parameters: The variables that it reads, as it knows them; one for each further input.
         normals: The one among them that is solver noise, if any.
         ndim: That of one solution. A vectorised mark has further axes in front.
+        noise: The randomisation, if the solution has one.
     """
 
     # Not a ViewOp, which PyMC removes while it derives the log-density.
@@ -192,7 +193,9 @@ class Solution(Op):
         parameters: Sequence[Variable],
         normals: Variable | None,
         ndim: int,
+        noise: Noise | None,
     ) -> None:
+        self.noise = noise
         self.forward, self.parameters, self.normals, self.ndim = forward, parameters, normals, ndim
 
     def make_node(self, solution: TensorVariable, *parameters: Variable) -> Apply:
@@ -218,11 +221,14 @@ class Solution(Op):
 
 
 def marked(
-    forward: ForwardModel, solution: TensorVariable, normals: Variable | None = None
+    forward: ForwardModel,
+    solution: TensorVariable,
+    normals: Variable | None = None,
+    noise: Noise | None = None,
 ) -> TensorVariable:
-    """`solution`, under the mark of `forward`. `normals` is the solver noise that it reads."""
+    """`solution`, under the mark of `forward`. It reads `noise`, driven by `normals`."""
     parameters = parameters_of(forward, [solution])
-    mark = Solution(forward, parameters, normals, solution.ndim)
+    mark = Solution(forward, parameters, normals, solution.ndim, noise)
     return mark(solution, *map(unlabelled, parameters))
 
 

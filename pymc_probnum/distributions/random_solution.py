@@ -68,7 +68,7 @@ class RandomSolution:
             normals = as_tensor(np.random.default_rng(seed).standard_normal(lengths), "noise")
         one = pt.tensor(dtype=normals.dtype, shape=shape[len(size) :]) if size else normals
         solution = forward.perturbed(noise, one.astype("float64"))
-        solution = marked(forward, solution, one if seed is None else None)
+        solution = marked(forward, solution, one if seed is None else None, noise)
         if size:
             solution = vectorize_graph(solution, {one: normals})
         return pm.Deterministic(name, solution, dims=dims)

@@ -16,6 +16,7 @@ from pymc_probnum.forward import Solution
 from pymc_probnum.inputs import INTERPRETED
 from pymc_probnum.model_graph.labels import axes_of
 from pymc_probnum.model_graph.posterior import at_posterior
+from pymc_probnum.model_graph.stochastic import refuse_diffusion
 from pymc_probnum.model_graph.swap import nodes_of
 from pymc_probnum.workers import solving_on
 
@@ -66,6 +67,7 @@ def sample(
         `solver` that was used.
     """
     _require_arguments(draws, model := pm.modelcontext(model), keywords)
+    refuse_diffusion(model, "pmp.sample")
     keywords = {name: x for name, x in keywords.items() if x is not None}
     is_shown = bool(keywords.get("progressbar", True)) and not keywords.get("quiet")
     progress = Progress(max_seconds, is_shown=is_shown)

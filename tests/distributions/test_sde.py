@@ -69,3 +69,20 @@ def test_noise_that_depends_on_the_state_is_read_in_itos_sense():
     logs = np.log(pm.draw(paths, random_seed=0, mode=PYTHON) / START)
     assert logs.mean() == pytest.approx(-2 * (RATE + SCALE**2 / 2), abs=0.04)
     assert logs.var() == pytest.approx(2 * SCALE**2, rel=0.07)
+
+
+@pytest.mark.parametrize("is_sampled", [False, True])
+def test_tools_that_would_drop_the_noise_refuse(is_sampled):
+    with pm.Model():
+        forward = process(pmp.Euler(0.02), rate=pm.LogNormal("rate"))
+        if is_sampled:
+            pm.Normal("y", pmp.RandomSolution("x", forward, noise=BROWNIAN), SIGMA, observed=DATA)
+        else:
+            pmp.InflatedNormal("y", forward, sigma=SIGMA, noise=BROWNIAN, observed=DATA)
+        for tool in (
+            lambda: pmp.sample(100),
+            lambda: pmp.check_solver(fit_of(rate=[RATE] * 200)),
+            lambda: pmp.coverage_study(pm.modelcontext(None), {"rate": RATE}),
+        ):
+            with pytest.raises(ValueError, match="stochastic"):
+                tool()

@@ -17,6 +17,7 @@ from pymc_probnum.model_graph.labels import variable_labels
 from pymc_probnum.model_graph.log_density import Terms, informed_variables, log_densities
 from pymc_probnum.model_graph.minibatch import refuse_minibatch
 from pymc_probnum.model_graph.rewrite import free_parents
+from pymc_probnum.model_graph.stochastic import refuse_diffusion
 from pymc_probnum.model_graph.swap import Swap, marks, solver_noise
 from pymc_probnum.workers import PerThread, checked_executor
 
@@ -103,6 +104,7 @@ def _require_settings(model: pm.Model, n_datasets: int, prob: float, draws: int 
             "simulated."
         )
     refuse_minibatch(model, "simulating a data set")
+    refuse_diffusion(model, "coverage_study")
     require_probability(prob)
     if n_datasets < 1:
         raise ValueError(f"`n_datasets` is {n_datasets}, but must be at least 1.")

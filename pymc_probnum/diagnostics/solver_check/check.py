@@ -9,6 +9,7 @@ import pymc as pm
 import pytensor
 
 from pymc_probnum.model_graph.evaluate import rows
+from pymc_probnum.model_graph.stochastic import refuse_diffusion
 from pymc_probnum.model_graph.swap import Swap
 from pymc_probnum.workers import solving_on
 
@@ -57,6 +58,7 @@ def check_solver(
         raise ValueError(f"`draws` is {draws!r}, but must be an integer of at least {MIN_DRAWS}.")
     if max_seconds is not None and not max_seconds > 0:
         raise ValueError(f"`max_seconds` is {max_seconds!r}, but must be positive.")
+    refuse_diffusion(model, "check_solver")
     with solving_on(executor):
         fit = Fit(model, idata, None, np.random.default_rng(random_seed))
         reference = Reference(model, refine)
