@@ -10,7 +10,6 @@ import pytensor
 import pytensor.tensor as pt
 from pymc.logprob.utils import local_check_parameter_to_ninf_switch
 from pymc.pytensorf import rvs_in_graph
-from pytensor.compile import optdb
 from pytensor.gradient import grad
 from pytensor.graph import FunctionGraph, Variable, rewrite_graph, vectorize_graph
 from pytensor.graph.rewriting.basic import MergeOptimizer, in2out
@@ -135,8 +134,7 @@ def with_gradient(model: pm.Model, scalar: Variable, vector: Variable) -> OfDraw
     variables = [*free_parents(model, [scalar]), vector]
     inputs, (scalar,) = _interpretable(model, variables, [scalar])
     outputs = [scalar, grad(scalar, inputs[-1], disconnected_inputs="ignore")]
-    if "ode_gradients" in optdb:  # asking for it would take the name before the ODEs are imported
-        outputs = rewrite_graph(outputs, include=("merge", "ode_gradients"), clone=True)
+    outputs = rewrite_graph(outputs, include=("merge", "ode_gradients"), clone=True)
     function = pytensor.function(inputs, outputs, mode=INTERPRETED, on_unused_input="ignore")
     each = _row_by_row(function, variables)
     return lambda draws: each(draws, count(draws))

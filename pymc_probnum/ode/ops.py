@@ -157,6 +157,11 @@ def _drop_unused_gradients(fgraph: FunctionGraph, node: Apply) -> dict[Variable,
     return dict(zip(used.values(), smaller(*node.inputs, return_list=True), strict=True))
 
 
+# Modes ask for it by its tag. To ask for a name before it is registered would take that name.
 optdb.register(
-    "ode_gradients", in2out(_share_forward_pass, _drop_unused_gradients), "fast_run", position=48
+    "share_ode_solves",
+    in2out(_share_forward_pass, _drop_unused_gradients),
+    "fast_run",
+    "ode_gradients",
+    position=48,
 )
