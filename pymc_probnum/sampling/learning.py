@@ -161,7 +161,7 @@ class Learner:
             if n_more:
                 fresh += self._solver(self._member, rest[spaced(len(rest), n_more)])
             self._n_left -= len(fresh.points)
-            self._learn(fresh)
+            self._learn(fresh, has_stalled=stalls > 0)
         return gap
 
     def learn_last_tests(self) -> None:
@@ -177,9 +177,9 @@ class Learner:
                 return self._solver(member, points)
         return fresh
 
-    def _learn(self, fresh: Solved) -> None:
+    def _learn(self, fresh: Solved, has_stalled: bool = False) -> None:
         self.solved = self.solved.near(fresh) + fresh if self.solved else fresh
-        self._level.follow(self.points)
+        self._level.follow(self.points, closer=has_stalled)
         self.solved.teach(self._level)
 
 

@@ -15,7 +15,7 @@ from pytensor.tensor import TensorVariable
 from pymc_probnum.black_box import has_black_box
 from pymc_probnum.forward import Solution
 from pymc_probnum.inputs import current_shape
-from pymc_probnum.model_graph.coordinates import Coordinates
+from pymc_probnum.model_graph.coordinates import Coordinates, is_discrete
 from pymc_probnum.model_graph.copies import rewritten
 from pymc_probnum.model_graph.log_density import BatchedDensity
 from pymc_probnum.model_graph.rewrite import free_parents
@@ -33,6 +33,7 @@ from .space import OfPoints, Space
 from .surrogate import Surrogate
 
 _MAX_PARAMETERS, _MAX_SLOPES = 500, 1_000_000  # beyond these, learning costs more than it saves
+_CLOSER = 10  # times, for a surrogate that stalls the learning
 LIMITS = (
     f"A solve must read no other, and from 1 to {_MAX_PARAMETERS} parameters, whose number times "
     f"that of its outputs is at most {_MAX_SLOPES:,}."
@@ -61,11 +62,15 @@ class CorrectedSolve:
         misses: What is left of each accurate solve's error, when it is predicted from the others.
     """
 
-    def __init__(self, space: Space, mark: Apply, cheap: TensorVariable, name: str) -> None:
+    def __init__(
+        self, space: Space, mark: Apply, cheap: TensorVariable, name: str, interpolates: bool
+    ) -> None:
         parameters, shape = parameters_of_solve(space.model, mark), current_shape(cheap) or ()
         self.x = pt.specify_shape(parameters.of_variables(), parameters.size)
         self._space, self._solved, self._surrogate = space, cheap, None
-        if has_black_box([cheap]):
+        self._lessons: tuple[np.ndarray, np.ndarray] | None = None
+        is_smooth = not any(map(is_discrete, parameters.variables))
+        if interpolates and is_smooth and has_black_box([cheap]):
             self._surrogate = Surrogate(shape, self.x, f"{name}_surrogate")
             cheap = self._surrogate.solution
         self._parameters, self._cheap = parameters, cheap.ravel()
@@ -81,11 +86,27 @@ class CorrectedSolve:
     def _evaluate(self) -> OfPoints:
         return self._space.function([self.x, self._cheap])
 
-    def follow(self, points: np.ndarray) -> None:
+    @cached_property
+    def _solve(self) -> OfPoints:
+        return self._space.function([self._solved.ravel()], self._parameters)
+
+    def follow(self, points: np.ndarray, closer: bool) -> None:
         """Fit a black box's surrogate where these draws of the posterior lie."""
         if self._surrogate is not None:
-            solve = self._space.function([self._solved], self._parameters)
-            self._surrogate.fit(self._evaluate(points)[0], lambda x: solve(x)[0])
+            self._surrogate.tolerance /= _CLOSER if closer and self.is_held_back() else 1
+            self._surrogate.fit(self._evaluate(points)[0], lambda x: self._solve(x)[0])
+
+    def is_held_back(self) -> bool:
+        """Whether the black box would miss the accurate solves far less than its surrogate."""
+        if self._surrogate is None or self._lessons is None:
+            return False
+        x, accurate = self._lessons
+        (cheap,) = self._solve(x)
+        if not np.isfinite(cheap).all():
+            return False
+        units = np.where(accurate.std(axis=0) > 0, accurate.std(axis=0), np.inf)
+        own = np.linalg.norm(regress(x, cheap, accurate)[1] / units)
+        return bool(2 * own < np.linalg.norm(self.misses / units))
 
     def learn(self, points: np.ndarray, accurate: np.ndarray) -> None:
         x, cheap = self._evaluate(points)
@@ -93,19 +114,25 @@ class CorrectedSolve:
         if (works := np.isfinite(accurate - cheap).all(axis=1)).sum() > 2:
             regression, self.misses = regress(x[works], cheap[works], accurate[works])
             self._packed.set_value(regression.packed())
+            self._lessons = x[works], accurate[works]
 
 
 class Level:
     """The model of `space`, with `swap` applied and the solves of the marks `learnt` corrected.
 
     Each solution stays under its mark, so a check finds the forward models that the user wrote.
-    With no `swap` this is the model as it is written, solver noise and all.
+    With no `swap` this is the model as it is written, solver noise and all. Unless `interpolates`
+    is off, a black box gives way to a surrogate, which has a gradient.
     """
 
-    def __init__(self, space: Space, swap: Swap | None, learnt: Sequence[Apply]) -> None:
+    def __init__(
+        self, space: Space, swap: Swap | None, learnt: Sequence[Apply], interpolates: bool = True
+    ) -> None:
         self.space, self._swap = space, swap or unchanged
         self.solves = {
-            mark: CorrectedSolve(space, mark, solution_by(self._swap, mark), f"learnt_error_{i}")
+            mark: CorrectedSolve(
+                space, mark, solution_by(self._swap, mark), f"learnt_error_{i}", interpolates
+            )
             for i, mark in enumerate(learnt)
         }
         self.coefficients = [x for solve in self.solves.values() for x in solve.coefficients]
@@ -129,9 +156,12 @@ class Level:
         forwards = dict.fromkeys(mark.op.forward for mark in marks(self.space.model))
         return ", ".join(dict.fromkeys(repr(self._swap(forward)) for forward in forwards))
 
-    def follow(self, points: np.ndarray) -> None:
+    def follow(self, points: np.ndarray, closer: bool = False) -> None:
         for solve in self.solves.values():
-            solve.follow(points)
+            solve.follow(points, closer)
+
+    def is_held_back(self) -> bool:
+        return any(solve.is_held_back() for solve in self.solves.values())
 
     def learnt_so_far(self) -> list[np.ndarray]:
         return [x.get_value() for x in self.coefficients]

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pymc as pm
@@ -27,6 +28,8 @@ from .search import Outcome, Search
 from .space import Space
 
 _log = logging.getLogger("pymc.probnum")
+# A call that did not finish leaves its seed, so that the next asks a black box for the same solves.
+_unfinished: WeakKeyDictionary[pm.Model, int] = WeakKeyDictionary()
 
 
 def sample(
@@ -77,6 +80,8 @@ def sample(
     coarse = [] if as_written else unrefinable(model, wanted)
     space = Space(prepared(model, [x for x in wanted if x not in coarse], initvals, as_written))
     learnt = None if as_written else learnt_marks(space.model)
+    if random_seed is None:
+        random_seed = _unfinished.setdefault(model, int(np.random.default_rng().integers(2**63)))
     with solving_on(executor):
         search = Search(space, learnt, keywords, progress, get_random_generator(random_seed))
         outcome = search.run(int(draws))
@@ -86,6 +91,8 @@ def sample(
         if solved and not as_written and outcome.cause != "budget":
             progress.say("Checking the Deterministics.")
             correct_deterministics(outcome.fit, space, search.reference, solved)
+    if outcome.cause != "budget":
+        _unfinished.pop(model, None)
     _add_as_written(outcome.fit, model, coarse)
     return _recorded(outcome, progress, names)
 

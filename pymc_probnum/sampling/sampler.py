@@ -17,9 +17,11 @@ from pymc.backends.arviz import patch_nutpie_idata
 from pymc.progress_bar import NutpieProgressBarManager
 from pytensor.gradient import NullTypeGradError
 
+from pymc_probnum.black_box import has_black_box
 from pymc_probnum.inference.jitter import NarrowStart
 from pymc_probnum.model_graph.coordinates import is_discrete
 
+from .gradient_free import CrankNicolson
 from .level import Level
 from .progress import Progress
 
@@ -31,6 +33,7 @@ _DIRECT = {
 }
 # These are about the draws that the user gets, so a pilot run does without them.
 _FINAL_ONLY = {"trace", "callback", "idata_kwargs", "discard_tuned_samples"}
+_NUTS_ONLY = {"target_accept", "nuts", "nuts_sampler", "init"}
 
 
 class Sampler:
@@ -69,7 +72,19 @@ class Sampler:
         initvals = {
             rv.name: NarrowStart.at(x[0], 0, getattr(rv, "dims", None)) for rv, x in start.items()
         }
+        if "step" not in keywords and has_black_box(self.model.basic_RVs + self.model.potentials):
+            keywords = self._without_gradient(keywords, starts)
         return pm.sample(draws, model=self.model, initvals=initvals, random_seed=seed, **keywords)
+
+    def _without_gradient(self, keywords: dict, starts: np.ndarray) -> dict:
+        """PyMC's own choice, slice sampling, is slow where parameters are correlated."""
+        keywords = {name: x for name, x in keywords.items() if name not in _NUTS_ONLY}
+        if moved := [rv for rv in self._space.model.free_RVs if not is_discrete(rv)]:
+            points = starts[:, self._space.coordinates.mask(moved)]
+            own = [self.model[rv.name] for rv in moved]
+            options = keywords.get("compile_kwargs")
+            keywords["step"] = CrankNicolson(own, points, model=self.model, compile_kwargs=options)
+        return keywords
 
     def thinned(
         self, draws: int, every: int, starts: np.ndarray, rng: np.random.Generator, defaults: dict

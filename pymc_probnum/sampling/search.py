@@ -70,6 +70,9 @@ class Search:
                 if (level := self._level(depth)) is None:
                     break
                 outcome = self._at(level, depth) or outcome
+                if not (outcome and outcome.cause in _FINAL) and level.is_held_back():
+                    self._progress.say("No polynomial follows the solver; using it directly.")
+                    outcome = self._at(self._build(depth, False) or level, depth) or outcome
                 if outcome and outcome.cause in _FINAL:
                     break
         except OutOfTimeError:
@@ -77,7 +80,7 @@ class Search:
         assert outcome is not None  # the last level is never given up
         return outcome
 
-    def _build(self, depth: int) -> Level | None:
+    def _build(self, depth: int, interpolates: bool = True) -> Level | None:
         """The user's solvers, then their `refined()`, then the reference's sequence."""
         if self._learnt is None:
             return None if depth else Level(self._space, None, ())
@@ -90,7 +93,7 @@ class Search:
             return forward.refined() if depth or (learnt and forward not in learnt) else forward
 
         try:
-            return Level(self._space, swap, self._learnt) if depth < _LEVELS else None
+            return Level(self._space, swap, self._learnt, interpolates) if depth < _LEVELS else None
         except ValueError:  # past a size limit
             if depth:
                 return None

@@ -37,9 +37,11 @@ class Surrogate:
     Attributes:
         solution: The stand-in, a graph of `x` and the coefficients.
         coefficients: Shared data, whose names begin with `name`. A new fit compiles nothing.
+        tolerance: The miss that a fit aims at.
     """
 
     def __init__(self, shape: tuple[int, ...], x: TensorVariable, name: str) -> None:
+        self.tolerance = TOLERANCE
         self._fitted: _Interpolant | None = None
         (size,) = current_shape(x) or ()
         zero = _Polynomial.zero(size, math.prod(shape))
@@ -56,9 +58,9 @@ class Surrogate:
         if not (works := np.isfinite(values).all(axis=1)).any():
             return np.inf
         probes, values = probes[works], values[works]
-        if self._fitted and (miss := self._fitted.miss(probes, values)) < TOLERANCE:
+        if self._fitted and (miss := self._fitted.miss(probes, values)) < self.tolerance:
             return miss
-        self._fitted = _Refinement(points, solve, probes, values).best()
+        self._fitted = _Refinement(points, solve, probes, values).best(self.tolerance)
         for shared, array in zip(self.coefficients, self._fitted.polynomial(), strict=True):
             shared.set_value(np.ascontiguousarray(array))
         return self._fitted.miss(probes, values)
@@ -130,7 +132,7 @@ class _Refinement:
         self._centre, self._axes = points.mean(axis=0), _principal_axes(points)
         self._run: AdaptiveGrid | None = None
 
-    def best(self) -> _Interpolant:
+    def best(self, tolerance: float) -> _Interpolant:
         """Refine until the probes are met, or more nodes are of no use."""
         d, n = len(self._centre), self._probed.shape[1]
         limit = max(min(_MAX_NODES, _MAX_SURPLUSES // n), 2 * d + 1)
@@ -143,7 +145,7 @@ class _Refinement:
             fits.append(self._interpolant(run))
             misses.append(fits[-1].miss(self._probes, self._probed))
             earlier = min(misses[:-_PATIENCE], default=np.inf)
-            if misses[-1] < TOLERANCE or min(misses) > _GAIN * earlier or run.grid.size == before:
+            if misses[-1] < tolerance or min(misses) > _GAIN * earlier or run.grid.size == before:
                 break
             allowance = min(max(int(_GROWTH * run.grid.size), 6 * d), limit - run.grid.size)
         return fits[np.argmin(misses)]
@@ -156,7 +158,7 @@ class _Refinement:
     def _columns(self, values: np.ndarray) -> np.ndarray:
         """In units so small that the probes, not the grid's own estimate, end the refinement."""
         link = self._link(values)
-        return _linked(values, link) / (TOLERANCE**3 * _units(_linked(self._probed, link), link))
+        return _linked(values, link) / (TOLERANCE**4 * _units(_linked(self._probed, link), link))
 
     def _interpolant(self, run: AdaptiveGrid) -> _Interpolant:
         link = self._link(run.values)
