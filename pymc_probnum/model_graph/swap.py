@@ -88,10 +88,31 @@ def swapped(
 
 def solution_by(swap: Swap, node: Apply) -> TensorVariable:
     """The noise-free solution of the swapped forward model, to stand where the mark `node` does."""
-    (old,), (new,) = node.outputs, reconnected([swap(node.op.forward).solve()], node)
+    (old,), (new,) = node.outputs, reconnected([_solved(swap, node.op.forward)], node)
     if node.op.normals is not None and old.ndim > node.op.ndim:  # replicates of the noise
         return pt.broadcast_to(new, current_shape(old))
     return new
+
+
+def _solved(swap: Swap, forward: ForwardModel) -> TensorVariable:
+    """A simulator may hold forward models that do not follow its resolution: swap those too."""
+    other = swap(forward)
+    solution = other.solve()
+    if other is forward or not (inner := _inner_forwards(solution)):
+        return solution
+    fixed = _inner_forwards(forward.solve()) & _inner_forwards(forward.at_level(1).solve()) & inner
+
+    def rule(node: Apply) -> list[TensorVariable] | None:
+        is_fixed = isinstance(node.op, Solution) and repr(node.op.forward) in fixed
+        return [solution_by(swap, node)] if is_fixed else None
+
+    return rebuilt([solution], rule, {x: x for x in solution.owner.inputs[1:]})[0]
+
+
+def _inner_forwards(solution: TensorVariable) -> set[str]:
+    """The discretisations of the forward models within a marked solution."""
+    graph, *parameters = solution.owner.inputs
+    return {repr(node.op.forward) for node in nodes_of(Solution, [graph], parameters)}
 
 
 def with_solutions(

@@ -59,7 +59,7 @@ class ODE(Randomisable):
             the day's new cases. An output then holds what has built up since the one before.
     """
 
-    look_ahead = 1  # the first finer method already takes far shorter steps
+    look_ahead = 3  # whose steps are at most a 32,768th of the span
 
     def __init__(
         self,

@@ -1,6 +1,7 @@
 """Wrong fits that one refined solve would pass, and right ones that its noise would condemn."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import arviz as az
 import numpy as np
@@ -32,8 +33,9 @@ def season(t, y, k):
     return [1, k * (pt.sin(2 * np.pi * t / 365) > 0.9)]
 
 
-def pulse(t, y, k):
-    return [1, k * (0.01 + pt.exp(-(((y[0] - 1351) / 2) ** 2)) * 100 / np.sqrt(np.pi))]
+def pulse(t, y, k, width=2):
+    """It is set off by a state, where the right-hand side's graph does not show it."""
+    return [1, k * (0.01 + pt.exp(-(((y[0] - 1351) / width) ** 2)) * 200 / width / np.sqrt(np.pi))]
 
 
 @pytest.mark.parametrize(
@@ -41,6 +43,7 @@ def pulse(t, y, k):
     [
         (season, pmp.RK4(grid=np.linspace(0, 3650, 12)), 3650 * np.arccos(0.9) / np.pi),
         (pulse, pmp.Auto(), 236.5),
+        pytest.param(partial(pulse, width=0.02), pmp.Auto(), 236.5, marks=pytest.mark.slow),
     ],
 )
 def test_a_solver_that_steps_over_something_is_caught(rhs, method, total):
@@ -63,6 +66,33 @@ def test_levels_that_agree_on_missing_a_pulse_are_not_believed(black_box):
     report = pmp.check_solver(normal_fit(2, 0.1), model, draws=100)
     assert report.cause == "solver"
     assert report.table.loc["x", "refined_mean"] == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize("follows", [False, True])
+def test_a_coarse_solver_inside_a_simulator_is_refined_too(follows):
+    def simulate(n, x):
+        method = pmp.Euler(0.25 / n if follows else 0.25)
+        return pmp.ODE(lambda t, y: -y, x, [1], method=method).solve()[0]
+
+    model = measured(simulate, 0.01, np.exp(-1), order=1)
+    fit = normal_fit(np.exp(-1) / 0.75**4, 0.01 / 0.75**4)
+    row = pmp.check_solver(fit, model, draws=50).table.loc["x"]
+    assert row["refined_mean"] == pytest.approx(1, abs=0.003)
+
+
+@pytest.mark.parametrize(
+    ("centre", "cause", "remark"),
+    [(-1, "chains", "minor mode"), (0, None, "another mode"), (1, None, None)],
+)
+def test_chains_that_agree_on_a_minor_mode_are_caught(centre, cause, remark):
+    with pm.Model():
+        x = pm.Normal("x", centre, 1)
+        pm.Normal("y", pmp.Simulator(lambda n: x**2, resolution=1).solve(), 0.1, observed=4)
+        fit = normal_fit(2, 0.025)
+        fit.posterior.attrs["sampling_time"] = 40
+        report = pmp.check_solver(fit, draws=50)
+    assert report.cause == cause
+    assert remark in report.verdict if remark else "mode" not in report.verdict
 
 
 def test_a_solver_that_converges_slower_than_it_claims_is_caught():

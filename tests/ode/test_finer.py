@@ -20,7 +20,7 @@ def sequence(ode):
 )
 def test_the_sequence_ends_and_each_member_is_stricter(method):
     _, *methods = (x.method for x in sequence(pmp.ODE(decay, 1, [1], args=(1,), method=method)))
-    assert len(methods) == 3
+    assert len(methods) == 4
     assert (np.diff([x.rtol for x in methods]) <= 0).all()
     assert (np.diff([x.min_steps for x in methods]) > 0).all()
     assert methods[0].rtol < getattr(method, "rtol", 1)

@@ -13,11 +13,19 @@ from pymc_probnum.model_graph.stochastic import refuse_diffusion
 from pymc_probnum.model_graph.swap import Swap
 from pymc_probnum.workers import solving_on
 
+from . import verdicts
 from .fit import MIN_DRAWS, Fit
+from .other_modes import other_mass
 from .reference import Reference
 from .report import SolverCheck
 from .solver_error import solver_errors
 from .trial import MAX_DRAWS, MAX_SECONDS, Trial
+
+_SEARCH_SECONDS = 3, 20  # the least and the most to spend on other modes
+_SOLVES_PER_CLIMB = 500
+_RIVAL = np.log(
+    20
+)  # a mode counts if it is within this factor of the fit's, and condemns beyond it
 
 
 # Some Ops would otherwise call the C++ compiler, even in an interpreted graph.
@@ -39,7 +47,8 @@ def check_solver(
     are first moved towards it. A deterministic fit is reliable if no mean shifts by more than 0.2
     sd and no sd changes by more than a factor of 1.2. A fit that models solver error is reliable
     if its 95% intervals hold the reference's 80% ones. Neither is reliable if its chains are
-    frozen, disagree or diverge, if its gradient is wrong, or if failed solves cut it off.
+    frozen, disagree, diverge or lie in a minor mode, if its gradient is wrong, or if failed solves
+    cut it off.
 
     Args:
         idata: What `pm.sample` or `pmp.sample` returned.
@@ -62,15 +71,30 @@ def check_solver(
     with solving_on(executor):
         fit = Fit(model, idata, None, np.random.default_rng(random_seed))
         reference = Reference(model, refine)
-        seconds = max_seconds or max(
-            MAX_SECONDS, fit.chains.posterior.attrs.get("sampling_time", 0)
-        )
+        sampling_time = fit.chains.posterior.attrs.get("sampling_time", 0)
+        seconds = max_seconds or max(MAX_SECONDS, sampling_time)
         report = Trial(fit, reference, draws, max(draws, MAX_DRAWS), True, seconds).report()
         if report.table["shift"].isna().all():
             return report
-        chosen = fit.order[:draws]
+        if report.reliable and fit.is_own and sampling_time:
+            report = _with_other_modes(report, fit, reference, sampling_time)
+        chosen = fit.order[: min(draws, report.n_draws)]
         best = rows(fit.draws, chosen[[np.argmax(fit.logp(chosen))]])
         return replace(report, solver_error=solver_errors(model, best, reference.swap))
+
+
+def _with_other_modes(
+    report: SolverCheck, fit: Fit, reference: Reference, sampling_time: float
+) -> SolverCheck:
+    seconds = float(np.clip(sampling_time / 2, *_SEARCH_SECONDS))
+    if _SOLVES_PER_CLIMB * reference.seconds.get(0, 0) > seconds:
+        return report
+    if (log_ratio := other_mass(fit, seconds)) > _RIVAL:
+        verdict = f"Not reliable. {verdicts.minor_mode(log_ratio)}"
+        return replace(report, reliable=False, verdict=verdict, cause="chains", _corrected=None)
+    if log_ratio > -_RIVAL:
+        return replace(report, verdict=f"{report.verdict} {verdicts.RIVAL_MODE}")
+    return report
 
 
 @pytensor.config.change_flags(cxx="")

@@ -24,7 +24,8 @@ _MAX_LEVEL = 12
 _LEAST_RATIOS = (0.9, 0.5, 0.25)
 _DRIFT = 100  # gaps to come, where they do not shrink
 _GROWTH = 4  # of the cost from one level to the next, if it has not been seen to be more
-_CHEAP = 0.5  # seconds; looking ahead ends after a level that took longer
+# In seconds. Looking ahead ends after a level that is not cheap, and skips one after a trifle.
+_CHEAP, _TRIFLE = 0.5, 0.01
 
 
 class NoFinerLevel(ValueError):
@@ -156,10 +157,12 @@ class Reference:
             return False
         self._has_looked_ahead = True
         last = max(forward.look_ahead for forward in self._informed)
-        cost = _N_SCOUTS * self.seconds[top]
-        for level in range(top + 1, last + 1):
-            if level > 2 and cost > _CHEAP:
+        level, building = top, 0.0
+        while level < last:
+            solving = _N_SCOUTS * self.seconds[level]
+            if level > 1 and building + solving > _CHEAP:
                 break
+            level = min(level + 1 + (solving < _TRIFLE), last)
             start = time.process_time()
             try:
                 if self._is_past_end(level):
@@ -174,7 +177,6 @@ class Reference:
             if _gap(self._logp(top)[:_N_SCOUTS], logp) > TOLERANCE + 2 * self.errors[top]:
                 self._least_top, self._has_looked_ahead = level, False
                 return True
-            cost = building + _N_SCOUTS * self.seconds[level]
         return False
 
     def _logp(self, level: int, n_draws: int = N_PILOTS) -> np.ndarray:

@@ -31,6 +31,7 @@ _CLOSE_TOLERANCE = 0.01
 _FIRST_SHARE = 0.1  # of a fit's gap to the reference; that accuracy will do to follow it
 # For a better reference, and for finding its posterior, where neither can change the verdict.
 _POLISHING_SECONDS, _FOLLOWING_SECONDS = 2, 30
+_DEAR = 0.02  # seconds a solve; with a quicker one, no clock decides the table
 _STEPS = (1e-2, 1e-5, 0.2)  # of finite differences, in sds
 
 type Finding = tuple[Cause | None, str]
@@ -174,7 +175,8 @@ class Trial:
             return refined
         if not (is_decided or self.fit.randomised):
             is_decided = Limits(refined.table(), False, self.reference.error).is_far_beyond
-        deadline = start + (_FOLLOWING_SECONDS if is_decided else math.inf)
+        is_dear = self.reference.seconds.get(self.reference.level, 0) > _DEAR
+        deadline = start + (_FOLLOWING_SECONDS if is_decided and is_dear else math.inf)
         for size in (0, self.draws):  # the further draws may yet spoil the weights
             if time.perf_counter() < deadline:
                 refined.extend(size)

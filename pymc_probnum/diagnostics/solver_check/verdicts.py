@@ -19,6 +19,14 @@ ANOTHER_MODEL = (
     "These draws are not from this model: the sampler recorded another log-density at them. Pass "
     "the model that was sampled, with the data, the solver and the noise that it had then."
 )
+RIVAL_MODE = "But the chains miss another mode that may hold as much; pmp.sample weighs them all."
+
+
+def minor_mode(log_ratio: float) -> str:
+    return (
+        f"The chains lie in a minor mode: another holds over 10^{log_ratio / np.log(10):.1f} times "
+        "its mass. Refit with pmp.sample, or with pm.sample(**pmp.find_start())."
+    )
 
 
 def troubled(trouble: Trouble, cause: str | None) -> str:

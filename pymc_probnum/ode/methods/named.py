@@ -17,7 +17,7 @@ _RTOL = 1e-6
 _TIGHTEST_LEVEL = 1e-14  # of rtol; below it rounding outweighs the method's error
 # The (rtol, min_steps) of the reference solvers. As their steps shorten whatever the error estimate
 # says, they do not share its blind spots.
-_REFERENCES = ((1e-8, 512), (1e-10, 4096), (1e-12, 32768))
+_REFERENCES = ((1e-8, 512), (1e-10, 4096), (1e-12, 32768), (1e-12, 262144))
 
 
 class Method(ABC):
