@@ -21,7 +21,7 @@ from .calibration_problems import fitzhugh_nagumo, lotka_volterra, sir
 from .timing import print_table
 
 EXACT = pmp.Tsit5(rtol=1e-10)
-DEFAULT, TOO_SMALL = pmp.LocalErrorNoise(), pmp.LocalErrorNoise(scale=0.02)
+DEFAULT, TOO_SMALL = pmp.LocalErrorNoise(), pmp.LocalErrorNoise(scale=0.02, centred=False)
 
 
 @dataclass(frozen=True)
@@ -228,7 +228,7 @@ def compare(name, problem):
         yield (
             name,
             describe(solver),
-            "none" if noise is None else f"scale {noise.scale}",
+            "none" if noise is None else "default" if noise is DEFAULT else "too small",
             f"{shifts.max():.2f}",
             f"{report.table['shift'].abs().max():.2f}",
             f"{np.exp(np.abs(np.log(ratios)).max()):.2f}",
