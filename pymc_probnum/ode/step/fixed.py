@@ -40,6 +40,7 @@ class FixedStepGraphs(StepGraphs):
         self.cell, self.completes_cell = placeholder(), placeholder()
         self.row = [placeholder() for _ in program.row_inputs]
         self.error: LocalError | None = None
+        self._judged: list[Variable] = []  # what deciding on a split has computed of the last step
 
     @property
     def inputs(self) -> list[TensorVariable]:
@@ -90,7 +91,9 @@ class FixedStepGraphs(StepGraphs):
         strength = self._noise_term(2, t, h, self.cell, z, z, z, self.zeta)[0]
         parts = split(inputs, whole, judged, strength, self.chained)
         below = [shaped(x, x.type.shape) for x in finish(whole)]
-        return either([*inputs, *self.row], judged.excess, finish(parts), below)
+        known = self._stages_of([self.result, *self.error], with_results=True)
+        self._judged = [judged.excess, *known]
+        return either([*inputs, *self.row], judged.excess, finish(parts), below, known)
 
     def advanced(self) -> list[TensorVariable]:
         return self.after_step(list)
@@ -100,14 +103,23 @@ class FixedStepGraphs(StepGraphs):
         return [self.z, self.advanced()[0] if between else self.z]
 
     @cached_property
-    def _new_state(self) -> list[TensorVariable]:
-        return self._typed(self.advanced(), self.state)
+    def _advanced(self) -> tuple[list[TensorVariable], list[Variable]]:
+        """The new state, and the stages."""
+        state = self._typed(self.advanced(), self.state)
+        return state, self._judged or self._stages_of(state)
 
-    @cached_property
+    @property
+    def _new_state(self) -> list[TensorVariable]:
+        return self._advanced[0]
+
+    @property
     def stages(self) -> list[Variable]:
+        return self._advanced[1]
+
+    def _stages_of(self, results: Graphs, with_results: bool = False) -> list[Variable]:
         is_small = self.program.n_states <= _TAPE_STAGES_UP_TO
-        stages = []
-        for node in toposort(self._new_state):
+        stages = [*results] if with_results else []
+        for node in toposort(results):
             if isinstance(node.op, ImplicitStage) or (
                 is_small and isinstance(node.op, Factor | Solve)
             ):

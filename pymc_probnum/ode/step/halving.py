@@ -35,11 +35,17 @@ def share_split(excess: TensorVariable) -> TensorVariable:
     return x**3 * (10 + x * (6 * x - 15))
 
 
-def either(inputs: Graphs, level: TensorVariable, above: Graphs, below: Graphs) -> Graphs:
-    """`below` if `level` is at most 1, else `above`; only the one is computed from `inputs`."""
+def either(
+    inputs: Graphs, level: TensorVariable, above: Graphs, below: Graphs, known: Sequence[Any] = ()
+) -> Graphs:
+    """`below` if `level` is at most 1, else `above`; only the one is computed from `inputs`.
+
+    `known` are parts of `below` that `level` has computed already. They are read again, but are
+    differentiated only inside the branch, as they need not be finite if it is not taken.
+    """
     above = [shaped(x, model.type.shape) for x, model in zip(above, below, strict=True)]
-    branch = Branch(Outlined(inputs, above), Function(inputs, below))
-    return branch(level, *inputs, return_list=True)
+    branch = Branch(Outlined([*inputs, *known], above), Function([*inputs, *known], below))
+    return branch(level, *inputs, *map(disconnected_grad, known), return_list=True)
 
 
 def split(
