@@ -31,7 +31,7 @@ def oscillator(method, args=(0.2, 0.2, 3.0), times=TIMES):
     return pmp.ODE(fitzhugh_nagumo, [-1, 1], times, args=args, method=method)
 
 
-@pytest.mark.parametrize(("kind", "order"), list(zip(FIXED, [3, 4, 5, 3, 4], strict=True)))
+@pytest.mark.parametrize(("kind", "order"), list(zip(FIXED, [3, 4, 5, 4, 4], strict=True)))
 def test_adding_the_estimate_raises_the_order(kind, order):
     def forced(t, z):
         return [z[1] + 0.5 * t**2, -z[0] - 0.2 * z[0] ** 3]
@@ -104,3 +104,11 @@ def test_a_step_that_splitting_cannot_save_fails_and_names_one_that_works():
     assert logp == -np.inf
     (step,) = re.findall(r"too long .* Use step=([\d.]+)\.", ode.diagnose().reason)
     assert fitted(float(step))[1] > 0
+
+
+def test_an_implicit_step_follows_a_stiff_start_but_not_growth_that_is_too_fast():
+    rate = pt.scalar()
+    ode = pmp.ODE(decay, 1.0, [1, 2], args=(rate,), method=pmp.ImplicitEuler(1.0))
+    path = function([rate], without_randomness(ode, DEFAULT))
+    np.testing.assert_allclose(path(300), 0, atol=1e-9)
+    assert np.isnan(path(-30)).all()

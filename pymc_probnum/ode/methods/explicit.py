@@ -66,8 +66,8 @@ class EmbeddedRungeKutta(EmbeddedFormula):
     def local_error(self, f: RightHandSide, t: Any, h: Any, z: State, result: State) -> LocalError:
         # At so high an order the correction misses little, and a step may end near the stability
         # limit, which noise of the full size would pass.
-        estimate, next_term = super().local_error(f, t, h, z, result)
-        return LocalError(estimate, next_term / 4)
+        error = super().local_error(f, t, h, z, result)
+        return error._replace(next_term=error.next_term / 4)
 
     def attempt(self, f: RightHandSide, t: Any, h: Any, z: State, slope: State) -> Attempt:
         points, slopes = _stages(self.tableau, f, t, h, z, slope)

@@ -39,10 +39,12 @@ class LocalError(NamedTuple):
     Attributes:
         estimate: Its leading terms.
         next_term: About `h J estimate`, for the Jacobian `J`: the direction of what they miss.
+        bend: The part of the estimate that comes from a change of `J` along the step, if known.
     """
 
     estimate: State
     next_term: State
+    bend: State | None = None
 
 
 class Formula(ABC):

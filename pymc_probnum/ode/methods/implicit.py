@@ -3,25 +3,44 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .formula import Formula, LocalError, RightHandSide, State, stage_time
+import numpy as np
+
+from .formula import Formula, LocalError, RightHandSide, State, combine, stage_time
+
+# Radau's rule of order 5, without its node at the end.
+_NODES = (4 + np.array([-1, 1]) * 6**0.5) / 10
+_WEIGHTS = (16 + np.array([-1, 1]) * 6**0.5) / 36
+
+# With D = 1 / (1 - h J / 4), these multiples of D**4, D**3 and D**2 sum to exp((1 - node) h J), up
+# to its square term. A stiff part is damped as the exact solution damps it.
+_POWERS = np.array([4, 3, 2])
+_TRANSPORT = np.linalg.solve(
+    [_POWERS**0, _POWERS / 4, _POWERS * (_POWERS + 1) / 16], np.vander(1 - _NODES, 3, True).T
+)
 
 
 @dataclass(frozen=True)
 class BackwardEulerRule(Formula):
-    order, is_implicit, damps_stiffness, splits_from = 1, True, True, 0.32
+    order, is_implicit, damps_stiffness, splits_from = 1, True, True, 0.38
 
     def advance(self, f: RightHandSide, t: Any, h: Any, z: State) -> State:
         return f.implicit(stage_time(t, h, 1), z, h)
 
     def local_error(self, f: RightHandSide, t: Any, h: Any, z: State, result: State) -> LocalError:
-        # The defect of the straight line, by Radau's rule, whose node at the end has none. The
-        # resolvents carry it to the end of the step, and damp its stiff part.
-        node = (stage_time(t, h, 1 / 3), (2 * z + result) / 3)
-        damped = f.resolvent(*node, h / 4)
-        carried = damped(damped(h * f(*node) - (result - z)))
-        error = (carried + 2 * damped(carried)) / 4
-        # This estimate misses more than the others do, so its next term is 1.5 h J e, damped.
-        return LocalError(error, 6 * (damped(error) - error))
+        """The straight line's defect, which is zero at the end, carried there and integrated."""
+
+        def on_line(share: float) -> tuple[Any, State]:
+            return stage_time(t, h, share), z + share * (result - z)
+
+        defects = [h * f(*on_line(share)) - (result - z) for share in _NODES.tolist()]
+        # The error's way to the end has its centre at 5/8 of the step.
+        damped, error = f.resolvent(*on_line(5 / 8), h / 4), None
+        for weights in (_TRANSPORT * _WEIGHTS).tolist():
+            error = damped(combine(error, 1, weights, defects))
+        error = damped(error)
+        # For a linear equation the defect falls straight to zero.
+        bend = damped(damped(combine(None, 1, ([1, -1] / (1 - _NODES)).tolist(), defects)))
+        return LocalError(error, 3 * (damped(error) - error), bend)
 
 
 @dataclass(frozen=True)

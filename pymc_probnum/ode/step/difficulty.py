@@ -59,11 +59,10 @@ def difficulty(
         return (_squared(vector) / (size + _TINY)) ** (POWER // 2)
 
     if formula.damps_stiffness:
-        # Only what is in motion counts: h J e, in which a stiff part at rest has no share.
-        carried = [4 * (f.resolvent(*end, h / 4)(error.estimate) - error.estimate) for end in ends]
         # A fast oscillation is damped away, and its estimate with it.
         fatal = pt.maximum(-(h**2) * _loops(f, *ends[0]).sum() / 2, 0) ** (POWER // 2)
-        harmless = sum(map(beside_error, [*carried, error.next_term / 1.5]))
+        # Otherwise only what is in motion counts: a stiff part at rest has no share in these.
+        harmless = beside_error(error.next_term / 0.75) + beside_error(error.bend)
     elif z.type.shape[0] <= _JACOBIAN_UP_TO:
         fatal, harmless = sum((h**4 * (_loops(f, *end) ** 2).sum()) ** 2 for end in ends), 0
     else:
@@ -74,7 +73,13 @@ def difficulty(
     moves = change > _LARGE_CHANGE**2 * _squared(z)
     limit = formula.splits_from**POWER
     excess = (fatal + harmless + _forcing(f, t, h, z)) / limit
-    return Difficulty(excess, pt.switch(moves, fatal / (_HOPELESS**POWER * limit), 0.0))
+    hopelessness = fatal / (_HOPELESS**POWER * limit)
+    if formula.damps_stiffness:
+        # Growth that is faster than the step comes out as decay, against the state's own slope.
+        slope = f(*ends[0])
+        is_against = (slope * (result - z)).sum() < -pt.sqrt(change * _squared(slope)) / 2
+        hopelessness = pt.switch(is_against, np.inf, hopelessness)
+    return Difficulty(excess, pt.switch(moves, hopelessness, 0.0))
 
 
 def _squared(vector: TensorVariable) -> TensorVariable:

@@ -59,7 +59,7 @@ class FixedStepGraphs(StepGraphs):
         length = self._noise_term(0, *known, zeros, zeros, zeta)[0]
         self.result = formula.advance(self.field, self.t, length, self.z)
         self.error = formula.local_error(self.field, self.t, length, self.z, self.result)
-        return self.result + self._noise_term(1, *known, *self.error, zeta)
+        return self.result + self._noise_term(1, *known, *self.error[:2], zeta)
 
     def _noise_term(self, position: int, *arguments: TensorVariable) -> TensorVariable:
         """Calls the noise's graph with only what it reads, so that the rest is never computed."""
@@ -91,7 +91,7 @@ class FixedStepGraphs(StepGraphs):
         strength = self._noise_term(2, t, h, self.cell, z, z, z, self.zeta)[0]
         parts = split(inputs, whole, judged, strength, self.chained)
         below = [shaped(x, x.type.shape) for x in finish(whole)]
-        known = self._stages_of([self.result, *self.error], with_results=True)
+        known = self._stages_of([self.result, *self.error[:2]], with_results=True)
         self._judged = [judged.excess, *known]
         return either([*inputs, *self.row], judged.excess, finish(parts), below, known)
 

@@ -56,7 +56,7 @@ class KalmanFilter(FixedStepGraphs):
         cotangent = like(value)
         # A Rosenbrock step's matrix hardly matters to its slopes, and would add a power of n.
         matrices = [node.outputs[0] for node in toposort([value]) if isinstance(node.op, Factor)]
-        constants = [*(self.error or ()), *matrices]
+        constants = [*(self.error or ())[:2], *matrices]
         slopes = pull_back({value: cotangent}, [self.z, noise], consider_constant=constants)
         basis = pt.constant(np.eye(*value.type.shape) if value.ndim else 1.0, dtype="float64")
         slopes = [
