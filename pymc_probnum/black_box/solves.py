@@ -111,6 +111,11 @@ class Solves:
             known.popitem(last=False)
         return results
 
+    def least_seconds(self, fineness: Any) -> float | None:
+        """That any solve has taken, among those that did not fail."""
+        results = self._results[fineness].values()
+        return min((x.seconds for x in results if x.failure is None), default=None)
+
     def _is_worth_sending(self, fineness: Any, count: int) -> bool:
         if fineness != self._own_fineness:
             return True

@@ -90,11 +90,12 @@ class CorrectedSolve:
     def _solve(self) -> OfPoints:
         return self._space.function([self._solved.ravel()], self._parameters)
 
-    def follow(self, points: np.ndarray, closer: bool) -> None:
+    def follow(self, points: np.ndarray, closer: bool) -> bool:
         """Fit a black box's surrogate where these draws of the posterior lie."""
-        if self._surrogate is not None:
-            self._surrogate.tolerance /= _CLOSER if closer and self.is_held_back() else 1
-            self._surrogate.fit(self._evaluate(points)[0], lambda x: self._solve(x)[0])
+        if self._surrogate is None:
+            return False
+        self._surrogate.tolerance /= _CLOSER if closer and self.is_held_back() else 1
+        return self._surrogate.fit(self._evaluate(points)[0], lambda x: self._solve(x)[0])
 
     def is_held_back(self) -> bool:
         """Whether the black box would miss the accurate solves far less than its surrogate."""
@@ -156,9 +157,9 @@ class Level:
         forwards = dict.fromkeys(mark.op.forward for mark in marks(self.space.model))
         return ", ".join(dict.fromkeys(repr(self._swap(forward)) for forward in forwards))
 
-    def follow(self, points: np.ndarray, closer: bool = False) -> None:
-        for solve in self.solves.values():
-            solve.follow(points, closer)
+    def follow(self, points: np.ndarray, closer: bool = False) -> bool:
+        """Says whether any surrogate was far off."""
+        return sum(solve.follow(points, closer) for solve in self.solves.values()) > 0
 
     def is_held_back(self) -> bool:
         return any(solve.is_held_back() for solve in self.solves.values())

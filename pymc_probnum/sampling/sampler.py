@@ -25,7 +25,7 @@ from .gradient_free import CrankNicolson
 from .level import Level
 from .progress import Progress
 
-_PILOT_TUNE, _POLL_SECONDS = 120, 0.1
+_PILOT_TUNE, _FOLLOWS, _POLL_SECONDS = 120, 5, 0.1
 # pm.sample compiles on every call, so with no other keywords than these nutpie is called directly.
 _DIRECT = {
     *("tune", "chains", "cores", "target_accept", "nuts", "nuts_sampler", "discard_tuned_samples"),
@@ -108,7 +108,12 @@ class Sampler:
         short |= {"compute_convergence_checks": False}
         short |= dict.fromkeys(self._keywords.keys() & _FINAL_ONLY - {"discard_tuned_samples"})
         with warnings.catch_warnings(action="ignore"):
-            return self.run(draws, starts, rng, **short, discard_tuned_samples=True)
+            for _ in range(_FOLLOWS):  # a chain that strays from a surrogate's range means nothing
+                fit = self.run(draws, starts, rng, **short, discard_tuned_samples=True)
+                starts = self._space.points(fit)
+                if self._progress.is_over or not self.level.follow(starts):
+                    break
+        return fit
 
     def _by_nutpie(self, draws: int, starts: np.ndarray, seed: int, keywords: dict) -> xr.DataTree:
         # Data fix a few combinations of a field's parameters, which no diagonal metric can follow.

@@ -3,18 +3,18 @@
 import math
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
+from pymc_probnum.black_box.polynomial import IDENTITY, LOG, LOGIT, TERM_WIDTH, Polynomial
 from pymc_probnum.estimators.leja import Rule, normal_rule
 from pymc_probnum.estimators.sparse_grid.criteria import InterpolationCriterion
-from pymc_probnum.estimators.sparse_grid.grid import NEVER, SparseGrid
+from pymc_probnum.estimators.sparse_grid.grid import SparseGrid
 from pymc_probnum.estimators.sparse_grid.refinement import AdaptiveGrid
-from pymc_probnum.estimators.sparse_grid.surrogate_graph import basis_table, factor_places
 from pymc_probnum.inputs import current_shape
 
 type Solve = Callable[[np.ndarray], np.ndarray]  # the outputs for each row of parameters
@@ -22,11 +22,9 @@ type Solve = Callable[[np.ndarray], np.ndarray]  # the outputs for each row of p
 # A miss is the root mean square error, in units of each output's posterior sd. With d parameters
 # it moves the log-density by about sqrt(d) times as much.
 TOLERANCE = 0.01
-_PROBES = 48
+_PROBES, _FAR_OFF = 48, 5
 _MAX_NODES, _MAX_SURPLUSES = 3000, 2_000_000  # every gradient reads all the surpluses
-_MAX_FACTORS = 7  # a basis function with more would take a grid of 3**8 nodes
 _LEVELS = 6  # along each axis, so that the degree is at most 12
-_REACH = 5.0  # in sds. Beyond it a polynomial would run wild, so the stand-in goes on straight.
 _GROWTH = 0.6  # of the grid, from one comparison with the probes to the next
 _PATIENCE, _GAIN = 4, 0.7  # give up once this many rounds leave more than this share of the miss
 
@@ -37,65 +35,34 @@ class Surrogate:
     Attributes:
         solution: The stand-in, a graph of `x` and the coefficients.
         coefficients: Shared data, whose names begin with `name`. A new fit compiles nothing.
+        miss: That at the draws which it was last given.
         tolerance: The miss that a fit aims at.
     """
 
     def __init__(self, shape: tuple[int, ...], x: TensorVariable, name: str) -> None:
-        self.tolerance = TOLERANCE
+        self.miss, self.tolerance = np.inf, TOLERANCE
         self._fitted: _Interpolant | None = None
-        (size,) = current_shape(x) or ()
-        zero = _Polynomial.zero(size, math.prod(shape))
-        self.coefficients = [
-            pytensor.shared(array, f"{name}_{field}") for field, array in zero._asdict().items()
-        ]
-        outputs = _Polynomial(*self.coefficients).of(pt.specify_shape(x, (size,)))
-        self.solution = outputs.reshape(shape)
+        (d,) = current_shape(x) or ()
+        n = math.prod(shape)
+        shapes = {"frame": (d + 1, d), "terms": (1, TERM_WIDTH), "weights": (d + 2, n)}
+        self.coefficients = [pytensor.shared(np.zeros(x), f"{name}_{i}") for i, x in shapes.items()]
+        self.solution = pt.specify_shape(Polynomial()(*self.coefficients, x), n).reshape(shape)
 
-    def fit(self, points: np.ndarray, solve: Solve) -> float:
-        """Fit it where these draws of the posterior lie, unless it fits already. Gives its miss."""
+    def fit(self, points: np.ndarray, solve: Solve) -> bool:
+        """Fit it where these draws lie, unless it fits already. Says if it was far off there."""
         probes = points[np.linspace(0, len(points) - 1, min(_PROBES, len(points)), dtype=int)]
         values = solve(probes).reshape(len(probes), -1)
         if not (works := np.isfinite(values).all(axis=1)).any():
-            return np.inf
+            return False
         probes, values = probes[works], values[works]
-        if self._fitted and (miss := self._fitted.miss(probes, values)) < self.tolerance:
-            return miss
+        before = self.miss = self._fitted.miss(probes, values) if self._fitted else np.inf
+        if before < self.tolerance:
+            return False
         self._fitted = _Refinement(points, solve, probes, values).best(self.tolerance)
         for shared, array in zip(self.coefficients, self._fitted.polynomial(), strict=True):
             shared.set_value(np.ascontiguousarray(array))
-        return self._fitted.miss(probes, values)
-
-
-class _Polynomial(NamedTuple):
-    """An interpolant in `z = (x - centre) @ whitening`. The fields are all arrays, or all tensors.
-
-    It gives the logit of the outputs where `link` is 2, their logarithm where it is 1, and else
-    the outputs themselves. `places` names each basis function's factors.
-    """
-
-    centre: Any
-    whitening: Any
-    places: Any
-    surpluses: Any
-    slopes: Any
-    link: Any
-
-    @classmethod
-    def zero(cls, d: int, n: int) -> "_Polynomial":
-        places = np.zeros((min(d, _MAX_FACTORS), 1), np.int64)
-        arrays = map(np.zeros, [(1, n), (d, n), n])
-        return cls(np.zeros(d), np.zeros((d, d)), places, *arrays)
-
-    def of(self, x: TensorVariable) -> TensorVariable:
-        (d,) = x.type.shape
-        z = pt.specify_shape((x - self.centre) @ self.whitening, (d,))
-        inside = z.clip(-_REACH, _REACH)
-        table, _ = basis_table(_axes_in_full(d), inside)
-        basis = pt.mul(1.0, *(table[self.places[i]] for i in range(min(d, _MAX_FACTORS))))
-        y = basis @ self.surpluses + (z - inside) @ self.slopes
-        is_log = pt.eq(self.link, 1)
-        unbounded = pt.switch(is_log, pt.exp(is_log * y), y)
-        return pt.switch(pt.eq(self.link, 2), pt.sigmoid(y), unbounded)
+        self.miss = self._fitted.miss(probes, values)
+        return before > _FAR_OFF * max(self.miss, TOLERANCE)
 
 
 class _Interpolant(NamedTuple):
@@ -113,13 +80,16 @@ class _Interpolant(NamedTuple):
         errors = (self.grid.interpolate(self.surpluses, z) - linked) / _units(linked, self.link)
         return float(np.nan_to_num(np.sqrt((errors**2).mean()), nan=np.inf))
 
-    def polynomial(self) -> _Polynomial:
-        d = len(self.centre)
-        factors = factor_places(self.grid, _LEVELS)[:_MAX_FACTORS, : len(self.surpluses)]
-        places = np.pad(factors, [(0, min(d, _MAX_FACTORS) - len(factors)), (0, 0)])
-        ahead, behind = (self.grid.interpolate(self.surpluses, s * np.eye(d)) for s in (1.0, -1.0))
-        whitening, slopes = np.linalg.inv(self.axes), (ahead - behind) / 2
-        return _Polynomial(self.centre, whitening, places, self.surpluses, slopes, self.link)
+    def polynomial(self) -> list[np.ndarray]:
+        """The `frame`, `terms` and `weights` of a `Polynomial`."""
+        layout, unit = self.grid.layout[: len(self.surpluses)], np.eye(len(self.centre))
+        nodes = layout[:, 3]
+        ahead, behind = (self.grid.interpolate(self.surpluses, x) for x in (unit, -unit))
+        return [
+            np.vstack([np.linalg.inv(self.axes), self.centre]),
+            np.column_stack([layout[:, :3], _rule().scale[nodes], _rule().roots[nodes]]),
+            np.vstack([self.surpluses, (ahead - behind) / 2, self.link]),
+        ]
 
 
 class _Refinement:
@@ -153,7 +123,8 @@ class _Refinement:
     def _link(self, values: np.ndarray) -> np.ndarray:
         """Rates and probabilities must stay in range, and their logarithms are often straighter."""
         seen = np.vstack([values, self._probed])
-        return (seen > 0).all(axis=0) * (1.0 + (seen < 1).all(axis=0))
+        bounded = np.where((seen < 1).all(axis=0), LOGIT, LOG)
+        return np.where((seen > 0).all(axis=0), bounded, IDENTITY)
 
     def _columns(self, values: np.ndarray) -> np.ndarray:
         """In units so small that the probes, not the grid's own estimate, end the refinement."""
@@ -179,17 +150,17 @@ class _Refinement:
 @np.errstate(all="ignore")
 def _linked(values: np.ndarray, link: np.ndarray) -> np.ndarray:
     logs = np.log(values)
-    return np.select([link == 1, link == 2], [logs, logs - np.log1p(-values)], values)
+    return np.select([link == LOG, link == LOGIT], [logs, logs - np.log1p(-values)], values)
 
 
 def _unlinked(linked: np.ndarray, link: np.ndarray) -> np.ndarray:
-    odds = np.exp(linked.clip(-700, np.where(link == 1, 700, 36)))
-    return np.select([link == 1, link == 2], [odds, odds / (1 + odds)], linked)
+    odds = np.exp(linked.clip(-700, np.where(link == LOG, 700, 36)))
+    return np.select([link == LOG, link == LOGIT], [odds, odds / (1 + odds)], linked)
 
 
 def _units(linked: np.ndarray, link: np.ndarray) -> np.ndarray:
     """Each output's sd, but well above its rounding errors."""
-    sizes = abs(linked).max(axis=0) + (link > 0)
+    sizes = abs(linked).max(axis=0) + (link != IDENTITY)
     return np.maximum(linked.std(axis=0), np.where(sizes > 0, 1e-9 * sizes, np.inf))
 
 
@@ -208,13 +179,3 @@ def _principal_axes(points: np.ndarray) -> np.ndarray:
 def _rule() -> Rule:
     whole = normal_rule()
     return Rule(whole.nodes[: 2 * _LEVELS + 1], whole.mesh, whole.log_mass, whole.log_density)
-
-
-def _axes_in_full(d: int) -> SparseGrid:
-    """A grid whose one-dimensional functions include those of any fit."""
-    grid = SparseGrid([_rule()] * d)
-    for axis in range(d):
-        grid.open(axis, NEVER)
-        grid.refine_axis(axis)
-    grid.commit()
-    return grid

@@ -23,7 +23,8 @@ class StandIn:
         self.gradient = pytensor.function([x], pt.grad(solution.sum(), x), mode=INTERPRETED)
 
     def fit(self, points):
-        return self.surrogate.fit(points, self.solve)
+        self.surrogate.fit(points, self.solve)
+        return self.surrogate.miss
 
     def solve(self, points):
         self.n_solves += len(points)
@@ -54,9 +55,15 @@ def test_it_follows_the_posterior_with_few_solves_and_no_new_graph(d):
         assert stand_in.fit(cloud(d, 200, 0, centre)) < TOLERANCE
         assert stand_in.n_solves < 12 * d**2 + 50
         assert stand_in.miss(cloud(d, 50, 1, centre)) < 3 * TOLERANCE
-    x = cloud(d, 1, 2, centre)[0]
-    slopes = [(oscillator(x + h) - oscillator(x - h)).sum() / 2e-5 for h in 1e-5 * np.eye(d)]
-    assert np.linalg.norm(stand_in.gradient(x) - slopes) < 0.1 * np.linalg.norm(slopes)
+
+
+def test_the_gradient_is_that_of_the_stand_in_both_near_and_far():
+    stand_in = StandIn(lambda x: oscillator(x) * [1e-9, 1e9, 1], 4)
+    stand_in.fit(3 * cloud(4, 200, 0))
+    for x in cloud(4, 6, 2) * np.logspace(0, 1.5, 6)[:, None]:
+        changes = [stand_in.value(x + h) - stand_in.value(x - h) for h in 1e-6 * np.eye(4)]
+        slopes = np.sum(changes, axis=(1, 2)) / 2e-6
+        np.testing.assert_allclose(stand_in.gradient(x), slopes, rtol=1e-5, atol=1e-6)
 
 
 def test_a_fit_that_still_holds_is_kept():

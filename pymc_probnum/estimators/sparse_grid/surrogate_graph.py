@@ -27,12 +27,12 @@ def interpolant(
         if marginal.width is None:
             t = t[..., columns].set(_normal_score(marginal, x[..., columns]))
 
-    table, levels = basis_table(grid, t)
-    basis = pt.mul(1.0, *(table[..., places] for places in factor_places(grid, levels)))
+    table, levels = _table(grid, t)
+    basis = pt.mul(1.0, *(table[..., places] for places in _factors(grid, levels)))
     return (basis @ surpluses).reshape((*x.shape[:-1], *shape), ndim=x.ndim - 1 + len(shape))
 
 
-def basis_table(grid: SparseGrid, t: pt.TensorVariable) -> tuple[pt.TensorVariable, int]:
+def _table(grid: SparseGrid, t: pt.TensorVariable) -> tuple[pt.TensorVariable, int]:
     """The one-dimensional functions side by side: ones, each level's first, each level's second."""
     used = np.zeros(len(grid.rules), int)
     np.maximum.at(used, grid.layout[1:, 2], grid.layout[1:, 3])
@@ -50,7 +50,7 @@ def basis_table(grid: SparseGrid, t: pt.TensorVariable) -> tuple[pt.TensorVariab
     return pt.concatenate(rows, axis=-2).flatten(t.ndim - 1), levels
 
 
-def factor_places(grid: SparseGrid, levels: int) -> np.ndarray:
+def _factors(grid: SparseGrid, levels: int) -> np.ndarray:
     """For each basis function (a column), its factors' places in the table; 0 holds a one."""
     left, right, dim, node = grid.layout.T
     places = ((node + 1) // 2 + levels * (1 - node % 2)) * len(grid.rules) + dim
