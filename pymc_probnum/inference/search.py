@@ -101,8 +101,8 @@ class Search:
         if self._is_plateau(major[0]):
             needed = _PLATEAU_AGREEMENTS * needed // _AGREEMENTS
         counts = [peak.n_climbs for peak in major]
-        # Where a mode with mass was seen only once, others like it have probably not been seen.
-        return sum(counts) >= needed and min(counts) >= 2
+        # Where several modes with mass were seen only once, others like them have not been seen.
+        return sum(counts) >= needed and counts[0] > 1 and counts.count(1) <= 1
 
     def _is_plateau(self, peak: Peak) -> bool:
         """Whether the data say nothing here of the forward model, as when it has saturated.
