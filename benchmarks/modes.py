@@ -1,20 +1,28 @@
-"""How often chains reach FitzHugh-Nagumo's main mode: `python -m benchmarks.modes [chains]`."""
+"""How well `find_start` finds modes: `python -m benchmarks.modes [TABLE ...]`.
 
+The tables are `searches`, `boehm`, `lynx_hare`, `chains` and `jitter`. Those on real data need
+`../shared/data`, and are skipped without it.
+"""
+
+import json
 import logging
 import sys
 import time
 import warnings
 
+import arviz as az
 import numpy as np
 import pymc as pm
 
 import pymc_probnum as pmp
+from benchmarks import multimodal
 from benchmarks.calibration_problems import PROBLEMS
 from benchmarks.timing import print_table
 
 PROBLEM = PROBLEMS["FitzHugh-Nagumo"]
 CASES = [(pmp.ImplicitEuler(step=0.1), 0.05)]
-CHAINS_PER_SEARCH = 10
+CHAINS, CHAINS_PER_SEARCH = 50, 10
+SEARCH_HEADER = ["problem", "unknowns", "right", "confirmed", "climbs", "gradients", "CPU"]
 
 
 def build(method, sigma, inflated):
@@ -47,14 +55,11 @@ def arrivals(model, sampler, chains, seed, **start):
     return int(np.all(np.transpose(offsets) < [0.3, 0.5, 0.5], axis=1).sum())
 
 
-def rows(chains):
+def chain_rows(chains):
     for method, sigma in CASES:
         for inflated in (False, True):
             model, searches = build(method, sigma, inflated), range(chains // CHAINS_PER_SEARCH)
-            pmp.find_start(model)
-            began = time.process_time()
             starts = [pmp.find_start(model, random_seed=seed) for seed in searches]
-            seconds = (time.process_time() - began) / len(starts)
             cells = []
             for sampler in ("nutpie", "pymc"):
                 found = sum(
@@ -63,7 +68,7 @@ def rows(chains):
                 )
                 cells += [arrivals(model, sampler, chains, 0), found]
             likelihood = "inflated" if inflated else "deterministic"
-            yield method, sigma, likelihood, *(f"{n}/{chains}" for n in cells), f"{seconds:.1f} s"
+            yield method, sigma, likelihood, *(f"{n}/{chains}" for n in cells)
 
 
 def jitter_rows(chains):
@@ -77,11 +82,89 @@ def jitter_rows(chains):
             yield method, sampler, *(f"{n}/{chains}" for n in counts)
 
 
+def searched(name, model, is_right, n_seeds):
+    """A row of medians over seeds, with the most climbs in brackets."""
+    starts, seconds = [], []
+    for seed in range(n_seeds):
+        began = time.process_time()
+        starts.append(pmp.find_start(model, random_seed=seed))
+        seconds.append(time.process_time() - began)
+    climbs = [start.n_climbs for start in starts]
+    return (
+        name,
+        len(starts[0].modes[0].x),
+        f"{sum(map(is_right, starts))}/{n_seeds}",
+        f"{sum(start.confirmed for start in starts)}/{n_seeds}",
+        f"{np.median(climbs):.0f} ({max(climbs)})",
+        f"{np.median([start.n_evaluations for start in starts]):,.0f}",
+        f"{np.median(seconds):.1f} s",
+    )
+
+
+def has_modes(*expected):
+    """A test that each of `expected` is within 0.3 of a mode, and the first of the heaviest."""
+
+    def is_at(mode, point):
+        return all(np.allclose(mode.initvals[x], point[x], atol=0.3) for x in point)
+
+    return lambda start: (
+        is_at(start.modes[0], expected[0])
+        and all(any(is_at(mode, point) for mode in start.modes) for point in expected)
+    )
+
+
+def search_rows():
+    yield searched("FitzHugh-Nagumo", multimodal.fitzhugh_nagumo(), has_modes(PROBLEM.truth), 10)
+    frequencies = has_modes({"natural": 6.3, "forcing": 2.7})
+    yield searched("Forced spring", multimodal.forced_spring(), frequencies, 5)
+    twins = has_modes({"ka": 1, "ke": 0.2}, {"ka": 0.2, "ke": 1})
+    yield searched("Flip-flop", multimodal.flip_flop(), twins, 10)
+    twins = has_modes({"typical": np.log([1, 0.2, 10])}, {"typical": np.log([0.2, 1, 2])})
+    for centred, name in (False, "non-centred"), (True, "centred"):
+        model = multimodal.flip_flop_population(centred)
+        yield searched(f"Flip-flop, 12 subjects, {name}", model, twins, 5)
+
+
+def boehm_rows():
+    model = multimodal.boehm()
+
+    def is_best(start):  # the next best optimum is at 145.8
+        return multimodal.minus_log_likelihood(model, start["initvals"]) < 139.2
+
+    yield searched("Boehm", model, is_best, 20)
+
+
+def lynx_hare_rows(n_seeds=20):
+    """Every chain counts. A fit matches if its means are within 0.2 sd, and its sds within 20%."""
+    model, path = multimodal.lynx_hare(), multimodal.DATA / "lynx_hare" / "reference.json"
+    reference = json.loads(path.read_text())["parameters"].values()
+    mean, sd = np.transpose([(x["mean"], x["sd"]) for x in reference])
+    fits = []
+    for seed in range(n_seeds):
+        start = pmp.find_start(model, random_seed=seed)
+        fit = pm.sample(model=model, chains=4, cores=1, random_seed=seed, quiet=True, **start)
+        table = az.summary(fit, ["theta", "start", "sigma"], round_to="none")
+        shift, ratio = abs(table["mean"] - mean) / sd, abs(table["sd"] / sd - 1)
+        fits.append((shift.max(), ratio.max(), table["r_hat"].max(), start.n_climbs))
+    shifts, ratios, r_hats, climbs = np.transpose(fits)
+    n_matches = np.count_nonzero((shifts < 0.2) & (ratios < 0.2))
+    worst = f"{shifts.max():.2f} sd", f"{ratios.max():.0%}", f"{r_hats.max():.3f}"
+    yield f"{n_matches}/{n_seeds}", *worst, f"{np.median(climbs):.0f} ({climbs.max():.0f})"
+
+
+_SAMPLERS = ["nutpie", "with `find_start`", "PyMC's NUTS", "with `find_start`"]
+TABLES = {
+    "searches": (SEARCH_HEADER, search_rows()),
+    "boehm": (SEARCH_HEADER, boehm_rows()),
+    "lynx_hare": (["match", "worst mean", "worst sd", "worst R-hat", "climbs"], lynx_hare_rows()),
+    "chains": (["method", "noise sd", "likelihood", *_SAMPLERS], chain_rows(CHAINS)),
+    "jitter": (["method", "sampler", "narrow jitter", "PyMC's jitter"], jitter_rows(CHAINS)),
+}
+
 if __name__ == "__main__":
     logging.getLogger("pymc").setLevel(logging.ERROR)
     warnings.simplefilter("ignore", RuntimeWarning)
-    samplers = ["nutpie", "with `find_start`", "PyMC's NUTS", "with `find_start`"]
-    header = ["method", "noise sd", "likelihood", *samplers, "search (CPU)"]
-    n_chains = int(sys.argv[1]) if sys.argv[1:] else 50
-    print_table(header, rows(n_chains))
-    print_table(["method", "sampler", "narrow jitter", "PyMC's jitter"], jitter_rows(n_chains))
+    warnings.filterwarnings("ignore", "find_start")
+    for name in sys.argv[1:] or TABLES:
+        if name not in ("boehm", "lynx_hare") or multimodal.DATA.is_dir():
+            print_table(*TABLES[name])

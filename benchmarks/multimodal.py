@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
+from pytensor.graph import graph_replace
 from scipy.integrate import solve_ivp
 
 import pymc_probnum as pmp
@@ -20,7 +21,13 @@ def simulate(rhs, y0, times, args, sigma):
     return np.random.default_rng(0).normal(exact.y.T, sigma)
 
 
-def boehm(data=DATA, **options):
+def minus_log_likelihood(model, values):
+    terms = [pm.logp(rv, model.rvs_to_values[rv]).sum() for rv in model.observed_RVs]
+    at = {rv: pt.constant(np.array(values[rv.name])) for rv in model.free_RVs}
+    return -float(graph_replace(pt.sum(terms), at).eval(mode="FAST_COMPILE"))
+
+
+def boehm(data=DATA):
     """STAT5 dimerisation (Boehm et al. 2014), with every parameter between 1e-5 and 1e5."""
     name = "Boehm_JProteomeRes2014"
     table = pd.read_csv(data / "petab/problems" / name / f"measurementData_{name}.tsv", sep="\t")
@@ -47,7 +54,7 @@ def boehm(data=DATA, **options):
         rates = tuple(10 ** pm.Uniform(name, -5, 5) for name in names)
         sigma = 10 ** pm.Uniform("sigma", -5, 5, shape=3)
         y0 = [207.6 * ratio, 207.6 * (1 - ratio), 0, 0, 0, 0, 0, 0]
-        y = pmp.ODE(rhs, y0, measured.index, args=rates, **options).solve()
+        y = pmp.ODE(rhs, y0, measured.index, args=rates).solve()
         a, b, ab, aa, bb = (y[:, i] for i in range(5))
         active_a, active_b = ab + 2 * spec * aa, ab + 2 * (1 - spec) * bb
         all_a, all_b = active_a + spec * a, active_b + (1 - spec) * b
@@ -72,7 +79,7 @@ def lynx_hare(data=DATA):
     return model
 
 
-def fitzhugh_nagumo(method=pmp.ImplicitEuler(step=0.1), inflated=False):  # noqa: B008
+def fitzhugh_nagumo():
     def rhs(t, z, a, b, c):
         return [c * (z[0] - z[0] ** 3 / 3 + z[1]), -(z[0] - a + b * z[1]) / c]
 
@@ -80,11 +87,8 @@ def fitzhugh_nagumo(method=pmp.ImplicitEuler(step=0.1), inflated=False):  # noqa
     data = simulate(rhs, [-1, 1], times, (0.2, 0.2, 3), 0.05)
     with pm.Model() as model:
         args = pm.Normal("a", 0, 0.5), pm.Normal("b", 0, 0.5), pm.LogNormal("c", 1, 0.5)
-        ode = pmp.ODE(rhs, [-1, 1], times, args=args, method=method)
-        if inflated:
-            pmp.InflatedNormal("y", ode, sigma=0.05, observed=data)
-        else:
-            pm.Normal("y", ode.solve(), 0.05, observed=data)
+        ode = pmp.ODE(rhs, [-1, 1], times, args=args)
+        pm.Normal("y", ode.solve(), 0.05, observed=data)
     return model
 
 

@@ -10,21 +10,17 @@ MAJOR = 0.01  # a smaller share of the mass is not worth telling of
 _MAX_DEPTH = 20  # an optimum this far below the heaviest, in log-density, holds no mass
 _VALLEY = 1  # chains cross a shallower dip freely, so it does not part two modes
 _BETWEEN = (0.5, 0.25, 0.75, 0.1, 0.9)
+_BENDS = 2  # times that a path between two optima is halved, so as to follow a ridge
 _NEAREST = 3  # of the known peaks, are looked at for a way across
 _HIGHER = 0.5
 
 
 class Census:
-    """The distinct peaks that might hold mass, heaviest first.
-
-    Attributes:
-        n_climbs: All that were made, whether they reached a peak, a far lower optimum or nothing.
-    """
+    """The distinct peaks that might hold mass, heaviest first."""
 
     def __init__(self, climber: Climber) -> None:
         self._climber, self._is_count = climber, climber.entries.is_count
         self.peaks: list[Peak] = []
-        self.n_climbs = 0
 
     @property
     def masses(self) -> np.ndarray:
@@ -44,7 +40,6 @@ class Census:
 
     def add(self, optimum: Optimum) -> Peak | None:
         """The peak to which a climb's end belongs, known or new. None if it is too low."""
-        self.n_climbs += 1
         floor = self.peaks[0].logp - _MAX_DEPTH if self.peaks else -np.inf
         if not optimum.logp > floor:
             return None
@@ -68,10 +63,21 @@ class Census:
             return peak
         alike = [peak for peak in self.peaks if abs(peak.logp - optimum.logp) < _MAX_DEPTH]
         nearest = sorted(alike, key=lambda peak: float(peak.distances(optimum.x)))[:_NEAREST]
-        return next((peak for peak in nearest if not self._has_valley(peak, optimum)), None)
+        for peak in nearest:
+            if self._has_ridge(peak.x, optimum.x, min(peak.logp, optimum.logp) - _VALLEY):
+                return peak
+        return None
 
-    def _has_valley(self, peak: Peak, optimum: Optimum) -> bool:
-        floor = min(peak.logp, optimum.logp) - _VALLEY
-        points = peak.x + np.outer(_BETWEEN, optimum.x - peak.x)
+    def _has_ridge(self, a: np.ndarray, b: np.ndarray, floor: float, bends: int = _BENDS) -> bool:
+        """Whether a path joins two points above `floor`.
+
+        Where the data fix only a product of parameters, say, it curves away from the straight one.
+        """
+        points = a + np.outer(_BETWEEN, b - a)
         points[:, self._is_count] = points[:, self._is_count].round()
-        return any(self._climber.surface.height(x) < floor for x in points)
+        if all(self._climber.surface.height(x) >= floor for x in points):
+            return True
+        middle = self._climber.across(points[0], b - a)
+        if not middle.logp >= floor:
+            return False
+        return not bends or all(self._has_ridge(end, middle.x, floor, bends - 1) for end in (a, b))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy.linalg import null_space
 
 from .entries import Entries
 from .hierarchy import group_moves
@@ -108,6 +109,14 @@ class Climber:
             np.where(is_pinned, value, x), self._lower * ~is_pinned, _ROUGHLY
         ).x
 
+    def across(self, x: np.ndarray, direction: np.ndarray) -> Optimum:
+        """The top of the plane through `x` that is normal to `direction`, in the prior's widths."""
+        moves = self._lower > 0
+        if not 1 < moves.sum() <= _LARGEST_HESSIAN:
+            return Optimum(x, self.surface.height(x))
+        plane = null_space([direction[moves] / self._lower[moves]])
+        return self.surface.ascend(x, np.diag(self._lower)[:, moves] @ plane, _ROUGHLY)
+
     def _by_groups(self, x: np.ndarray, stage: Stage, pinned: int | None = None) -> np.ndarray:
         moves = [move for i, move in self._together.items() if i != pinned]
         return self.surface.ascend(x, np.column_stack(moves), _ROUGHLY, stage).x if moves else x
@@ -116,6 +125,8 @@ class Climber:
         self, x: np.ndarray, guide: Peak | None, has_arrived: Callable[[np.ndarray], bool]
     ) -> Optimum:
         """Go up the posterior itself. The shape of `guide` speeds up a climb that drags on."""
+        # A spread shrinks with every pass, so climbs can only agree if all start it afresh.
+        x = np.where(self.is_spread, self.entries.initial, x)
         for _ in range(_DISCRETE_ROUNDS):
             if self.is_hierarchy:
                 for axes in (self._lower, self._upper, self._lower):
@@ -133,24 +144,16 @@ class Climber:
     def _jointly(
         self, x: np.ndarray, guide: Peak | None, has_arrived: Callable[[np.ndarray], bool]
     ) -> Optimum:
-        n_steps = 0
-
-        def counted(x: np.ndarray) -> bool:
-            nonlocal n_steps
-            n_steps += 1
-            return has_arrived(x)
-
-        optimum = self.surface.ascend(x, self._lower, Effort(_FIRST_ITERATIONS, 0.01, counted))
-        if n_steps < _FIRST_ITERATIONS:
-            return optimum
+        passes = [(self._lower, _FIRST_ITERATIONS), (self._lower, _LAST_ITERATIONS)]
         if guide is not None and guide.axes.ndim == 2:
-            effort = Effort(_GUIDED_ITERATIONS, _LEVEL, has_arrived)
-            optimum = self.surface.ascend(optimum.x, guide.axes, effort)
-        if has_arrived(optimum.x):
-            return optimum
-        return self.surface.ascend(
-            optimum.x, self._lower, Effort(_LAST_ITERATIONS, 0.01, has_arrived)
-        )
+            passes.insert(1, (guide.axes, _GUIDED_ITERATIONS))
+        logp = -np.inf
+        for axes, iterations in passes:
+            optimum = self.surface.ascend(x, axes, Effort(iterations, 0.01, has_arrived))
+            if has_arrived(optimum.x) or not optimum.logp > logp + _LEVEL**2:
+                break
+            x, logp = optimum
+        return optimum
 
     def _best_counts(self, optimum: Optimum) -> np.ndarray:
         """Each discrete entry in turn takes the best of its neighbours and the prior's draws."""

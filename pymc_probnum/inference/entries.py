@@ -1,16 +1,20 @@
 """What a search knows of each entry of a model's vector before it sees the data."""
 
 import contextlib
+import math
 from typing import Any
 
 import numpy as np
 
+from pymc_probnum.forward import unlabelled
+from pymc_probnum.inputs import current_shape
 from pymc_probnum.model_graph.coordinates import Coordinates, is_discrete
 from pymc_probnum.model_graph.evaluate import sampler
 from pymc_probnum.model_graph.rewrite import free_parents, random_parents
 from pymc_probnum.model_graph.swap import inflated_variables, marks
 
 _DRAWS = 128
+_COLLAPSED = 10  # widths of the prior
 
 
 class Entries:
@@ -43,6 +47,12 @@ class Entries:
         ]
         read = set(free_parents(model, solved)).intersection(variables) if solved else variables
         self.is_nuisance = ~(coordinates.mask(read) | self.is_upper | self.is_count)
+        n_data = sum(
+            math.prod(current_shape(unlabelled(model.rvs_to_values[rv])) or ())
+            for rv in model.observed_RVs
+        )
+        bounded = [rv for rv in variables if model.rvs_to_transforms[rv] is not None]
+        self._can_collapse = coordinates.mask(bounded) & (0 < n_data < coordinates.size)
 
         point = dict(zip(model.free_RVs, model.initial_point(0).values(), strict=True))
         self.initial = np.concatenate([point[rv].ravel() for rv in variables]).astype(float)
@@ -61,3 +71,14 @@ class Entries:
             drawn = self._draw()[0]
             return np.where(np.isfinite(drawn), drawn, jittered)
         return jittered
+
+    def notice_collapse(self, x: np.ndarray) -> bool:
+        """Whether a noise level has run to zero at `x`. It then counts as a hierarchy's spread.
+
+        With more unknowns than data the fit can be exact, and the density there has no bound.
+        """
+        has_collapsed = x < self.centres - _COLLAPSED * self.scales
+        has_collapsed &= self._can_collapse & ~(self.is_upper | self.is_lower)
+        self.is_upper |= has_collapsed
+        self.is_nuisance &= ~has_collapsed
+        return bool(has_collapsed.any())

@@ -21,7 +21,7 @@ def group_moves(surface: Surface, entries: Entries) -> dict[int, np.ndarray]:
     direction. The result is empty if nothing follows.
     """
     scales, parents = entries.scales, np.flatnonzero(entries.is_upper & ~entries.is_lower)
-    if not 0 < len(parents) <= _MAX_PARENTS:
+    if not entries.is_lower.any() or len(parents) > _MAX_PARENTS:
         return {}
     members = scales * entries.is_lower * ~entries.is_upper
 

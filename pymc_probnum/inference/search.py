@@ -7,6 +7,8 @@ import numpy as np
 
 from .census import Census
 from .climb import Climber, Peak
+from .entries import Entries
+from .surface import Surface
 from .tempering import Stage
 
 # A better mode, even half as easy to reach, would by then have been missed (2/3)**8 = 4% of the
@@ -45,10 +47,14 @@ class Search:
       adapted. They find a twin, such as that of flip-flop kinetics, to which few draws lead.
     """
 
-    def __init__(self, climber: Climber) -> None:
-        self.census = Census(climber)
-        self._climber, self._entries = climber, climber.entries
-        self._schedules = cycle(_SCHEDULES)
+    def __init__(self, surface: Surface, entries: Entries) -> None:
+        self._surface, self._entries, self._schedules = surface, entries, cycle(_SCHEDULES)
+        self.n_climbs = 0
+        self._begin()
+
+    def _begin(self) -> None:
+        self._climber = Climber(self._surface, self._entries)
+        self.census = Census(self._climber)
         self._optima: dict[int, np.ndarray] = {}  # by their height, rounded
         self._probed: list[Peak] = []
 
@@ -73,21 +79,21 @@ class Search:
         """Climb only from the modes of a like posterior. Each passes on its count of climbs."""
         for mode in earlier:
             if len(mode.x) == len(self._entries.scales):
-                optimum = self._climber.summit(mode.x, mode, lambda x: False)
-                self.census.n_climbs += mode.n_climbs - 1
-                if peak := self.census.add(optimum):
-                    peak.n_climbs += mode.n_climbs
+                self.climb(mode.x, worth=mode.n_climbs)
 
-    def climb(self, x: np.ndarray, source: Peak | None = None) -> None:
+    def climb(self, x: np.ndarray, source: Peak | None = None, worth: int = 1) -> None:
         """A climb that only falls back on the peak that it left is no evidence for that peak."""
         census = self.census
         guide = census.peaks[0] if census.peaks else None
         optimum = self._climber.summit(x, guide, lambda x: census.holding(x) is not None)
+        if self._entries.notice_collapse(optimum.x):
+            self._begin()
+            return self.climb(x, worth=worth)
         peak = census.add(optimum)
-        if peak is not None and peak is source:
-            census.n_climbs -= 1
-        elif peak is not None:
-            peak.n_climbs += 1
+        if peak is None or peak is not source:
+            self.n_climbs += worth
+            if peak is not None:
+                peak.n_climbs += worth
         if (top := peak or optimum).logp > -np.inf:
             self._optima.setdefault(round(top.logp), top.x)
 
@@ -101,6 +107,8 @@ class Search:
         if self._is_plateau(major[0]):
             needed = _PLATEAU_AGREEMENTS * needed // _AGREEMENTS
         counts = [peak.n_climbs for peak in major]
+        if len(major) > 2:  # beyond a pair of twins, modes come in families
+            needed *= len(major)
         # Where several modes with mass were seen only once, others like them have not been seen.
         return sum(counts) >= needed and counts[0] > 1 and counts.count(1) <= 1
 
@@ -120,7 +128,7 @@ class Search:
 
     def _starts(self) -> Iterator[np.ndarray]:
         """The initial point, then draws of the prior at which the density is finite."""
-        entries, height = self._entries, self._climber.surface.height
+        entries, height = self._entries, self._surface.height
         n_failures = 0
         for i in count():
             # The best points crowd into the broadest mode, so every other start is taken as drawn.

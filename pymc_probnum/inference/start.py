@@ -14,12 +14,18 @@ from pytensor.graph import Variable
 
 from pymc_probnum.black_box import has_black_box
 from pymc_probnum.model_graph.coordinates import Coordinates, is_discrete
-from pymc_probnum.model_graph.evaluate import batched
-from pymc_probnum.model_graph.log_density import Terms, informed_variables, log_densities
+from pymc_probnum.model_graph.evaluate import Draws, batched
+from pymc_probnum.model_graph.failures import failure_reason
+from pymc_probnum.model_graph.log_density import (
+    BatchedDensity,
+    Terms,
+    informed_variables,
+    log_densities,
+)
 from pymc_probnum.workers import solving_on
 
 from .census import Census
-from .climb import NARROW, Climber
+from .climb import NARROW
 from .entries import Entries
 from .found import PosteriorMode, Start
 from .jitter import NarrowStart
@@ -105,24 +111,23 @@ def search_modes(
     with np.errstate(all="ignore"), solving_on(executor):
         entries = Entries(coordinates, random_seed)
         surface, budget = _surface(coordinates, terms, entries.scales, mode)
-        search = Search(Climber(surface, entries))
-        census, confirmed = search.census, False
+        search, confirmed = Search(surface, entries), False
         if near is not None:
             search.follow(near.modes)
             confirmed = near.confirmed
-        if not census.peaks:
+        if not search.census.peaks:
             for _ in search.climbs(is_endless=n_starts is not None):
                 is_spent = surface.n_evaluations > budget and not (n_starts or max_seconds)
-                if is_spent or census.n_climbs == n_starts or time.monotonic() > deadline:
+                if is_spent or search.n_climbs == n_starts or time.monotonic() > deadline:
                     break
             confirmed = search.is_confirmed
-        if not census.peaks:
+        if not search.census.peaks:
             raise ValueError(
                 "The log-density or its gradient is not finite at any draw of the prior that was "
-                "tried. model.debug() names the variable, and diagnose() a failed solve."
+                f"tried. {_why_not_finite(coordinates, entries.initial)}"
             )
-        modes = _modes(coordinates, census, entries.scales.clip(max=1))
-    return Start(modes, confirmed, census.n_climbs, surface.n_evaluations, coordinates)
+        modes = _modes(coordinates, search.census, entries.scales.clip(max=1))
+    return Start(modes, confirmed, search.n_climbs, surface.n_evaluations, coordinates)
 
 
 def _require_budget(n_starts: Any, max_seconds: Any) -> None:
@@ -143,10 +148,22 @@ def _surface(
     return Surface(coordinates, logp, [stage], mode), _MAX_EVALUATIONS
 
 
+def _natural(coordinates: Coordinates, points: np.ndarray) -> Draws:
+    """Each variable's values at `points`, on its own scale."""
+    variables, vector = coordinates.variables, coordinates.vector
+    natural = batched(coordinates.model, coordinates.of_vector(variables), [vector])
+    return dict(zip(variables, natural({vector: points}), strict=True))
+
+
+def _why_not_finite(coordinates: Coordinates, x: np.ndarray) -> str:
+    density, draw = BatchedDensity(coordinates.model), _natural(coordinates, x[None])
+    if density(draw)[1][0]:
+        return f"At the initial point: {failure_reason(density, draw)}"
+    return "model.debug() names the variable."
+
+
 def _modes(coordinates: Coordinates, census: Census, widest: np.ndarray) -> list[PosteriorMode]:
-    model, vector = coordinates.model, coordinates.vector
-    natural = batched(model, coordinates.of_vector(coordinates.variables), [vector])
-    columns = natural({vector: np.array([peak.x for peak in census.peaks])})
+    columns = _natural(coordinates, np.array([peak.x for peak in census.peaks])).values()
     return [
         PosteriorMode(
             peak.x,

@@ -1,0 +1,147 @@
+"""`find_start` says what it found, and finds all that holds mass."""
+
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+
+import numpy as np
+import pymc as pm
+import pytest
+from scipy import stats
+from scipy.special import logsumexp
+
+import pymc_probnum as pmp
+from benchmarks import multimodal
+from pymc_probnum.inference.start import search_modes
+
+TIMES = multimodal.SAMPLING_TIMES
+DATA = np.random.default_rng(0).normal(multimodal.concentration(TIMES, 1, 0.2, 10), 0.2)
+CENTRES = np.array([0, 0.7, 2.3])  # of the logs of ka, clearance and volume: the truth, nearly
+SPREADS = np.array([0.8, 0.5, 0.8])
+
+
+def curve(ka, clearance, volume):
+    return multimodal.concentration(TIMES, ka, clearance / volume, volume)
+
+
+def oral_dose(predict=curve):
+    with pm.Model() as model:
+        names = "ka", "clearance", "volume"
+        pm.Normal("y", predict(*map(pm.LogNormal, names, CENTRES, SPREADS)), 0.2, observed=DATA)
+    return model
+
+
+def flipped_share():
+    """The posterior probability that absorption is the slower, on a grid about each twin."""
+    offsets = np.array(list(product(np.linspace(-0.45, 0.45, 45), repeat=3)))
+    logs = []
+    for centre in np.log([[1, 2, 10], [0.2, 2, 2]]):
+        x = centre + offsets
+        logp = stats.norm.logpdf(DATA, curve(*np.exp(x.T)[..., None]), 0.2).sum(axis=1)
+        logs.append(logsumexp(logp + stats.norm.logpdf(x, CENTRES, SPREADS).sum(axis=1)))
+    return np.exp(logs[1] - logsumexp(logs))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_twin_that_the_prior_disfavours_is_found_weighed_and_told_of(seed):
+    with pytest.warns(UserWarning, match="2 modes hold mass: about 98%, 2%"):
+        start = pmp.find_start(oral_dose(), random_seed=seed)
+    assert start.confirmed and list(start) == ["initvals"]
+    assert start["initvals"] is start.modes[0].initvals
+    np.testing.assert_allclose(start.table["ka"], [1, 0.2], rtol=0.05)
+    assert start.modes[1].mass == pytest.approx(flipped_share(), rel=0.1)
+    assert 0 < start.table["climbs"].sum() <= start.n_climbs
+    assert pickle.loads(pickle.dumps(start)).table.equals(start.table)
+
+
+def test_a_black_box_gives_the_same_modes_and_widths():
+    calls = []
+
+    def solver(resolution, *parameters):
+        calls.append(resolution)
+        return curve(*parameters)
+
+    model = oral_dose(lambda *args: pmp.Simulator(solver, args=args, resolution=4).solve())
+    with ThreadPoolExecutor(2) as pool:
+        found, expected = search_modes(model, executor=pool), search_modes(oral_dose())
+    assert found.confirmed and set(calls) == {4} and len(calls) < 1000
+    for ours, exact in zip(found.modes, expected.modes, strict=True):
+        assert exact.distances(ours.x) < 0.2
+        assert ours.mass == pytest.approx(exact.mass, rel=0.1)
+        np.testing.assert_allclose(ours.widths, exact.widths, rtol=0.05)
+
+
+def test_a_search_near_an_earlier_one_follows_its_modes():
+    earlier = search_modes(oral_dose())
+    later = search_modes(oral_dose(lambda *args: 1.1 * curve(*args)), near=earlier)
+    np.testing.assert_allclose(later.table["volume"] / earlier.table["volume"], 1.1, rtol=0.01)
+    assert later.confirmed and later.n_evaluations < earlier.n_evaluations / 4
+
+
+def test_every_combination_of_signs_is_found_with_its_mass():
+    with pm.Model():
+        pm.Normal("y", pm.Normal("x", 0.3, 1, shape=3) ** 2, 0.02, observed=np.ones(3))
+        modes = search_modes().modes
+    positive = 1 / (1 + np.exp(-0.6))
+    assert len(modes) == 8
+    for mode in modes:
+        expected = np.where(mode.x > 0, positive, 1 - positive).prod()
+        assert mode.mass == pytest.approx(expected, rel=0.01)
+
+
+def test_a_curved_ridge_is_one_mode():
+    with pm.Model():
+        pm.Normal("y", pm.Uniform("a", 0, 10) * pm.Uniform("b", 0, 10), 0.003, observed=6.0)
+        start = search_modes()
+    assert start.confirmed and len(start.modes) == 1
+
+
+def test_the_noise_does_not_collapse_where_the_data_can_be_fitted_exactly():
+    rng = np.random.default_rng(0)
+    with pm.Model():
+        step, origin = pm.HalfNormal("step"), pm.Normal.dist()
+        path = pm.GaussianRandomWalk("path", sigma=step, init_dist=origin, steps=39)
+        data = rng.normal(np.cumsum(rng.normal(0, 0.3, 40)), 0.5)
+        pm.Normal("y", path, pm.HalfNormal("noise"), observed=data)
+        start = search_modes()
+    assert start.confirmed and 0.2 < start["initvals"]["noise"] < 0.8
+
+
+def test_the_end_of_the_budget_is_told():
+    with pytest.warns(UserWarning, match="budget ended"):
+        start = pmp.find_start(oral_dose(), max_seconds=1e-6)
+    assert not start.confirmed and start.n_climbs == 1
+    assert search_modes(oral_dose(), n_starts=17).n_climbs == 17
+
+
+@pytest.mark.parametrize("budget", [{"n_starts": 0}, {"n_starts": 2.5}, {"max_seconds": -1}])
+def test_a_senseless_budget_is_named(budget):
+    with pytest.raises(ValueError, match=next(iter(budget))):
+        pmp.find_start(oral_dose(), **budget)
+
+
+def test_a_solver_that_always_fails_says_why():
+    def solver(resolution, x):
+        raise FloatingPointError("the licence has run out")
+
+    with pm.Model(), pytest.raises(ValueError, match="the licence has run out"):
+        box = pmp.Simulator(solver, args=(pm.Normal("x"),), resolution=1, shape=(2,))
+        pm.Normal("y", box.solve(), observed=[0, 1])
+        pmp.find_start()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("centred", [False, True])
+def test_a_whole_population_flips(centred):
+    model = multimodal.flip_flop_population(centred)
+    typical = [mode.initvals["typical"] for mode in search_modes(model).modes]
+    expected = [[1, 0.2, 10], [0.2, 1, 2]]
+    np.testing.assert_allclose(typical[:2], np.log(expected), atol=0.2)
+
+
+@pytest.mark.slow
+def test_boehms_best_mode_is_found(shared_data):
+    model = multimodal.boehm(shared_data)
+    start = pmp.find_start(model)
+    assert start.confirmed
+    assert multimodal.minus_log_likelihood(model, start["initvals"]) == pytest.approx(138.2, abs=1)
