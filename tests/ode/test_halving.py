@@ -112,3 +112,13 @@ def test_an_implicit_step_follows_a_stiff_start_but_not_growth_that_is_too_fast(
     path = function([rate], without_randomness(ode, DEFAULT))
     np.testing.assert_allclose(path(300), 0, atol=1e-9)
     assert np.isnan(path(-30)).all()
+
+
+def test_a_pulse_between_the_stages_is_found_or_fails_the_solve():
+    sd = pt.scalar()
+    ode = pmp.ODE(
+        lambda t, y: pt.exp(pm.logp(pm.Normal.dist(3.23, sd), t)), 0, [5], method=pmp.Heun(1)
+    )
+    area = function([sd], without_randomness(ode, DEFAULT))
+    np.testing.assert_allclose([area(0.3), area(0.04)], 1, rtol=2e-3)
+    assert np.isnan(area(0.004))

@@ -5,6 +5,7 @@ range where that function acts. Each such function therefore limits how far its 
 in one step: far enough to cost nothing elsewhere, and so little that the stages see the pulse.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,18 @@ def swept_share(
 ) -> TensorVariable | None:
     """The farthest that any argument moves, as a share of its limit; None if none has a limit."""
     with_state = Moving(z)
-    shares = [_share(node, enclosure, with_state) for node in enclosure.moving.nodes(derivative)]
+    return _largest(_share(x, enclosure, with_state) for x in enclosure.moving.nodes(derivative))
+
+
+def hidden_height(derivative: TensorVariable, enclosure: Enclosure) -> TensorVariable | None:
+    """The most e-folds by which a pulse can top its values at both ends; half a wave counts as one.
+
+    Unlike `swept_share`, this is small for a ramp or an onset, however steep.
+    """
+    return _largest(_height(node, enclosure) for node in enclosure.moving.nodes(derivative))
+
+
+def _largest(shares: Iterable[Any]) -> TensorVariable | None:
     known = [pt.switch(x > 0, x, 0.0).max() for x in shares if x is not None]  # without NaN
     return larger(*known) if known else None
 
@@ -57,6 +69,22 @@ def _share(node: Apply, enclosure: Enclosure, with_state: Moving) -> Any:
         return pt.switch(least > 0, pt.log(most / least), 0.0)
     if isinstance(op, ps.Pow) and _is_steep(node.inputs[1]) and _turns(x, moving):
         return _hidden_peak(x, enclosure.bounds(node.inputs[1])[1], enclosure)
+    return None
+
+
+def _height(node: Apply, enclosure: Enclosure) -> Any:
+    op, moving, x = operation(node), enclosure.moving, node.inputs[0]
+    if isinstance(op, ps.Sin | ps.Cos):
+        low, high = enclosure.bounds(x)
+        return (high - low) / np.pi
+    if isinstance(op, ps.Exp | ps.Expm1 | ps.Exp2) and _turns(x, moving):
+        high = enclosure.bounds(x)[1]
+        is_seen = (high > -_SATURATED) & (high < np.inf)
+        return pt.switch(is_seen, high - larger(*enclosure.at_ends(x)), 0.0)
+    if isinstance(op, ps.TrueDiv | ps.Reciprocal) and _turns(node.inputs[-1], moving):
+        return 2 * _hidden_peak(node.inputs[-1], pt.constant(-1.0), enclosure)
+    if isinstance(op, ps.Pow) and _is_steep(node.inputs[1]) and _turns(x, moving):
+        return 2 * _hidden_peak(x, enclosure.bounds(node.inputs[1])[1], enclosure)
     return None
 
 

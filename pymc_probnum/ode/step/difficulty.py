@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.gradient import disconnected_grad
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.ode.methods.formula import Formula, LocalError, stage_time
 
+from .equation import HybridEquation
 from .vector_field import VectorField
 
 POWER = 8
@@ -23,6 +25,7 @@ _TINY = 1e-150
 # An error counts for nothing below these shares of the step's change and of the state.
 _BESIDE_CHANGE, _BESIDE_STATE = 0.005, 1e-10
 _LARGE_CHANGE = 0.1  # of the state
+_SWEPT_SHARE = 0.4  # of what an adaptive step may sweep, which need only notice a pulse
 
 # The forcing is read at these shares of the step, most of which the stages read too.
 _SHARES = (0, 0.25, 0.5, 1)
@@ -43,6 +46,7 @@ class Difficulty(NamedTuple):
 
 def difficulty(
     formula: Formula,
+    equation: HybridEquation,
     f: VectorField,
     t: TensorVariable,
     h: TensorVariable,
@@ -79,7 +83,15 @@ def difficulty(
         slope = f(*ends[0])
         is_against = (slope * (result - z)).sum() < -pt.sqrt(change * _squared(slope)) / 2
         hopelessness = pt.switch(is_against, np.inf, hopelessness)
-    return Difficulty(excess, pt.switch(moves, hopelessness, 0.0))
+    hopelessness = pt.switch(moves, hopelessness, 0.0)
+
+    # No stage need see a narrow pulse, but interval arithmetic does.
+    line = [t, z, *f.parameters, t + h, result]
+    if swept := equation.swept_share(2):
+        excess += disconnected_grad(swept(*line) / _SWEPT_SHARE) ** POWER
+    if hidden := equation.hidden_height(2):
+        hopelessness += hidden(*line) ** POWER
+    return Difficulty(excess, disconnected_grad(hopelessness))
 
 
 def _squared(vector: TensorVariable) -> TensorVariable:

@@ -195,6 +195,12 @@ class HybridEquation:
         share = pulses.swept_share(self._pieces.smooth, self.z, enclosure)
         return None if share is None else self._function([shaped(share, ())], inputs)
 
+    def hidden_height(self, n_points: int) -> Function | None:
+        """Along a Bezier curve; above 1, a pulse or a wave does lie unresolved there."""
+        enclosure, inputs = self._hull(n_points)
+        height = pulses.hidden_height(self._pieces.smooth, enclosure)
+        return None if height is None else self._function([shaped(height, ())], inputs)
+
     @cached_property
     def outside_domain(self) -> Function | None:
         """Whether `field` has a value only because it took a negative base for zero."""

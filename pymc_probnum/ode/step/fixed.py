@@ -86,7 +86,7 @@ class FixedStepGraphs(StepGraphs):
             return finish(whole)
         assert self.error is not None
         t, h, z = self.t, self.h, self.z
-        judged = difficulty(formula, self.field, t, h, z, self.result, self.error)
+        judged = difficulty(formula, self.equation, self.field, t, h, z, self.result, self.error)
         inputs = [t, h, z, *(var for var in self.inputs if var not in (t, h, z))]
         strength = self._noise_term(2, t, h, self.cell, z, z, z, self.zeta)[0]
         parts = split(inputs, whole, judged, strength, self.chained)
