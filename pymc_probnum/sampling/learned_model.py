@@ -1,6 +1,6 @@
 """A solver's learnt error as a Gaussian, in a model that any sampler can take."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -58,11 +58,12 @@ class _Placed(ForwardModel):
         return first
 
 
-class LearnedError(_Placed, GaussianErrorModel):
+class LearnedError(GaussianErrorModel):
     """A solution plus the regression of its error. What that misses of new solves is its noise."""
 
     def __init__(self, mark: Apply, solve: CorrectedSolve) -> None:
-        super().__init__(mark.op.forward, mark)
+        self._coarse = coarse = _Placed(mark.op.forward, mark)
+        self._given, self.look_ahead = coarse._given, coarse.look_ahead
         known = {x: pt.constant(x.get_value()) for x in solve.coefficients}
         self._corrected = with_static_shape(substituted([solve.solution], known)[0])
         self._misses = solve.misses
@@ -70,8 +71,20 @@ class LearnedError(_Placed, GaussianErrorModel):
     def solution(self) -> TensorVariable:
         return self._corrected
 
-    _refined: Callable = _Placed.refined
-    _at_level: Callable = _Placed.at_level
+    def __repr__(self) -> str:
+        return f"LearnedError({self._coarse!r})"
+
+    def _refined(self) -> Any:
+        return self._coarse.refined()
+
+    def _at_level(self, level: int) -> Any:
+        return self._coarse.at_level(level)
+
+    def finer(self, evaluate: Evaluate) -> ForwardModel:
+        return self._coarse.finer(evaluate)
+
+    def failure(self, evaluate: Evaluate) -> str | None:
+        return self._coarse.failure(evaluate)
 
     def _randomise(self, noise: Noise) -> LowRankGaussian:
         if not isinstance(noise, LocalErrorNoise):

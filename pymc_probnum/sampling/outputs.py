@@ -57,7 +57,7 @@ def converged_swap(
     def values(member: int) -> list[np.ndarray]:
         return batched(model, swapped(outputs, reference.at(member), model.basic_RVs))(tests)
 
-    member, current, changes = 0, values(0), []
+    member, current, changes = 0, values(0), list[float]()
     while member < _MAX_MEMBERS and (member < 3 or changes[-1] < _SHRINKING * changes[-2]):
         try:
             following = values(member + 1)
@@ -88,7 +88,7 @@ def correct_deterministics(
     arrays = [fit["posterior"][var.name].transpose("chain", "draw", ...) for var in variables]
     values = _accurate([*map(stacked, arrays)], points, draws, solve)
     for array, value in zip(arrays, values, strict=True):
-        fit["posterior"][array.name] = array.copy(data=value.reshape(array.shape))
+        fit["posterior"][str(array.name)] = array.copy(data=value.reshape(array.shape))
 
 
 def _accurate(

@@ -35,7 +35,7 @@ class ErrorRegression(NamedTuple):
         """The regression that changes nothing. Any fitted one has the same shapes."""
         d, n, q = n_parameters, n_outputs, _n_curved(n_parameters, n_outputs)
         m = q * (q + 1) // 2
-        return cls(*map(np.zeros, [d, n, (d, n), (d, m), (m, n), n]))
+        return cls(*(np.zeros(x) for x in [(d,), (n,), (d, n), (d, m), (m, n), (n,)]))
 
     def packed(self) -> np.ndarray:
         return np.concatenate([field.ravel() for field in self])

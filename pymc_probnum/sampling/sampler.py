@@ -104,7 +104,7 @@ class Sampler:
 
     def pilot(self, draws: int, starts: np.ndarray, rng: np.random.Generator) -> xr.DataTree:
         """One short, silent chain, which need only show where the posterior is."""
-        short = {"tune": _PILOT_TUNE, "chains": 1, "cores": 1, "quiet": True}
+        short: dict[str, Any] = {"tune": _PILOT_TUNE, "chains": 1, "cores": 1, "quiet": True}
         short |= {"compute_convergence_checks": False}
         short |= dict.fromkeys(self._keywords.keys() & _FINAL_ONLY - {"discard_tuned_samples"})
         with warnings.catch_warnings(action="ignore"):
