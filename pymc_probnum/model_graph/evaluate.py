@@ -1,5 +1,6 @@
 """Graphs of a model's free variables, as NumPy functions of many draws."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ import pytensor.tensor as pt
 from pymc.logprob.utils import local_check_parameter_to_ninf_switch
 from pymc.pytensorf import rvs_in_graph
 from pytensor.gradient import grad
-from pytensor.graph import FunctionGraph, Variable, rewrite_graph, vectorize_graph
+from pytensor.graph import FunctionGraph, Variable, ancestors, rewrite_graph, vectorize_graph
 from pytensor.graph.rewriting.basic import MergeOptimizer, in2out
 
 from pymc_probnum.black_box import has_black_box
@@ -25,6 +26,7 @@ type Draws = dict[Variable, np.ndarray]  # each with one row for each draw
 type OfDraws = Callable[[Draws], list[np.ndarray]]
 
 _BATCH = 64  # bounds the memory of a large mesh's intermediate results
+_CACHED_ENTRIES = 400_000  # a batch whose arrays outgrow the processor's cache is slower
 _REMOTE_BATCH = 4  # so that a few draws still keep several workers busy
 
 
@@ -103,6 +105,8 @@ def batched(
         return lambda draws: each(draws, count(draws))
     function = pytensor.function(stacks, stacked, mode=INTERPRETED, on_unused_input="ignore")
     of_batch = PerThread(partial(_of_batch, function, [x.ndim for x in graphs]))
+    largest = max((math.prod(n or 1 for n in _static_shape(x)) for x in ancestors(graphs)), default=1)
+    batch_size = min(batch_size, _CACHED_ENTRIES // max(largest, 1) + 1)
     remote = remote and not has_black_box(graphs)  # which sends its own solves, and remembers them
 
     def evaluate(draws: Draws) -> list[np.ndarray]:
@@ -117,6 +121,10 @@ def batched(
         return [np.concatenate(pieces) for pieces in zip(*parts, strict=True)]
 
     return evaluate
+
+
+def _static_shape(var: Variable) -> tuple[int | None, ...]:
+    return getattr(var.type, "shape", ())
 
 
 def _of_batch(function: Any, ndims: list[int], size: int, *columns: np.ndarray) -> list[np.ndarray]:
