@@ -105,7 +105,9 @@ def batched(
         return lambda draws: each(draws, count(draws))
     function = pytensor.function(stacks, stacked, mode=INTERPRETED, on_unused_input="ignore")
     of_batch = PerThread(partial(_of_batch, function, [x.ndim for x in graphs]))
-    largest = max((math.prod(n or 1 for n in _static_shape(x)) for x in ancestors(graphs)), default=1)
+    largest = max(
+        (math.prod(n or 1 for n in _static_shape(x)) for x in ancestors(graphs)), default=1
+    )
     batch_size = min(batch_size, _CACHED_ENTRIES // max(largest, 1) + 1)
     remote = remote and not has_black_box(graphs)  # which sends its own solves, and remembers them
 

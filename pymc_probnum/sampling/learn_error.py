@@ -12,8 +12,9 @@ from pymc_probnum.diagnostics.solver_check import Reference
 from pymc_probnum.model_graph.swap import unchanged
 from pymc_probnum.workers import solving_on
 
+from .accurate import AccurateSolver
 from .learned_model import inflated
-from .learning import MAX_SOLVES, MIN_SOLVES, AccurateSolver, Learner
+from .learner import MAX_SOLVES, MIN_SOLVES, Learner
 from .level import LIMITS, Level, is_learnable
 from .modes import Modes
 from .preparation import is_randomised, outermost_marks, prepared
@@ -41,7 +42,7 @@ def learn_error(
 
     Args:
         model: One that uses `solve()`; by default the model in context. It is left as it is.
-        max_solves: How many accurate solves to learn from at most. It stops sooner if the error
+        max_solves: At how many draws to solve accurately, at most. It stops sooner if the error
             has become negligible. With fewer, the posterior is wider.
         executor: Where the accurate solves run.
         random_seed: Fixes the result.
@@ -83,5 +84,5 @@ def learn_error(
             max_solves,
         )
         learner.until(solver.tolerance)
-        learner.learn_last_tests()
-    return inflated(model, level.solves)
+        learner.teach()
+    return inflated(model, {mark: (x, learner.misses(x)) for mark, x in level.solves.items()})

@@ -61,12 +61,12 @@ class _Placed(ForwardModel):
 class LearnedError(GaussianErrorModel):
     """A solution plus the regression of its error. What that misses of new solves is its noise."""
 
-    def __init__(self, mark: Apply, solve: CorrectedSolve) -> None:
+    def __init__(self, mark: Apply, solve: CorrectedSolve, misses: np.ndarray) -> None:
         self._coarse = coarse = _Placed(mark.op.forward, mark)
         self._given, self.look_ahead = coarse._given, coarse.look_ahead
         known = {x: pt.constant(x.get_value()) for x in solve.coefficients}
         self._corrected = with_static_shape(substituted([solve.solution], known)[0])
-        self._misses = solve.misses
+        self._misses = misses
 
     def solution(self) -> TensorVariable:
         return self._corrected
@@ -106,15 +106,17 @@ def _factors(misses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return loadings, np.sqrt((sizes**2 - (loadings**2).sum(axis=0)).clip(0))
 
 
-def inflated(model: pm.Model, solves: Mapping[Apply, CorrectedSolve]) -> pm.Model:
-    """A copy of `model`, with each of these solves corrected and randomised.
+def inflated(
+    model: pm.Model, solves: Mapping[Apply, tuple[CorrectedSolve, np.ndarray]]
+) -> pm.Model:
+    """A copy of `model`, with each of these solves corrected, and randomised by its misses.
 
     Where a solution is only the mean of some normal data, its noise is integrated out.
     """
     replacements: dict[Variable, Variable] = {}
     normals = []
-    for mark, solve in solves.items():
-        old, forward = mark.outputs[0], LearnedError(mark, solve)
+    for mark, (solve, misses) in solves.items():
+        old, forward = mark.outputs[0], LearnedError(mark, solve, misses)
         if (rv := _only_normal_reader(model, old, [x.outputs[0] for x in solves])) is not None:
             replacements[old] = forward.solve()
             replacements[rv] = _inflated_normal(model, rv, old, forward)

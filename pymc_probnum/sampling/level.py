@@ -95,7 +95,7 @@ class CorrectedSolve:
         if self._surrogate is None:
             return False
         self._surrogate.tolerance /= _CLOSER if closer and self.is_held_back() else 1
-        return self._surrogate.fit(self._evaluate(points)[0], lambda x: self._solve(x)[0])
+        return self._surrogate.fit(self.parameters_at(points), lambda x: self._solve(x)[0])
 
     def is_held_back(self) -> bool:
         """Whether the black box would miss the accurate solves far less than its surrogate."""
@@ -109,13 +109,14 @@ class CorrectedSolve:
         own = np.linalg.norm(regress(x, cheap, accurate)[1] / units)
         return bool(2 * own < np.linalg.norm(self.misses / units))
 
+    def parameters_at(self, points: np.ndarray) -> np.ndarray:
+        return self._evaluate(points)[0]
+
     def learn(self, points: np.ndarray, accurate: np.ndarray) -> None:
         x, cheap = self._evaluate(points)
-        accurate = accurate.reshape(cheap.shape)
-        if (works := np.isfinite(accurate - cheap).all(axis=1)).sum() > 2:
-            regression, self.misses = regress(x[works], cheap[works], accurate[works])
-            self._packed.set_value(regression.packed())
-            self._lessons = x[works], accurate[works]
+        regression, self.misses = regress(x, cheap, accurate)
+        self._packed.set_value(regression.packed())
+        self._lessons = x, accurate
 
 
 class Level:

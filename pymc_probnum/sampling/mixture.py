@@ -10,7 +10,7 @@ from scipy.special import expit, logsumexp, softmax
 
 from pymc_probnum.model_graph.coordinates import Coordinates, is_discrete
 
-from .learning import AccurateSolver, spaced
+from .accurate import AccurateSolver, spaced
 from .level import Level
 from .modes import Modes
 

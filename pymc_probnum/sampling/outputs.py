@@ -13,7 +13,7 @@ from pymc_probnum.model_graph.evaluate import Draws, OfDraws, batched, count, ro
 from pymc_probnum.model_graph.labels import stacked
 from pymc_probnum.model_graph.swap import Swap, marks, swapped
 
-from .learning import spaced
+from .accurate import spaced
 from .preparation import outermost_marks
 from .regression import regress
 from .space import Space

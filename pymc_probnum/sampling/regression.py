@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.linalg import helmert
 
+_MIN_SOLVES = 3
 _MAX_CURVED = 20  # the directions in which the error may be curved
 _MAX_CURVATURES = 50_000  # their coefficients, which every gradient reads
 # Beyond this many deviations the squares stop growing, or they would make modes of their own.
@@ -59,8 +60,12 @@ def regress(
 ) -> tuple[ErrorRegression, np.ndarray]:
     """The regression, and what it misses of each solve when it is fitted to the others.
 
-    Each argument has a row for each solve.
+    Each argument has a row for each solve. Those that failed are left out.
     """
+    works = np.isfinite(accurate - cheap).all(axis=1)
+    if works.sum() < _MIN_SOLVES:
+        return ErrorRegression.zero(x.shape[1], cheap.shape[1]), np.zeros_like(cheap[:1])
+    x, cheap, accurate = x[works], cheap[works], accurate[works]
     errors, centre = accurate - cheap, x.mean(axis=0)
     scale = _deviations(x)
     z = (x - centre) / scale

@@ -12,7 +12,8 @@ from pytensor.graph import Apply
 from pymc_probnum.diagnostics.solver_check import Reference, chain_trouble, judge
 from pymc_probnum.forward import ForwardModel
 
-from .learning import WIDEST_GAP, AccurateSolver, Learner
+from .accurate import WIDEST_GAP, AccurateSolver
+from .learner import Learner
 from .level import Level
 from .mixture import Run, mixed
 from .modes import Modes
@@ -21,6 +22,7 @@ from .sampler import Sampler
 from .space import Space
 
 _LEVELS = 5
+_CHECKED = 40  # draws, unless the case is close
 _THINNING, _CAREFUL = 4, {"tune": 1000, "target_accept": 0.95}
 _FINAL = (None, "chains", "modes", "reference")  # no finer level would change these
 _UNCONFIRMED = (
@@ -183,6 +185,7 @@ class Search:
             fit,
             self.reference,
             sampled=sampled,
+            draws=_CHECKED,
             move=move,
             random_seed=seed,
             **self._progress.as_keywords(),
