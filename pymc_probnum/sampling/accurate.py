@@ -62,13 +62,13 @@ class AccurateSolver:
     def __init__(
         self, space: Space, reference: Reference, marks: Sequence[Apply], progress: Progress
     ) -> None:
-        self._space, self._reference, self._marks = space, reference, marks
+        self._space, self.reference, self._marks = space, reference, marks
         self.progress = progress
         self.tolerance = min(_GAP * space.coordinates.size**0.25, WIDEST_GAP)
         self._function = cache(self._build)
 
     def _build(self, member: int) -> OfPoints:
-        model, swap = self._space.model, self._reference.at(member)
+        model, swap = self._space.model, self.reference.at(member)
         terms = log_densities(model, swap)
         keys = informed_variables(model, terms) + model.observed_RVs + model.potentials
         return self._space.function(
@@ -85,13 +85,13 @@ class AccurateSolver:
 
     def adapt(self, points: np.ndarray) -> None:
         """Members that are built from now on suit these draws."""
-        self._reference.adapt(self._space.draws(points))
+        self.reference.adapt(self._space.draws(points))
 
     def converged_member(self, points: np.ndarray) -> int:
         self.progress.require_time()
         self.adapt(points)
-        self._reference.converge(self._space.draws(points), **self.progress.as_keywords())
-        return self._reference.level
+        self.reference.converge(self._space.draws(points), **self.progress.as_keywords())
+        return self.reference.level
 
     def gap_among(self, level: Level, candidates: np.ndarray) -> float:
         """The gap at the likeliest of these points, which need only lie about the posterior."""

@@ -16,7 +16,7 @@ from .accurate import AccurateSolver
 from .learned_model import inflated
 from .learner import MAX_SOLVES, MIN_SOLVES, Learner
 from .level import LIMITS, Level, is_learnable
-from .modes import Modes
+from .modes import modes_of
 from .preparation import is_randomised, outermost_marks, prepared
 from .progress import Progress
 from .sampler import Sampler
@@ -66,23 +66,21 @@ def learn_error(
     progress, rng = Progress(None, is_shown=progressbar), get_random_generator(random_seed)
     level = Level(space, unchanged, marks)
     sampler = Sampler(level, {}, progress)
+
+    def pilot(draws: int, starts: np.ndarray) -> np.ndarray:
+        return space.points(sampler.pilot(draws, starts, rng))
+
     with solving_on(executor):
-        modes = Modes(level.uncorrected, space, progress, rng)
+        solver = AccurateSolver(space, Reference(space.model), marks, progress)
+        modes = modes_of(level, solver, 1, rng)
         if len(modes.major) > 1:
             warnings.warn(
                 f"The posterior has {len(modes.major)} modes, and the error is learnt in the "
                 "heaviest alone. pmp.sample treats them all.",
                 stacklevel=2,
             )
-        solver = AccurateSolver(space, Reference(space.model), marks, progress)
-        learner = Learner(
-            level,
-            solver,
-            lambda n, x: space.points(sampler.pilot(n, x, rng)),
-            modes,
-            modes.major[0],
-            max_solves,
-        )
+        learner = Learner(level, solver, pilot, max_solves=max_solves)
+        learner.begin(modes.starts(modes.major[0]), modes.draws(modes.major[0]), modes.is_revised)
         learner.until(solver.tolerance)
         learner.teach()
     return inflated(model, {mark: (x, learner.misses(x)) for mark, x in level.solves.items()})

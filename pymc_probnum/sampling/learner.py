@@ -1,13 +1,11 @@
 """Teaches a level its error, by turns of a pilot chain and finer solves at its draws."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from .accurate import AccurateSolver, Solved, spaced
 from .level import CorrectedSolve, Level
-from .modes import Modes
 from .regression import regress
 
 _NEAR = 3.0  # with a smaller gap, the draws lie about where the accurate posterior does
@@ -20,12 +18,13 @@ _STALE = 3.0  # in sds of the log-density, below that of the latest draws
 class Learner:
     """For one mode.
 
-    Most lessons come from the first member of the reference's sequence, which is cheap and has
+    Most lessons come from an early member of the reference's sequence, which is cheap and has
     most of the error. The converged member makes the tests, and a second regression on those
     carries the lessons the rest of the way.
 
     Args:
         pilot: Gives so many draws of the level as it now is, starting from among these points.
+        member: Which member gives most of the lessons. It must be finer than the level.
         max_solves: At how many points to solve, at most.
 
     Attributes:
@@ -37,18 +36,27 @@ class Learner:
         level: Level,
         solver: AccurateSolver,
         pilot: Callable[[int, np.ndarray], np.ndarray],
-        modes: Modes,
-        mode: Any,
+        member: int = 1,
         max_solves: int = MAX_SOLVES,
     ) -> None:
         self._level, self._solver, self._pilot = level, solver, pilot
-        self.points, self._max_solves, self._n_solved = modes.starts(mode), max_solves, 0
-        level.follow(modes.draws(mode))
+        self._rough_member, self._max_solves, self._n_solved = member, max_solves, 0
         self._n_parameters = max(solve.x.type.shape[0] for solve in level.solves.values())
-        self._member, self._is_converged = 0, False
-        self._rough: Solved | None = None  # by the first member
+        self._member, self._is_converged = member, False
+        self._rough: Solved | None = None  # by `_rough_member`
         self._exact: Solved | None = None  # by `_member`, if that is another
         self._exact_misses: dict[CorrectedSolve, np.ndarray] = {}
+
+    def begin(self, starts: np.ndarray, draws: np.ndarray, are_accurate: bool) -> None:
+        """If `draws` lie about the accurate posterior, learn there before any chain can leave."""
+        self._level.follow(draws)
+        self.points = draws
+        if are_accurate:
+            self._solver.adapt(draws)
+            size = min(2 * self._n_parameters + _TESTS, self._max_solves - _TESTS)
+            self._study(draws[spaced(len(draws), size)])
+            self.teach()
+        self.points = starts
 
     def until(self, tolerance: float) -> float:
         """Learn until the gap is this small, or stops shrinking. Gives the last that was seen."""
@@ -67,7 +75,8 @@ class Learner:
             if self._member != member:  # gaps to different members cannot be compared
                 best, stalls = np.inf, 0
             stalls, best = stalls + (gap > _GAIN * best), min(gap, best)
-            if gap <= tolerance or stalls == 2 or n_more < 0 or not rounds_left:
+            is_hopeless = stalls and gap > _NEAR and n_known > 2 * self._n_parameters + 2 * _TESTS
+            if gap <= tolerance or stalls == 2 or is_hopeless or n_more < 0 or not rounds_left:
                 break
             rest = self.points[~is_test]
             self._study(rest[spaced(len(rest), n_more)])
@@ -76,16 +85,16 @@ class Learner:
 
     def _test(self, points: np.ndarray) -> float:
         """The gap at these points, whose solves become lessons."""
-        if not self._member:
+        if self._rough is None:
             self._solver.adapt(points)
-            self._member = 1
-        rough = self._solver(1, points)
+        rough = self._solver(self._rough_member, points)
         self._rough, gap = rough + self._recent(self._rough), rough.gap(self._level)
-        if not self._is_converged and (gap < _NEAR or self._member > 1):
-            member, self._is_converged = self._solver.converged_member(points), True
+        if not self._is_converged and (gap < _NEAR or self._exact):
+            self._is_converged = True
+            member = max(self._solver.converged_member(points), self._rough_member)
             if member != self._member:
                 self._member, self._exact, self._exact_misses = member, None, {}
-        if self._member == 1:
+        if self._member == self._rough_member:
             return gap
         exact = self._solver(self._member, points)
         self._exact = exact + self._recent(self._exact)
@@ -102,7 +111,7 @@ class Learner:
         if not len(points):
             return
         self._n_solved += len(points)
-        self._rough = self._solver(1, points) + self._rough
+        self._rough = self._solver(self._rough_member, points) + self._rough
         if self._exact and any(
             _is_larger(x, solve.misses) for solve, x in self._exact_misses.items()
         ):
@@ -114,7 +123,7 @@ class Learner:
         """Regress the level's error on all that has been solved near its posterior."""
         assert self._rough is not None
         self._level.follow(self.points, closer=has_stalled)
-        paired = self._exact and self._solver(1, self._exact.points)
+        paired = self._exact and self._solver(self._rough_member, self._exact.points)
         for i, solve in enumerate(self._level.solves.values()):
             lessons = self._rough.solutions[i]
             if self._exact and paired:

@@ -1,20 +1,26 @@
 """A level's modes, as places in the space from which chains start."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pymc as pm
 from pytensor.gradient import NullTypeGradError
 
+from pymc_probnum.black_box import has_black_box
+from pymc_probnum.inference.found import Start
 from pymc_probnum.inference.start import search_modes
 from pymc_probnum.model_graph.coordinates import is_discrete
 
+from .accurate import AccurateSolver
+from .level import Level
 from .progress import Progress
 from .space import Space
 
 _DRAWS, _JITTER = 64, 0.1
 _NARROW = 0.3  # chains start within this share of Laplace's width, which may be far too wide
+_AGREEMENT = 0.75  # with a smaller share of the climbs in the best mode, others may lie unseen
 _OUTSKIRTS, _VISITED = 3.0, 0.005  # in sds beyond the typical distance; a share of the draws
 
 
@@ -30,20 +36,39 @@ class Modes:
     def __init__(
         self, model: pm.Model, space: Space, progress: Progress, rng: np.random.Generator
     ) -> None:
-        self._space, self._rng = space, rng
+        self._space, self._progress, self._rng = space, progress, rng
         self._is_count = space.coordinates.mask(filter(is_discrete, space.model.free_RVs))
         self.major: list[Any] = [None]
         self.is_confirmed, self.columns = True, np.zeros_like(self._is_count)
-        if self._is_count.all():
-            return
-        seconds = max(progress.seconds_left / 2, 1e-9) if progress.has_budget else None
-        try:
-            start = search_modes(model, max_seconds=seconds, random_seed=int(rng.integers(2**31)))
-        except (NotImplementedError, NullTypeGradError):
-            return
+        self._start: Start | None = None
+        self.is_revised = False
+        if not self._is_count.all():
+            with suppress(NotImplementedError, NullTypeGradError):
+                self._search(model)
+
+    def _search(self, model: pm.Model, near: Start | None = None) -> None:
+        seconds = max(self._progress.seconds_left / 2, 1e-9) if self._progress.has_budget else None
+        seed = int(self._rng.integers(2**31))
+        self._start = start = search_modes(model, max_seconds=seconds, random_seed=seed, near=near)
         self.major, self.is_confirmed = start.major, start.confirmed
-        self.variables = [space.model[rv.name] for rv in start.coordinates.variables]
-        self.columns = space.coordinates.mask(self.variables)
+        self.variables = [self._space.model[rv.name] for rv in start.coordinates.variables]
+        self.columns = self._space.coordinates.mask(self.variables)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether there is no sign of a second mode, however light."""
+        return not (self._start and len(self._start.modes) > 1) and not self._is_rugged
+
+    @property
+    def _is_rugged(self) -> bool:
+        start = self._start
+        return bool(start and start.modes[0].n_climbs < _AGREEMENT * start.n_climbs)
+
+    def revise(self, finer: pm.Model) -> None:
+        """Look again with a finer solver, since a solver's error can reorder the modes."""
+        is_afresh = self._is_rugged and not has_black_box(finer.basic_RVs + finer.potentials)
+        self._search(finer, None if is_afresh else self._start)
+        self.is_revised = True
 
     def starts(self, mode: Any) -> np.ndarray:
         return self.draws(mode, _NARROW)
@@ -71,3 +96,12 @@ class Modes:
         is_inside = mode.distances(points) < np.sqrt(points.shape[1]) + _OUTSKIRTS
         is_own = self.nearest(self.major, points) == self.major.index(mode)
         return bool((is_inside & is_own).mean() > _VISITED)
+
+
+def modes_of(level: Level, solver: AccurateSolver, member: int, rng: np.random.Generator) -> Modes:
+    """If the level's error has yet to be learnt, doubtful modes are revised by this `member`."""
+    modes = Modes(level.uncorrected, level.space, solver.progress, rng)
+    if level.solves and not modes.is_plain and not solver.progress.is_over:
+        solver.adapt(modes.starts(modes.major[0]))
+        modes.revise(Level(level.space, solver.reference.at(member), ()).model)
+    return modes

@@ -25,7 +25,7 @@ from .gradient_free import CrankNicolson
 from .level import Level
 from .progress import Progress
 
-_PILOT_TUNE, _FOLLOWS, _POLL_SECONDS = 120, 5, 0.1
+_PILOT_TUNE, _PILOT_DEPTH, _FOLLOWS, _POLL_SECONDS = 120, 7, 5, 0.1
 # pm.sample compiles on every call, so with no other keywords than these nutpie is called directly.
 _DIRECT = {
     *("tune", "chains", "cores", "target_accept", "nuts", "nuts_sampler", "discard_tuned_samples"),
@@ -107,6 +107,8 @@ class Sampler:
         short: dict[str, Any] = {"tune": _PILOT_TUNE, "chains": 1, "cores": 1, "quiet": True}
         short |= {"compute_convergence_checks": False}
         short |= dict.fromkeys(self._keywords.keys() & _FINAL_ONLY - {"discard_tuned_samples"})
+        if self._compiled is not None:  # the long trajectories early in tuning are not worth it
+            short["nuts"] = self._keywords.get("nuts", {}) | {"max_treedepth": _PILOT_DEPTH}
         with warnings.catch_warnings(action="ignore"):
             for _ in range(_FOLLOWS):  # a chain that strays from a surrogate's range means nothing
                 fit = self.run(draws, starts, rng, **short, discard_tuned_samples=True)

@@ -16,7 +16,7 @@ from .accurate import WIDEST_GAP, AccurateSolver
 from .learner import Learner
 from .level import Level
 from .mixture import Run, mixed
-from .modes import Modes
+from .modes import Modes, modes_of
 from .progress import OutOfTimeError, Progress
 from .sampler import Sampler
 from .space import Space
@@ -64,6 +64,7 @@ class Search:
         self.solver = AccurateSolver(space, self.reference, learnt or (), progress)
         self._level = cache(self._build)
         self._latest: Outcome | None = None
+        self._lead: tuple[Modes, np.ndarray] | None = None  # the draws at which learning stopped
 
     def run(self, draws: int) -> Outcome:
         self._draws, outcome = draws, None
@@ -103,13 +104,17 @@ class Search:
 
     def _at(self, level: Level, depth: int) -> Outcome | None:
         """The best that one level can do; None if it is given up before the chains are run."""
-        self._progress.say(f"Finding the modes with {level.description}.")
-        try:
-            modes = Modes(level.uncorrected, self._space, self._progress, self._rng)
-        except ValueError:  # as when a step is unstable everywhere
-            if depth or not self._level(1):
-                raise
-            return None
+        if self._lead:
+            modes = self._lead[0]
+            self._progress.say(f"Going on with {level.description}.")
+        else:
+            self._progress.say(f"Finding the modes with {level.description}.")
+            try:
+                modes = modes_of(level, self.solver, depth + 1, self._rng)
+            except ValueError:  # as when a step is unstable everywhere
+                if depth or not self._level(1):
+                    raise
+                return None
         sampler = Sampler(level, self._keywords, self._progress)
         runs: list[Run] = []
         for mode in modes.major:
@@ -138,8 +143,14 @@ class Search:
         pilot = partial(self._pilot, sampler)
         try:
             if level.solves:
-                learner = Learner(level, self.solver, pilot, modes, mode)
-                return self._by_learning(sampler, learner, depth)
+                learner = Learner(level, self.solver, pilot, depth + 1)
+                if self._lead:
+                    learner.begin(self._lead[1], self._lead[1], are_accurate=True)
+                else:
+                    learner.begin(starts, modes.draws(mode), modes.is_revised)
+                outcome = self._by_learning(sampler, learner, depth)
+                self._lead = (modes, learner.points) if len(modes.major) == 1 else None
+                return outcome
             if self._learnt is not None:
                 gap = self.solver.gap_among(level, modes.draws(mode))
                 self._progress.say(f"Its error could move a mean by {gap:.2g} sd.")

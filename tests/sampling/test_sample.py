@@ -148,7 +148,7 @@ def test_a_budget_that_ends_first_is_reported(build, caplog):
     fit = pmp.sample(10**6, model=build(), max_seconds=0, **QUIET)
     assert fit.attrs["reliable"] == 0 and "budget" in fit.attrs["verdict"]
     assert (
-        fit.posterior.sizes["draw"] > 0 and np.isfinite(fit.posterior.to_dataset().to_array()).all()
+        fit.posterior.sizes["draw"] > 0 and np.isfinite(fit.posterior.to_dataset().to_dataarray()).all()
     )
     assert fit.attrs["verdict"] in caplog.text
 
