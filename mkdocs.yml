@@ -9,6 +9,7 @@ nav:
       - choosing-a-method.md
       - choosing-an-error-model.md
   - How to:
+      - sampling.md
       - odes.md
       - from-pymc-ode.md
       - randomised.md
@@ -28,6 +29,7 @@ nav:
       - benchmarks/interfaces.md
       - benchmarks/calibration.md
       - benchmarks/fem.md
+      - benchmarks/sampling.md
       - benchmarks/check-solver.md
       - benchmarks/estimators.md
       - benchmarks/hand-written.md

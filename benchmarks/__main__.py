@@ -17,6 +17,7 @@ TIMINGS = (
     "fem_factorisation",
     "quadrature",
     "hand_written",
+    "equal_cost",
 )
 STUDIES = (
     "mlmc",

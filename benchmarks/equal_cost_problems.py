@@ -8,6 +8,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import skfem
+from scipy.integrate import solve_ivp
 
 import pymc_probnum as pmp
 
@@ -126,3 +127,35 @@ PROBLEMS = {
     ),
     "100 parameters": Problem(aquifer, 2, 100, 1.0, 0.002, (12, 1), (96, 2), _SQUARES),
 }
+
+
+def predator_prey():
+    def rhs(t, y, k):
+        return [y[0] * (k[0] - k[1] * y[1]), y[1] * (k[2] * y[0] - k[3])]
+
+    times, rates = np.arange(1.0, 16), np.array([0.55, 0.028, 0.024, 0.8])
+    exact = solve_ivp(rhs, (0, 15), [30, 4], t_eval=times, args=(rates,), rtol=1e-10).y.T
+    data = np.random.default_rng(0).lognormal(np.log(exact), 0.1)
+    with pm.Model() as model:
+        k = pm.LogNormal("k", np.log([0.5, 0.03, 0.03, 0.7]), 0.2)
+        populations = pmp.ODE(rhs, [30, 4], times, args=(k,)).solve()
+        pm.LogNormal("y", pt.log(populations), pm.HalfNormal("sigma", 0.3), observed=data)
+    return model
+
+
+def decay():
+    times = np.arange(1.0, 9)
+    data = np.random.default_rng(0).normal(2 * np.exp(-0.5 * times), 0.05)
+    with pm.Model() as model:
+        ode = pmp.ODE(lambda t, y, k: -k * y, 2.0, times, args=(pm.LogNormal("k", 0, 0.5),))
+        pm.Normal("y", ode.solve(), 0.05, observed=data)
+    return model
+
+
+def fine_aquifer():
+    problem = Problem(aquifer, 2, 6, 1.0, 0.02, (12, 2), (24, 2), ())
+    return problem.model(problem.coarse, problem.data(0))
+
+
+# Models whose own solver is accurate enough.
+ADEQUATE = {"decay": decay, "predator and prey": predator_prey, "aquifer": fine_aquifer}
