@@ -96,7 +96,10 @@ class AccurateSolver:
     def gap_among(self, level: Level, candidates: np.ndarray) -> float:
         """The gap at the likeliest of these points, which need only lie about the posterior."""
         points = candidates[np.argsort(-level.logp(candidates))[: len(candidates) // 2]]
-        return self(self.converged_member(points), points).gap(level)
+        member = self.converged_member(points)
+        if level.is_own and self.reference.errors[0] < self.tolerance / 2:
+            return self.reference.errors[0]
+        return self(member, points).gap(level)
 
 
 def spaced(length: int, n: int) -> np.ndarray:

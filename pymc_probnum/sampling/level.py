@@ -13,6 +13,7 @@ from pytensor.graph import Apply, Variable
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.black_box import has_black_box
+from pymc_probnum.diagnostics.solver_check.fit import SAMPLED_LOGP
 from pymc_probnum.forward import Solution
 from pymc_probnum.inputs import current_shape
 from pymc_probnum.model_graph.coordinates import Coordinates, is_discrete
@@ -131,6 +132,7 @@ class Level:
         self, space: Space, swap: Swap | None, learnt: Sequence[Apply], interpolates: bool = True
     ) -> None:
         self.space, self._swap = space, swap or unchanged
+        self.is_own = swap is None
         self.solves = {
             mark: CorrectedSolve(
                 space, mark, solution_by(self._swap, mark), f"learnt_error_{i}", interpolates
@@ -172,10 +174,10 @@ class Level:
         for shared, value in zip(self.coefficients, learnt, strict=True):
             shared.set_value(value)
 
-    def record_density(self, fit: xr.DataTree) -> None:
+    def record_density(self, fit: xr.DataTree, offset: float = 0.0) -> None:
         """So that a later check weights from this level, and not from the user's solver."""
         logp = self.logp(self.space.points(fit)).reshape(fit["posterior"].sizes["chain"], -1)
-        fit["sample_stats"]["sampled_logp"] = xr.DataArray(logp, dims=("chain", "draw"))
+        fit["sample_stats"][SAMPLED_LOGP] = xr.DataArray(logp + offset, dims=("chain", "draw"))
 
     @cached_property
     def _density(self) -> BatchedDensity:

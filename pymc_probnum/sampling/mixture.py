@@ -71,7 +71,7 @@ def mixed(
         tests = own[spaced(len(own), _TESTS)]
         ratios = solver(solver.converged_member(tests), tests).log_weights(level)
         offset = logsumexp(ratios) - np.log(len(ratios))
-        run.fit["sample_stats"]["sampled_logp"] += offset
+        level.record_density(run.fit, offset)
         return mass + offset, np.hypot(error, ratios.std() / np.sqrt(len(ratios)))
 
     log_masses, errors = np.array([weighed(*pair) for pair in enumerate(runs)]).T

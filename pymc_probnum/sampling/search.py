@@ -85,8 +85,10 @@ class Search:
 
     def _build(self, depth: int, interpolates: bool = True) -> Level | None:
         """The user's solvers, then their `refined()`, then the reference's sequence."""
+        if not (depth or self._learnt):
+            return Level(self._space, None, ())
         if self._learnt is None:
-            return None if depth else Level(self._space, None, ())
+            return None
         learnt = {mark.op.forward for mark in self._learnt}
 
         def swap(forward: ForwardModel) -> ForwardModel:
@@ -190,7 +192,7 @@ class Search:
             self._progress.say(f"{trouble.message} Trying longer chains with shorter steps.")
             fit = self._sampled(sampler, self._space.points(fit), carefully=True)
         self._progress.say("Checking against the converged solver.")
-        sampled = None if self._learnt is None else level.model
+        sampled = None if level.is_own else level.model
         seed, move = int(self._rng.integers(2**31)), self._learnt is None
         check = judge(
             fit,
@@ -218,7 +220,7 @@ class Search:
             fit = sampler.thinned(self._draws, _THINNING, starts, self._rng, _CAREFUL)
         else:
             fit = sampler.run(self._draws, starts, self._rng)
-        if self._learnt is not None:
+        if not sampler.level.is_own:
             sampler.level.record_density(fit)
         if not (carefully and self._progress.is_over):
             self._latest = Outcome(fit, sampler.level)

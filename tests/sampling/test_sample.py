@@ -147,9 +147,8 @@ def test_a_step_of_ones_own_cannot_pass_a_coarse_solver():
 def test_a_budget_that_ends_first_is_reported(build, caplog):
     fit = pmp.sample(10**6, model=build(), max_seconds=0, **QUIET)
     assert fit.attrs["reliable"] == 0 and "budget" in fit.attrs["verdict"]
-    assert (
-        fit.posterior.sizes["draw"] > 0 and np.isfinite(fit.posterior.to_dataset().to_dataarray()).all()
-    )
+    assert fit.posterior.sizes["draw"] > 0
+    assert all(np.isfinite(x).all() for x in fit.posterior.data_vars.values())
     assert fit.attrs["verdict"] in caplog.text
 
 
