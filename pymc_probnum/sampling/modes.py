@@ -12,6 +12,7 @@ from pymc_probnum.black_box import has_black_box
 from pymc_probnum.inference.found import Start
 from pymc_probnum.inference.start import search_modes
 from pymc_probnum.model_graph.coordinates import is_discrete
+from pymc_probnum.simulator import Simulator
 
 from .accurate import AccurateSolver
 from .level import Level
@@ -21,6 +22,7 @@ from .space import Space
 _DRAWS, _JITTER = 64, 0.1
 _NARROW = 0.3  # chains start within this share of Laplace's width, which may be far too wide
 _AGREEMENT = 0.75  # with a smaller share of the climbs in the best mode, others may lie unseen
+_TESTS, _SUSPECT_GAP = 8, 1.0
 _OUTSKIRTS, _VISITED = 3.0, 0.005  # in sds beyond the typical distance; a share of the draws
 
 
@@ -64,9 +66,9 @@ class Modes:
         start = self._start
         return bool(start and start.modes[0].n_climbs < _AGREEMENT * start.n_climbs)
 
-    def revise(self, finer: pm.Model) -> None:
+    def revise(self, finer: pm.Model, is_afresh: bool) -> None:
         """Look again with a finer solver, since a solver's error can reorder the modes."""
-        is_afresh = self._is_rugged and not has_black_box(finer.basic_RVs + finer.potentials)
+        is_afresh |= self._is_rugged and not has_black_box(finer.basic_RVs + finer.potentials)
         self._search(finer, None if is_afresh else self._start)
         self.is_revised = True
 
@@ -101,7 +103,15 @@ class Modes:
 def modes_of(level: Level, solver: AccurateSolver, member: int, rng: np.random.Generator) -> Modes:
     """If the level's error has yet to be learnt, doubtful modes are revised by this `member`."""
     modes = Modes(level.uncorrected, level.space, solver.progress, rng)
-    if level.solves and not modes.is_plain and not solver.progress.is_over:
-        solver.adapt(modes.starts(modes.major[0]))
-        modes.revise(Level(level.space, solver.reference.at(member), ()).model)
+    if not level.solves or solver.progress.is_over:
+        return modes
+    solver.adapt(starts := modes.starts(modes.major[0]))
+    # A user's solver may damp an oscillation so much that only one mode is left.
+    is_suspect = any(
+        isinstance(mark.op.forward, Simulator) and not has_black_box(mark.outputs)
+        for mark in level.solves
+    )
+    is_suspect = is_suspect and solver(member, starts[:_TESTS]).gap(level) > _SUSPECT_GAP
+    if is_suspect or not modes.is_plain:
+        modes.revise(Level(level.space, solver.reference.at(member), ()).model, is_suspect)
     return modes

@@ -21,6 +21,7 @@ from pymc_probnum.black_box import has_black_box
 from pymc_probnum.inference.jitter import NarrowStart
 from pymc_probnum.model_graph.coordinates import is_discrete
 
+from .effort import Effort
 from .gradient_free import CrankNicolson
 from .level import Level
 from .progress import Progress
@@ -45,6 +46,7 @@ class Sampler:
     def __init__(self, level: Level, keywords: Mapping[str, Any], progress: Progress) -> None:
         self.level, self.model, self._space = level, level.model, level.space
         self._keywords, self._progress = dict(keywords), progress
+        self.effort = Effort.first(is_field=bool(level.solves))
 
     @cached_property
     def _compiled(self) -> Any:
@@ -59,11 +61,10 @@ class Sampler:
         except (NotImplementedError, NullTypeGradError):  # PyMC has steps that need no gradient
             return None
 
-    def run(
-        self, draws: int, starts: np.ndarray, rng: np.random.Generator, **changes: Any
+    def _run(
+        self, draws: int, starts: np.ndarray, rng: np.random.Generator, keywords: dict
     ) -> xr.DataTree:
-        """The chains that the user asked for, from among the points `starts`."""
-        keywords, seed = self._keywords | changes, int(rng.integers(2**31))
+        seed = int(rng.integers(2**31))
         if self._compiled is not None:
             return self._by_nutpie(draws, starts, seed, keywords)
         # pm.sample writes into the options that it is given.
@@ -86,45 +87,52 @@ class Sampler:
             keywords["step"] = CrankNicolson(own, points, model=self.model, compile_kwargs=options)
         return keywords
 
-    def thinned(
-        self, draws: int, every: int, starts: np.ndarray, rng: np.random.Generator, defaults: dict
-    ) -> xr.DataTree:
-        """As `run`, from chains `every` times as long, with `defaults` for unset keywords."""
-        given = {*self._keywords, *self._keywords.get("nuts", ())}
+    def _keywords_for(self, effort: Effort) -> dict[str, Any]:
+        """The user's, with the rest from `effort`."""
+        keywords = ({"tune": effort.tune} if effort.tune else {}) | self._keywords
         if self._compiled is None:  # the steps may not be NUTS
-            given.add("target_accept")
-        changes = {name: x for name, x in defaults.items() if name not in given}
-        if self._compiled is not None:
-            changes["low_rank"] = False
-        fit = self.run(every * draws, starts, rng, **changes)
+            return keywords
+        options: dict[str, Any] = {"adaptation": "low_rank"} if effort.is_low_rank else {}
+        if target_accept := keywords.pop("target_accept", effort.target_accept):
+            options["target_accept"] = target_accept
+        return keywords | {"nuts": options | keywords.get("nuts", {})}
+
+    def is_same(self, one: Effort, other: Effort) -> bool:
+        """As they are if the user has fixed whatever they differ in."""
+        return one.thinning == other.thinning and self._keywords_for(one) == self._keywords_for(
+            other
+        )
+
+    def chains(
+        self, draws: int, starts: np.ndarray, rng: np.random.Generator, effort: Effort
+    ) -> xr.DataTree:
+        """Those that the user asked for, from among the points `starts`."""
+        fit = self._run(effort.thinning * draws, starts, rng, self._keywords_for(effort))
         for name, group in fit.children.items():
-            if "draw" in group.dims and not name.startswith("warmup_"):
-                fit[name] = _thinned(group.to_dataset(), every)
+            if effort.thinning > 1 and "draw" in group.dims and not name.startswith("warmup_"):
+                fit[name] = _thinned(group.to_dataset(), effort.thinning)
         return fit
 
     def pilot(self, draws: int, starts: np.ndarray, rng: np.random.Generator) -> xr.DataTree:
         """One short, silent chain, which need only show where the posterior is."""
-        short: dict[str, Any] = {"tune": _PILOT_TUNE, "chains": 1, "cores": 1, "quiet": True}
+        given = self._keywords_for(replace(self.effort, target_accept=None))
+        short = {name: x for name, x in given.items() if name not in _FINAL_ONLY}
+        short |= {"tune": _PILOT_TUNE, "chains": 1, "cores": 1, "quiet": True}
         short |= {"compute_convergence_checks": False}
-        short |= dict.fromkeys(self._keywords.keys() & _FINAL_ONLY - {"discard_tuned_samples"})
         if self._compiled is not None:  # the long trajectories early in tuning are not worth it
-            short["nuts"] = self._keywords.get("nuts", {}) | {"max_treedepth": _PILOT_DEPTH}
+            short["nuts"] |= {"max_treedepth": _PILOT_DEPTH}
         with warnings.catch_warnings(action="ignore"):
             for _ in range(_FOLLOWS):  # a chain that strays from a surrogate's range means nothing
-                fit = self.run(draws, starts, rng, **short, discard_tuned_samples=True)
+                fit = self._run(draws, starts, rng, short)
                 starts = self._space.points(fit)
                 if self._progress.is_over or not self.level.follow(starts):
                     break
         return fit
 
     def _by_nutpie(self, draws: int, starts: np.ndarray, seed: int, keywords: dict) -> xr.DataTree:
-        # Data fix a few combinations of a field's parameters, which no diagonal metric can follow.
-        is_field = self.level.solves and keywords.get("low_rank", True)
-        options = ({"adaptation": "low_rank"} if is_field else {}) | keywords.get("nuts", {})
+        options = dict(keywords["nuts"])
         if "max_treedepth" in options:
             options["maxdepth"] = options.pop("max_treedepth")
-        if "target_accept" in keywords:
-            options["target_accept"] = keywords["target_accept"]
         cores = keywords.get("cores", min(4, max(1, (os.cpu_count() or 2) // 2)))  # as PyMC's
         chains, tune = keywords.get("chains", max(2, cores)), keywords.get("tune")
         bars = NutpieProgressBarManager(

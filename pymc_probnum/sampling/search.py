@@ -10,7 +10,10 @@ import xarray as xr
 from pytensor.graph import Apply
 
 from pymc_probnum.diagnostics.solver_check import Reference, chain_trouble, judge
+from pymc_probnum.diagnostics.solver_check.chains import Trouble
 from pymc_probnum.forward import ForwardModel
+from pymc_probnum.ode.methods import Auto, FixedStep
+from pymc_probnum.ode.model import ODE
 
 from .accurate import WIDEST_GAP, AccurateSolver
 from .learner import Learner
@@ -23,7 +26,6 @@ from .space import Space
 
 _LEVELS = 5
 _CHECKED = 40  # draws, unless the case is close
-_THINNING, _CAREFUL = 4, {"tune": 1000, "target_accept": 0.95}
 _FINAL = (None, "chains", "modes", "reference")  # no finer level would change these
 _UNCONFIRMED = (
     "Not reliable. The search for modes ended before it had found the best one often enough, so "
@@ -84,7 +86,7 @@ class Search:
         return outcome
 
     def _build(self, depth: int, interpolates: bool = True) -> Level | None:
-        """The user's solvers, then their `refined()`, then the reference's sequence."""
+        """The user's solvers, then better ones at little more cost, then the reference's sequence."""
         if not (depth or self._learnt):
             return Level(self._space, None, ())
         if self._learnt is None:
@@ -95,7 +97,7 @@ class Search:
             if depth >= 2:
                 return self.reference.at(depth - 1)(forward)
             # Beside an error that is being learnt, any other must be negligible from the start.
-            return forward.refined() if depth or (learnt and forward not in learnt) else forward
+            return _improved(forward) if depth or (learnt and forward not in learnt) else forward
 
         try:
             return Level(self._space, swap, self._learnt, interpolates) if depth < _LEVELS else None
@@ -186,11 +188,7 @@ class Search:
 
     def _checked(self, sampler: Sampler, starts: np.ndarray) -> Outcome:
         level = sampler.level
-        fit = self._sampled(sampler, starts)
-        trouble = chain_trouble(level.model, fit)
-        if trouble and trouble.kind in ("slow", "diverging", "disagreeing"):
-            self._progress.say(f"{trouble.message} Trying longer chains with shorter steps.")
-            fit = self._sampled(sampler, self._space.points(fit), carefully=True)
+        fit, trouble = self._mixed_well(sampler, starts)
         self._progress.say("Checking against the converged solver.")
         sampled = None if level.is_own else level.model
         seed, move = int(self._rng.integers(2**31)), self._learnt is None
@@ -211,18 +209,31 @@ class Search:
             self._progress.say(check.verdict)
         return Outcome(fit, level, check.verdict, cause)
 
-    def _sampled(
-        self, sampler: Sampler, starts: np.ndarray, carefully: bool = False
-    ) -> xr.DataTree:
-        self._progress.require_time()
-        self._progress.say("Sampling.")
-        if carefully:
-            fit = sampler.thinned(self._draws, _THINNING, starts, self._rng, _CAREFUL)
-        else:
-            fit = sampler.run(self._draws, starts, self._rng)
-        if not sampler.level.is_own:
-            sampler.level.record_density(fit)
-        if not (carefully and self._progress.is_over):
-            self._latest = Outcome(fit, sampler.level)
-        self._progress.require_time()
-        return fit
+    def _mixed_well(
+        self, sampler: Sampler, starts: np.ndarray
+    ) -> tuple[xr.DataTree, Trouble | None]:
+        """Chains, run with more care for as long as they are in trouble and that might help."""
+        level, effort, trouble = sampler.level, sampler.effort, None
+        while True:
+            self._progress.require_time()
+            self._progress.say(
+                f"{trouble.message} Sampling with more care." if trouble else "Sampling."
+            )
+            fit = sampler.chains(self._draws, starts, self._rng, effort)
+            if not level.is_own:
+                level.record_density(fit)
+            if not (trouble and self._progress.is_over):
+                self._latest = Outcome(fit, level)
+            self._progress.require_time()
+            if not (trouble := chain_trouble(level.model, fit)):
+                return fit, None
+            raised = effort.raised(trouble.kind)
+            if raised is None or sampler.is_same(raised, effort):
+                return fit, trouble
+            effort, starts = raised, self._space.points(fit)
+
+
+def _improved(forward: ForwardModel) -> ForwardModel:
+    if isinstance(forward, ODE) and isinstance(forward.method, FixedStep):
+        return forward.with_method(Auto())  # several times quicker than `refined()`
+    return forward.refined()
