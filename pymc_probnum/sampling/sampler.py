@@ -127,6 +127,8 @@ class Sampler:
                 starts = self._space.points(fit)
                 if self._progress.is_over or not self.level.follow(starts):
                     break
+        if self._compiled is not None:
+            self.effort = self.effort.suited_to(starts)
         return fit
 
     def _by_nutpie(self, draws: int, starts: np.ndarray, seed: int, keywords: dict) -> xr.DataTree:

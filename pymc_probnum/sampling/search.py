@@ -86,7 +86,7 @@ class Search:
         return outcome
 
     def _build(self, depth: int, interpolates: bool = True) -> Level | None:
-        """The user's solvers, then better ones at little more cost, then the reference's sequence."""
+        """The user's solvers, then somewhat better ones, then the reference's sequence."""
         if not (depth or self._learnt):
             return Level(self._space, None, ())
         if self._learnt is None:
