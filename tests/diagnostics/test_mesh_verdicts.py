@@ -51,16 +51,9 @@ NOISES = {
 }
 
 
-@pytest.mark.parametrize(
-    ("problem", "use"),
-    [
-        pytest.param(
-            problem, use, marks=[] if (problem, use) == (well, "plain") else pytest.mark.slow
-        )
-        for problem in (well, disc)
-        for use in NOISES
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("use", NOISES)
+@pytest.mark.parametrize("problem", [well, disc])
 def test_the_reference_finds_the_closed_form_and_the_verdict_follows_it(problem, use):
     with pm.Model() as model:
         x = pm.Normal("x", 1, 1)

@@ -107,13 +107,14 @@ def test_a_finite_element_fit_is_judged_as_the_exact_solution_would(cells):
         forward = pmp.Diffusion(basis, source=pm.Normal("x", 0, 10), points=points[None])
         pm.Normal("y", forward.solve(), sigma, observed=data)
         report = pmp.check_solver(normal_fit(mean, sd))
-    assert report.table.loc["x", "shift"] == pytest.approx(
-        (exact - mean) / sd, rel=0.1, abs=report.reference_error
-    )
+    assert report.table.loc["x", "shift"] == pytest.approx((exact - mean) / sd, rel=0.1)
     assert report.reliable is (cells == 49)
 
 
-@pytest.mark.parametrize(("n", "shift", "reliable"), [(200, 0.09, True), (30, 3, False)])
+@pytest.mark.parametrize(
+    ("n", "shift", "reliable"),
+    [pytest.param(200, 0.09, True, marks=pytest.mark.slow), (30, 3, False)],
+)
 def test_many_subjects_are_judged_one_by_one(n, shift, reliable):
     """Two hundred harmless shifts ruin the weights together, but must not condemn the fit."""
     data = np.tile(2 * EXACT, (n, 1))

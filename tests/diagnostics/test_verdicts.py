@@ -38,12 +38,13 @@ def pulse(t, y, k, width=2):
     return [1, k * (0.01 + pt.exp(-(((y[0] - 1351) / width) ** 2)) * 200 / width / np.sqrt(np.pi))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rhs", "method", "total"),
     [
         (season, pmp.RK4(grid=np.linspace(0, 3650, 12)), 3650 * np.arccos(0.9) / np.pi),
         (pulse, pmp.Auto(), 236.5),
-        pytest.param(partial(pulse, width=0.02), pmp.Auto(), 236.5, marks=pytest.mark.slow),
+        (partial(pulse, width=0.02), pmp.Auto(), 236.5),
     ],
 )
 def test_a_solver_that_steps_over_something_is_caught(rhs, method, total):
@@ -68,6 +69,7 @@ def test_levels_that_agree_on_missing_a_pulse_are_not_believed(black_box):
     assert report.table.loc["x", "refined_mean"] == pytest.approx(1, abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("follows", [False, True])
 def test_a_coarse_solver_inside_a_simulator_is_refined_too(follows):
     def simulate(n, x):
@@ -118,11 +120,13 @@ def test_without_a_converged_reference_nothing_is_passed(simulate, obstacle):
         report.corrected()
 
 
+@pytest.mark.slow
 def test_a_solver_with_a_little_noise_of_its_own_has_converged():
     model = measured(lambda n, x: x + 0.01 * np.sin(1e4 * x * n + n), black_box=True)
     assert pmp.check_solver(normal_fit(0, 1), model, draws=50).reliable
 
 
+@pytest.mark.slow
 def test_a_case_that_hinges_on_the_reference_gets_a_better_one():
     """Its second output tends to 0 from above, which keeps the levels from being extrapolated."""
     model = measured(lambda n, x: [x + 0.22 / n, 1 / n], sigma=[1, 1e9], black_box=True)
@@ -164,6 +168,7 @@ def test_a_gradient_that_is_nan_beyond_a_wall_cuts_off_only_nuts(statistic, caus
     assert ("gradient is not finite" in report.verdict) is bool(cause)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("worst", "reliable"), [(0.19, True), (0.26, False)])
 def test_512_unknowns_are_measured_without_the_noise_of_their_number(worst, reliable):
     size, rng = 512, np.random.default_rng(0)
@@ -182,6 +187,7 @@ def test_512_unknowns_are_measured_without_the_noise_of_their_number(worst, reli
     np.testing.assert_allclose(report.table["sd_ratio"], 1.02, atol=0.015)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "move"), [(1, False), (10, False), (150, False), (20, True)])
 def test_the_monte_carlo_errors_are_those_of_repeated_checks(size, move):
     """Each `exp(x)` is gamma, so no affine map matches the two posteriors."""
@@ -210,12 +216,14 @@ def test_a_close_case_takes_more_draws(shift, cause, is_close):
     assert (report.n_draws > 50) is is_close
 
 
+@pytest.mark.slow
 def test_too_few_draws_to_tell_is_no_pass():
     model = measured(lambda n, x: x + 0.15 * (n == 1), shape=(300,), black_box=True)
     fit = normal_fit(np.full(300, -0.15), 1, n=200)
     assert judge(fit, Reference(model), move=False).cause == "undecided"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("offset", "scale", "reliable"), [(1.5, 0.3, False), (0.3, 0.3, True), (30, 25, True)]
 )
@@ -236,6 +244,7 @@ def test_draws_of_another_model_are_not_passed():
     assert pmp.check_solver(fit, measured(lambda n, x: x - 1)).reliable
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mean", "reliable"), [(0.05, True), (0.5, False)])
 def test_a_fit_of_another_density_is_judged_by_that_density(mean, reliable):
     model, x = (
@@ -250,6 +259,7 @@ def test_a_fit_of_another_density_is_judged_by_that_density(mean, reliable):
         assert report.table.loc["x", "shift"] == pytest.approx(-mean, rel=0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("black_box", [False, True])
 def test_an_executor_makes_the_refined_solves_and_changes_nothing(black_box):
     class Counting(ThreadPoolExecutor):

@@ -52,6 +52,7 @@ def test_it_samples_cleanly(mean, truth, sigma):
         else:
             pm.Normal("y", predicted, sigma, observed=rng.normal(exact, sigma))
         idata = pm.sample(2000, chains=4, random_seed=1, quiet=True)
+        assert pmp.check_solver(idata).reliable
     draws, r_hat = idata.posterior["theta"], az.rhat(idata)["theta"].max()
     centre, sd = draws.mean(("chain", "draw")).values, draws.std(("chain", "draw")).values
     print(f"R-hat {r_hat:.4f}, means {centre}, sds {sd}")
