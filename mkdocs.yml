@@ -16,6 +16,7 @@ nav:
       - sdes.md
       - fem.md
       - simulator.md
+      - modes.md
       - checking.md
       - estimators.md
       - case-studies.md
@@ -30,6 +31,7 @@ nav:
       - benchmarks/calibration.md
       - benchmarks/fem.md
       - benchmarks/sampling.md
+      - benchmarks/modes.md
       - benchmarks/check-solver.md
       - benchmarks/estimators.md
       - benchmarks/hand-written.md

@@ -24,6 +24,7 @@ STUDIES = (
     "check_solver",
     "coverage",
     "modes",
+    "quickstart",
     "fem_coverage",
     "fem_memory",
     "genz",

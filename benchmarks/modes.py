@@ -1,6 +1,6 @@
 """How well `find_start` finds modes: `python -m benchmarks.modes [TABLE ...]`.
 
-The tables are `searches`, `boehm`, `lynx_hare`, `chains` and `jitter`. Those on real data need
+The tables are `searches`, `boehm`, `lynx_hare` and `chains`. Those on real data need
 `../shared/data`, and are skipped without it.
 """
 
@@ -20,66 +20,44 @@ from benchmarks.calibration_problems import PROBLEMS
 from benchmarks.timing import print_table
 
 PROBLEM = PROBLEMS["FitzHugh-Nagumo"]
-CASES = [(pmp.ImplicitEuler(step=0.1), 0.05)]
-CHAINS, CHAINS_PER_SEARCH = 50, 10
+CHAINS = 30
 SEARCH_HEADER = ["problem", "unknowns", "right", "confirmed", "climbs", "gradients", "CPU"]
 
 
-def build(method, sigma, inflated):
+def build(method, sigma):
     data = PROBLEM.data(sigma)
     with pm.Model() as model:
         a, b, c = pm.Normal("a", 0, 0.5), pm.Normal("b", 0, 0.5), pm.LogNormal("c", 1, 0.5)
         ode = PROBLEM.ode(method, (a, b, c))
-        if inflated:
-            pmp.InflatedNormal("y", ode, sigma=sigma, observed=data)
-        else:
-            pm.Normal("y", ode.solve(), sigma, observed=data)
+        pm.Normal("y", ode.solve(), sigma, observed=data)
     return model
 
 
-def arrivals(model, sampler, chains, seed, **start):
+def arrivals(model, sampler, initvals):
     """How many chains end within 0.3, 0.5 and 0.5 of the truth, where only the main mode lies."""
     draws = pm.sample(
         50,
         model=model,
-        chains=chains,
+        chains=CHAINS,
         cores=1,
         tune=300,
         nuts_sampler=sampler,
-        random_seed=seed,
+        random_seed=0,
         progressbar=False,
         compute_convergence_checks=False,
-        **start,
+        initvals=initvals,
     ).posterior
     offsets = [abs(draws[name].mean("draw") - value) for name, value in PROBLEM.truth.items()]
     return int(np.all(np.transpose(offsets) < [0.3, 0.5, 0.5], axis=1).sum())
 
 
-def chain_rows(chains):
-    for method, sigma in CASES:
-        for inflated in (False, True):
-            model, searches = build(method, sigma, inflated), range(chains // CHAINS_PER_SEARCH)
-            starts = [pmp.find_start(model, random_seed=seed) for seed in searches]
-            cells = []
-            for sampler in ("nutpie", "pymc"):
-                found = sum(
-                    arrivals(model, sampler, CHAINS_PER_SEARCH, seed, **start)
-                    for seed, start in enumerate(starts)
-                )
-                cells += [arrivals(model, sampler, chains, 0), found]
-            likelihood = "inflated" if inflated else "deterministic"
-            yield method, sigma, likelihood, *(f"{n}/{chains}" for n in cells)
-
-
-def jitter_rows(chains):
-    """From one mode, with the jitter that `find_start` narrows and with the samplers' own."""
-    for method, sigma in CASES:
-        model = build(method, sigma, inflated=False)
-        narrow = pmp.find_start(model)["initvals"]
-        plain = {name: np.array(value) for name, value in narrow.items()}
-        for sampler in ("nutpie", "pymc"):
-            counts = [arrivals(model, sampler, chains, 0, initvals=x) for x in (narrow, plain)]
-            yield method, sampler, *(f"{n}/{chains}" for n in counts)
+def chain_rows():
+    """From the samplers' own starts, from `find_start`, and from its mode with their jitter."""
+    model = build(pmp.ImplicitEuler(step=0.1), 0.05)
+    narrow = pmp.find_start(model)["initvals"]
+    plain = {name: np.array(value) for name, value in narrow.items()}
+    for sampler in ("nutpie", "pymc"):
+        yield sampler, *(arrivals(model, sampler, start) for start in (None, plain, narrow))
 
 
 def searched(name, model, is_right, n_seeds):
@@ -116,13 +94,13 @@ def has_modes(*expected):
 def search_rows():
     yield searched("FitzHugh-Nagumo", multimodal.fitzhugh_nagumo(), has_modes(PROBLEM.truth), 10)
     frequencies = has_modes({"natural": 6.3, "forcing": 2.7})
-    yield searched("Forced spring", multimodal.forced_spring(), frequencies, 5)
+    yield searched("Forced spring", multimodal.forced_spring(), frequencies, 3)
     twins = has_modes({"ka": 1, "ke": 0.2}, {"ka": 0.2, "ke": 1})
     yield searched("Flip-flop", multimodal.flip_flop(), twins, 10)
     twins = has_modes({"typical": np.log([1, 0.2, 10])}, {"typical": np.log([0.2, 1, 2])})
     for centred, name in (False, "non-centred"), (True, "centred"):
         model = multimodal.flip_flop_population(centred)
-        yield searched(f"Flip-flop, 12 subjects, {name}", model, twins, 5)
+        yield searched(f"Flip-flop, 12 subjects, {name}", model, twins, 3)
 
 
 def boehm_rows():
@@ -152,13 +130,11 @@ def lynx_hare_rows(n_seeds=20):
     yield f"{n_matches}/{n_seeds}", *worst, f"{np.median(climbs):.0f} ({climbs.max():.0f})"
 
 
-_SAMPLERS = ["nutpie", "with `find_start`", "PyMC's NUTS", "with `find_start`"]
 TABLES = {
     "searches": (SEARCH_HEADER, search_rows()),
     "boehm": (SEARCH_HEADER, boehm_rows()),
     "lynx_hare": (["match", "worst mean", "worst sd", "worst R-hat", "climbs"], lynx_hare_rows()),
-    "chains": (["method", "noise sd", "likelihood", *_SAMPLERS], chain_rows(CHAINS)),
-    "jitter": (["method", "sampler", "narrow jitter", "PyMC's jitter"], jitter_rows(CHAINS)),
+    "chains": (["sampler", "its own starts", "its own jitter", "`find_start`"], chain_rows()),
 }
 
 if __name__ == "__main__":

@@ -63,7 +63,8 @@ def test_the_quickstart_misses_the_truth_and_then_holds_it(tmp_path, reduced):
     assert re.findall(r"^(Not reliable|Reliable)\.", run.stdout, re.M) == [
         "Not reliable",
         "Reliable",
+        "Reliable",
     ]
     rows = re.findall(r"^ +c +3\.0 +\S+ +\S+ +(\S+) +(\S+)", run.stdout, re.M)
-    assert [float(low) < 3 < float(high) for low, high in rows] == [False, True]
+    assert [float(low) < 3 < float(high) for low, high in rows] == [False, True, True]
     assert plt.imread(tmp_path / "quickstart.png").std() > 0
