@@ -25,6 +25,7 @@ _TINY = 1e-150
 # An error counts for nothing below these shares of the step's change and of the state.
 _BESIDE_CHANGE, _BESIDE_STATE = 0.005, 1e-10
 _LARGE_CHANGE = 0.1  # of the state
+_ERROR_WEIGHT = 2.5  # a first-order error over the change is half the step times a rate
 _SWEPT_SHARE = 0.4  # of what an adaptive step may sweep, which need only notice a pulse
 
 # The forcing is read at these shares of the step, most of which the stages read too.
@@ -67,6 +68,9 @@ def difficulty(
         fatal = pt.maximum(-(h**2) * _loops(f, *ends[0]).sum() / 2, 0) ** (POWER // 2)
         # Otherwise only what is in motion counts: a stiff part at rest has no share in these.
         harmless = beside_error(error.next_term / 0.75) + beside_error(error.bend)
+        # The estimate is linear in the error, so that must be small beside the step's motion.
+        motion = change + _LARGE_CHANGE**2 * _squared(z) + _TINY
+        harmless += (_squared(_ERROR_WEIGHT * error.estimate) / motion) ** (POWER // 2)
     elif z.type.shape[0] <= _JACOBIAN_UP_TO:
         fatal, harmless = sum((h**4 * (_loops(f, *end) ** 2).sum()) ** 2 for end in ends), 0
     else:
