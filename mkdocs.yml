@@ -32,6 +32,7 @@ nav:
       - benchmarks/fem.md
       - benchmarks/sampling.md
       - benchmarks/modes.md
+      - benchmarks/mesh-noise.md
       - benchmarks/check-solver.md
       - benchmarks/estimators.md
       - benchmarks/hand-written.md

@@ -25,7 +25,7 @@ STUDIES = (
     "coverage",
     "modes",
     "quickstart",
-    "fem_coverage",
+    "mesh_coverage",
     "fem_memory",
     "genz",
     "trust",

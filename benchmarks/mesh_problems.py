@@ -4,8 +4,8 @@ Each forward model is a function of four parameters.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
@@ -162,10 +162,11 @@ def oscillator(theta, steps, order):
     return pmp.Simulator(positions, order=order, resolution=steps)
 
 
-class Problem(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Problem:
     name: str
     forward: Callable
-    truth: np.ndarray = TRUTH
+    truth: np.ndarray = field(default_factory=TRUTH.copy)
     prior_sd: float = 1.0
 
 

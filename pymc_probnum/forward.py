@@ -158,6 +158,10 @@ class Randomisable(ForwardModel):
         """What is measured of a solution: the mean of the data."""
         return solution if observe is None else pt.as_tensor(observe(solution))
 
+    def for_unknown_sigma(self) -> Self:
+        """This model, with a noise that cannot be mistaken for that of the measurements."""
+        return self
+
     def fitted_to(self, data: TensorVariable) -> Self:
         """This model, with any default that depends on which data exist fixed by `data`."""
         return self

@@ -86,6 +86,8 @@ def additive(
 class GaussianErrorModel(Randomisable):
     """A forward model whose randomised outputs are jointly Gaussian, given its parameters."""
 
+    _sigma_is_unknown = False
+
     @abstractmethod
     def _randomise(self, noise: Noise) -> LowRankGaussian:
         """The distribution of the outputs under `noise`."""
@@ -123,6 +125,14 @@ class GaussianErrorModel(Randomisable):
     def _centred_outputs(self) -> LowRankGaussian:
         """The distribution of the outputs under the centred `LocalErrorNoise`, at a scale of 1."""
         return self._randomise(LocalErrorNoise(centred=True))
+
+    def for_unknown_sigma(self) -> Self:
+        def build() -> Self:
+            other = self._copy()
+            other._sigma_is_unknown = True
+            return other
+
+        return self if self._sigma_is_unknown else self._once("unknown sigma", build)
 
     def randomised(self, noise: Noise) -> LowRankGaussian:
         if not is_correction(noise):

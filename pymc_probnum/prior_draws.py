@@ -20,7 +20,7 @@ from pymc_probnum.inputs import (
     with_observations,
 )
 
-DRAWS = 16
+DRAWS = 24
 TRIES = 3  # for each draw, since a solve may fail in much of the prior
 JITTER = 0.75  # of a variable that has no prior to draw from
 MAX_GUESSED_LENGTH = 256

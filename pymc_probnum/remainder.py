@@ -15,15 +15,17 @@ from pymc_probnum.noise.low_rank import LowRankGaussian
 
 TINY_VARIANCE = 1e-100
 # An estimate is in its asymptotic range if it misses at most this share of its own last change...
-SATURATION = 0.15
+SATURATION = 0.12
 NEGLIGIBLE = 2e-4  # ...or this share of the signal.
-MANY_OUTPUTS = 100  # more than these resolve `sigma` so well that the share must be smaller
-USUALLY = 0.9  # the share of the draws at which that must hold
+LARGEST = 0.005  # the share of the signal that steps may miss in any case
+# An independent error of this share of the signal hardly moves the estimate of a `sigma` of 0.1%.
+QUIET = 1.5e-4
+MANY_OUTPUTS = 100  # with more, `sigma` is taken to be unknown
 UNRESOLVED = 0.25  # of the signal
-SAFETY = 1.5
+SAFETY = 2.0
 MAX_RANK = 12
 OUTLIER = 3  # a draw counts for at most this many times the median one
-UNSEEN = 0.05  # the share of a measured remainder that is independent at least
+UNSEEN = 0.02, 0.2  # bounds on the check's own error, as a share of what it measures
 ASSUMED_SHARE, ASSUMED_SPREAD = 0.5, 0.2  # of the last change, where nothing can be measured
 
 
@@ -61,19 +63,12 @@ def signal(outputs: Any, weights: np.ndarray) -> Any:
 
 def allowed(outputs: np.ndarray, change: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The size of remainder that needs no further refinement."""
-    share = SATURATION * min(1, MANY_OUTPUTS / _count(weights))
-    return np.maximum(share * size(change, weights), NEGLIGIBLE * signal(outputs, weights))
+    return np.maximum(SATURATION * size(change, weights), NEGLIGIBLE * signal(outputs, weights))
 
 
-def is_asymptotic(
-    outputs: np.ndarray, change: np.ndarray, missed: np.ndarray, weights: np.ndarray
-) -> bool:
-    return is_usually_small(size(missed, weights) / allowed(outputs, change, weights))
-
-
-def is_usually_small(ratios: np.ndarray) -> bool:
-    """Whether they are at most 1, but for a few draws from the prior's tails."""
-    return bool(np.quantile(ratios, USUALLY) <= 1)
+def allowed_of_steps(outputs: np.ndarray, change: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The same for steps, whose error changes its shape more with the parameters than a mesh's."""
+    return np.minimum(allowed(outputs, change, weights), LARGEST * signal(outputs, weights))
 
 
 def require_resolved(
@@ -109,10 +104,16 @@ class Remainder:
     share: float
     shapes: np.ndarray
     spread: np.ndarray
+    is_loud: bool  # whether its independent part could take the place of measurement noise
 
     @classmethod
     def measured(
-        cls, outputs: np.ndarray, change: np.ndarray, missed: np.ndarray, weights: np.ndarray
+        cls,
+        outputs: np.ndarray,
+        change: np.ndarray,
+        missed: np.ndarray,
+        weights: np.ndarray,
+        sigma_is_unknown: bool,
     ) -> "Remainder":
         sizes, coarseness = _sizes(outputs, change, weights)
         usual = float(np.median(coarseness))
@@ -123,10 +124,18 @@ class Remainder:
         share = float(np.median(multiples(missed, growth * change, weights)))
         rest = (missed / growth - share * change) / sizes.reshape(growth.shape)
         shapes, spread = _principal_shapes(rest, weights)
-        unseen = UNSEEN * np.median(np.abs(missed / growth) / sizes.reshape(growth.shape), axis=0)
-        return cls(
-            weights, usual, exponent, SAFETY * share, SAFETY * shapes, np.hypot(spread, unseen)
+        # The check gains about as much on the level as that does on the one before.
+        gain = np.clip(np.exp(np.median(y)), *UNSEEN)
+        unseen = gain * np.sqrt(
+            np.mean((missed / growth / sizes.reshape(growth.shape)) ** 2, axis=0)
         )
+        if not sigma_is_unknown:  # or else that takes up what this part lacks
+            # Neighbours share their errors, which average out less than independent ones would.
+            spread *= np.clip(np.sqrt(_count(weights) / 5), 2, 4)
+        spread = np.hypot(spread, unseen)
+        matters = sigma_is_unknown or _count(weights) > MANY_OUTPUTS
+        is_loud = matters and bool(usual * size(spread, weights) > QUIET)
+        return cls(weights, usual, exponent, SAFETY * share, SAFETY * shapes, spread, is_loud)
 
     def about(self, outputs: TensorVariable, change: TensorVariable) -> LowRankGaussian:
         scale, coarseness = _sizes(outputs, change, self.weights)
@@ -157,7 +166,7 @@ def _principal_shapes(errors: np.ndarray, weights: np.ndarray) -> tuple[np.ndarr
     n, sizes = len(errors), size(errors, weights)
     flat = errors.reshape(n, -1) * np.minimum(1, OUTLIER * np.median(sizes) / sizes)[:, None]
     weighted = flat * weights.ravel()
-    rank = min(MAX_RANK, n, int(np.sqrt(_count(weights))) + 1)
+    rank = min(MAX_RANK, n, (_count(weights) + 1) // 2)
 
     def loadings(rows: np.ndarray) -> np.ndarray:
         _, mixtures = np.linalg.eigh(weighted[rows] @ weighted[rows].T)

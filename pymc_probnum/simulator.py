@@ -165,9 +165,10 @@ class Simulator(GaussianErrorModel):
         )
 
     def _centred_outputs(self) -> LowRankGaussian:
-        return estimate(
-            lambda level: with_static_shape(self.at_level(level).solution()), self.order
-        )
+        def run(level: int) -> TensorVariable:
+            return with_static_shape(self.at_level(level).solution())
+
+        return estimate(run, self.order, self._sigma_is_unknown)
 
     def _randomise(self, noise: Noise) -> LowRankGaussian:
         solution = with_static_shape(self._solution)

@@ -1,6 +1,8 @@
 """The centred `LocalErrorNoise` of a simulator: Richardson's rule, checked on finer runs."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,8 +14,8 @@ from pymc_probnum.prior_draws import PriorDraws
 from pymc_probnum.remainder import (
     SAFETY,
     Remainder,
+    allowed_of_steps,
     assumed,
-    is_asymptotic,
     multiples,
     require_resolved,
     size,
@@ -25,41 +27,82 @@ ORDER_TOLERANCE = 0.25
 ROUNDING = 1e-10  # as a share of the outputs
 
 
-def estimate(run: Callable[[int], TensorVariable], stated: float | None) -> LowRankGaussian:
+def estimate(
+    run: Callable[[int], TensorVariable], stated: float | None, sigma_is_unknown: bool
+) -> LowRankGaussian:
     """The exact outputs. `run` gives the simulator's, with its step halved so many times."""
-    if not (draws := PriorDraws.of(run(1))).points:
-        return assumed(*_corrected(run(0), run(1), stated or 1), axis=0)
-    values, order = [draws([run(level)])[0] for level in (0, 1)], stated or np.nan
-    for finest in range(2, MAX_HALVINGS + 1):
-        values += draws([run(finest)])
-        # A run that fails rules out its level and the coarser ones, unless only a few draws do.
-        is_finite = np.array([np.isfinite(x).reshape(len(x), -1).all(axis=1) for x in values])
-        if not (kept := is_finite[-3:].all(axis=0)).any():
-            return assumed(*_corrected(run(0), run(1), stated or 1), axis=0)
+    draws, order, fit = PriorDraws.of(run(1)), stated or np.nan, None
+    values = [draws([run(level)])[0] for level in (0, 1)]
+    while draws.points and len(values) <= MAX_HALVINGS:
+        values += draws([run(len(values))])
+        if not (kept := np.all([_is_finite(x) for x in values[-3:]], axis=0)).any():
+            break
         runs, weights = [x[kept] for x in values], _weights(values[-1][kept])
         earlier, order = order, _observed_order(runs[-3:], weights, stated)
-        check = _corrected(runs[-2], runs[-1], order)[0]
-        for level in range(finest - 1):
-            outputs, change = _corrected(runs[level], runs[level + 1], order)
-            # The check has an error of its own, of a somewhat higher order.
-            missed = (check - outputs) / (1 - 2 ** (-(order + 0.5) * (finest - 1 - level)))
-            is_usable = is_finite[level : level + 2, kept].all()
-            if is_good := is_usable and is_asymptotic(outputs, change, missed, weights):
+        # A level at which a run fails is of no use, unless the finer ones fail there too.
+        levels = [k for k in range(len(runs) - 2) if all(_is_finite(x).all() for x in runs[k:])]
+        for fit in (_Fit(runs, weights, order, level, sigma_is_unknown) for level in levels):
+            if is_good := fit.is_good:
                 break
         if is_good and order == earlier:
             break
-    require_resolved(outputs, missed, weights, "Check that `function` converges; start finer.")
+    if fit is None:
+        return assumed(*_corrected(run(0), run(1), stated or 1), axis=0)
+    outputs, _, missed = fit.summary
+    require_resolved(outputs, missed, fit.weights, "Check that `function` converges; start finer.")
+    return fit.about(run)
 
-    best, last = _corrected(run(level), run(level + 1), order)
-    if not (level and is_finite[level - 1, kept].all()):
-        return Remainder.measured(outputs, change, missed, weights).about(best, last)
-    # A coarser run costs little, and shows the next term at the parameters in hand.
-    term = outputs - _corrected(runs[level - 1], runs[level], order)[0]
-    share = np.median(multiples(missed, term, weights))
-    rest = Remainder.measured(outputs, change, missed - share * term, weights).about(best, last)
-    return rest.with_loading(
-        SAFETY * share * (best - _corrected(run(level - 1), run(level), order)[0])
-    )
+
+@dataclass(frozen=True, eq=False)
+class _Fit:
+    """The extrapolation of the runs `level` and `level + 1`, judged by that of the last two."""
+
+    runs: list[np.ndarray]
+    weights: np.ndarray
+    order: float
+    level: int
+    sigma_is_unknown: bool
+
+    @cached_property
+    def summary(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The outputs, their last change, and what they still miss."""
+        runs, level = self.runs, self.level
+        outputs, change = _corrected(runs[level], runs[level + 1], self.order)
+        # The check has an error of its own, of a somewhat higher order.
+        seen = 1 - 2 ** (-(self.order + 0.5) * (len(runs) - 2 - level))
+        return outputs, change, (_corrected(runs[-2], runs[-1], self.order)[0] - outputs) / seen
+
+    def _next_term(self, run: Callable[[int], Any]) -> Any:
+        """A coarser run costs little, and shows the next order's error at the point in hand."""
+        coarse, middle, fine = (run(self.level + k) for k in (-1, 0, 1))
+        return _corrected(middle, fine, self.order)[0] - _corrected(coarse, middle, self.order)[0]
+
+    @cached_property
+    def _remainder(self) -> tuple[float, Remainder]:
+        """The multiple of the next term that is missed, and the rest."""
+        (outputs, change, missed), share = self.summary, 0.0
+        if self.level and _is_finite(self.runs[self.level - 1]).all():
+            term = self._next_term(self.runs.__getitem__)
+            share = float(np.median(multiples(missed, term, self.weights)))
+            missed = missed - share * term
+        return share, Remainder.measured(
+            outputs, change, missed, self.weights, self.sigma_is_unknown
+        )
+
+    @property
+    def is_good(self) -> bool:
+        outputs, change, missed = self.summary
+        excess = size(missed, self.weights) / allowed_of_steps(outputs, change, self.weights)
+        return bool(np.median(excess) <= 1) and not self._remainder[1].is_loud
+
+    def about(self, run: Callable[[int], TensorVariable]) -> LowRankGaussian:
+        share, rest = self._remainder
+        outputs = rest.about(*_corrected(run(self.level), run(self.level + 1), self.order))
+        return outputs.with_loading(SAFETY * share * self._next_term(run)) if share else outputs
+
+
+def _is_finite(outputs: np.ndarray) -> np.ndarray:
+    return np.isfinite(outputs).reshape(len(outputs), -1).all(axis=1)
 
 
 def _corrected(coarse: Any, fine: Any, order: float) -> tuple[Any, Any]:

@@ -12,7 +12,13 @@ from pytensor.tensor import TensorVariable
 
 from pymc_probnum.alignment import Labelling, aligned
 from pymc_probnum.forward import Randomisable
-from pymc_probnum.inputs import as_tensor, current_shape, current_value, minibatches
+from pymc_probnum.inputs import (
+    as_tensor,
+    current_shape,
+    current_value,
+    minibatches,
+    random_variables,
+)
 from pymc_probnum.noise import Noise
 
 from .forward_rv import DEFAULT_NOISE, Size, known_length, replicates, require_kinds
@@ -122,6 +128,8 @@ def _law(
 ) -> Observation:
     mean = forward.measured(forward.solution(), observe)
     sigma = bound_sigma(sigma, per_row, mean) if callable(sigma) else _as_sigma(sigma, mean)
+    if callable(sigma) or random_variables(sigma):
+        forward = forward.for_unknown_sigma()
     return Observation(forward, noise, sigma, observe)
 
 

@@ -160,7 +160,9 @@ class Heat(FiniteElementModel):
         )
 
     def _on(self, level: Level) -> dict[str, Any]:
-        return super()._on(level) | {"_extrapolation": level.problem.time.scheme(1, level.substeps)}
+        return super()._on(level) | {
+            "_extrapolation": level.problem.time.scheme(level.gain, level.substeps)
+        }
 
     def finer(self, evaluate: Evaluate) -> Self:
         # The sequence must converge in space too, whatever the noise models.

@@ -101,7 +101,7 @@ class FiniteElementModel(GaussianErrorModel):
 
     def _centred_outputs(self) -> LowRankGaussian:
         draws = PriorDraws.of(self._solution)
-        return estimate(self._problem(draws.first(SEARCHED_DRAWS)), draws)
+        return estimate(self._problem(draws.first(SEARCHED_DRAWS)), draws, self._sigma_is_unknown)
 
     def _whole_field(self) -> TensorVariable:
         """The marked solution of this model, observed at its own nodes."""

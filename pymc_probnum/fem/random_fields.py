@@ -8,6 +8,8 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import skfem
+from pytensor.graph import ancestors, graph_replace
+from pytensor.scalar import Clip
 from pytensor.tensor import TensorVariable
 from scipy.linalg import eigh
 
@@ -20,7 +22,7 @@ from .refine import STRAIGHT_MESHES
 # The quadrature rule on which a covariance is diagonalised.
 MIN_NODES, NODES_PER_TERM, MAX_NODES = 600, 16, 1500
 MAX_TERMS = MAX_NODES // 3
-ENTRIES_AT_ONCE = 2**22
+ENTRIES_AT_ONCE = 2**20
 
 
 def _as_weights(weights: Any, n: int) -> TensorVariable:
@@ -138,7 +140,13 @@ class KarhunenLoeve:
                 "`cov` depends on a random variable, but the modes are computed once. Fix its "
                 "parameters; a random amplitude goes in `sigma`."
             )
-        return matrix.eval(mode=INTERPRETED)
+        # Distances are clipped at 0, which PyTensor would interpret entry by entry.
+        bounded = {
+            var: pt.minimum(pt.maximum(*var.owner.inputs[:2]), var.owner.inputs[2])
+            for var in ancestors([matrix])
+            if var.owner and isinstance(getattr(var.owner.op, "scalar_op", None), Clip)
+        }
+        return graph_replace(matrix, bounded, strict=False).eval(mode=INTERPRETED)
 
     def modes(self, x: Any) -> np.ndarray:
         """Each mode times its standard deviation, at `x`: shape `(terms, *x.shape[1:])`."""

@@ -1,5 +1,9 @@
 """The centred `LocalErrorNoise` on a mesh: a reference solve, and what that is seen to miss."""
 
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
 import numpy as np
 
 from pymc_probnum.noise.low_rank import LowRankGaussian
@@ -7,30 +11,30 @@ from pymc_probnum.prior_draws import DRAWS, PriorDraws
 from pymc_probnum.remainder import (
     Remainder,
     allowed,
+    allowed_of_steps,
     assumed,
-    is_asymptotic,
     multiples,
     require_resolved,
 )
 
 from .jumps import SEARCHED_DRAWS
-from .level import Errors, Level, Problem
-from .refinement import Budget, refined
+from .level import MAX_DEGREE, Errors, Level, Problem
+from .refinement import Budget, Refined, excess, refined
 
 # By dimension: the unknowns to which a mesh may be refined, and those of all checks together.
 MAX_UNKNOWNS = {1: 4_000, 2: 12_000, 3: 8_000}
 CHECKED_UNKNOWNS = {1: 4_000_000, 2: 800_000, 3: 120_000}
 MAX_GROWTH = 2  # of a mesh that is large already
 MAX_VALUES, CHECKED_VALUES = 2_000_000, 100_000_000  # the same, times the steps in time
-MIN_DRAWS = 3
-TIGHTER = 4  # a mesh that needs refining is refined until it is as good as a smooth problem's
-SHORTEST_EDGE = 1e-6  # as a share of the coordinates
+MIN_DRAWS, ADAPTED_DRAWS = 3, 16
+TIGHTER = 4  # a mesh or a step that needs refining is made as good as a smooth problem's
+SHORTEST_EDGE = 1e-6  # as a share of the domain
 # The change from this many more halvings at the corners is two thirds of what is left after them,
 # at a chequerboard of contrast 100.
 CORNER_DIVE, CORNER_SHARE = 3, 2.0
 
 
-def estimate(problem: Problem, draws: PriorDraws) -> LowRankGaussian:
+def estimate(problem: Problem, draws: PriorDraws, sigma_is_unknown: bool) -> LowRankGaussian:
     """The exact outputs, `(row, output)`."""
     if len(infinite := problem.infinite_outputs):
         raise ValueError(
@@ -39,45 +43,67 @@ def estimate(problem: Problem, draws: PriorDraws) -> LowRankGaussian:
             "well's radius."
         )
     level = problem.first_level(draws.first(SEARCHED_DRAWS))
-    if not draws.points or _affordable(level) < MIN_DRAWS:
+    level = replace(level, shortest=max(SHORTEST_EDGE, 2**CORNER_DIVE * level.shortest))
+    if (errors := _checked(level, draws)) is None:
         return assumed(level.outputs, level.change, axis=1)
 
-    def target(errors: Errors) -> np.ndarray:
-        return allowed(errors.outputs, errors.change / TIGHTER, problem.weights)
-
-    errors, corners = level.errors(draws.first(_affordable(level))), np.zeros(0, int)
-    if len(errors.outputs) and not is_asymptotic(*errors.summary, problem.weights):
-        found = refined(level, draws.first(_affordable(level)), target, _budget(level))
-        level, errors, corners = found.level, found.errors, found.corners
-    if not len(errors.outputs):
-        return assumed(level.outputs, level.change, axis=1)
-    outputs, change, missed = errors.summary
+    found, budget = Refined(level, errors, np.zeros(0, int)), _budget(level)
+    if (is_poor := excess(level, errors, partial(_allowed, problem, (1, 1))) > 1).any():
+        target = partial(_allowed, problem, np.where(is_poor, TIGHTER, 1))
+        found = refined(level, draws.first(min(_affordable(level), ADAPTED_DRAWS)), target, budget)
+        found = replace(found, errors=_checked(found.level, draws) or found.errors)
+    outputs, _, missed = found.errors.summary
     require_resolved(outputs, missed, problem.weights, "Use a finer mesh or a shorter step.")
-    if not len(corners):
-        return Remainder.measured(*errors.summary, problem.weights).about(
-            level.outputs, level.change
-        )
+    remainder, gaussian = _measured(found, draws, sigma_is_unknown)
+    while remainder.is_loud and found.level.degree < MAX_DEGREE:
+        level = replace(found.level.followed_closely, gain=found.level.gain + 1)
+        if not budget.allows(level) or (errors := _checked(level, draws)) is None:
+            break
+        found = replace(found, level=level, errors=errors)
+        remainder, gaussian = _measured(found, draws, sigma_is_unknown)
+    return gaussian
 
+
+def _allowed(problem: Problem, tighter: Any, errors: Errors) -> tuple[np.ndarray, np.ndarray]:
+    in_space = allowed(errors.outputs, errors.change / tighter[0], problem.weights)
+    return in_space, allowed_of_steps(errors.outputs, errors.change / tighter[1], problem.weights)
+
+
+def _checked(level: Level, draws: PriorDraws) -> Errors | None:
+    """None if the level is too large to check, or cannot be solved at any draw."""
+    if not draws.points or _affordable(level) < MIN_DRAWS:
+        return None
+    errors = level.errors(draws.first(_affordable(level)))
+    return errors if len(errors.outputs) else None
+
+
+def _measured(
+    found: Refined, draws: PriorDraws, sigma_is_unknown: bool
+) -> tuple[Remainder, LowRankGaussian]:
+    level, errors, weights = found.level, found.errors, found.level.problem.weights
+    if not len(found.corners):
+        remainder = Remainder.measured(*errors.summary, weights, sigma_is_unknown)
+        return remainder, remainder.about(level.outputs, level.change)
     # A higher degree gains little at a strong singularity, so the check all but misses what is
     # left there. Further halvings show that, at the parameters in hand.
-    deeper = level.dived(corners, CORNER_DIVE).outputs
+    deeper = replace(level, shortest=0).halved_at(found.corners, CORNER_DIVE).outputs
     direction = CORNER_SHARE * (deeper - level.outputs)
-    (seen,) = draws.first(len(errors.kept))([direction])
-    seen = np.nan_to_num(seen[errors.kept])
-    missed = missed - multiples(missed, seen, problem.weights).clip(-1, 1)[:, None, None] * seen
-    rest = Remainder.measured(outputs, change, missed, problem.weights).about(deeper, level.change)
-    return rest.with_loading(direction)
+    seen = np.nan_to_num(draws.first(len(errors.kept))([direction])[0][errors.kept])
+    outputs, change, missed = errors.summary
+    missed = missed - multiples(missed, seen, weights).clip(-1, 1)[:, None, None] * seen
+    remainder = Remainder.measured(outputs, change, missed, weights, sigma_is_unknown)
+    return remainder, remainder.about(deeper, level.change).with_loading(direction)
 
 
 def _affordable(level: Level) -> int:
     """At how many draws the level can be checked."""
-    unknowns, steps = level.unknowns(2), max(level.problem.time.steps * level.substeps, 1)
-    return min(
+    unknowns, steps = level.unknowns(1), max(level.problem.time.steps * level.substeps, 1)
+    return level.can_be_checked * min(
         DRAWS, CHECKED_UNKNOWNS[level.problem.dim] // unknowns, CHECKED_VALUES // (unknowns * steps)
     )
 
 
 def _budget(level: Level) -> Budget:
-    unknowns = MAX_GROWTH * level.unknowns(1)
+    unknowns = MAX_GROWTH * level.unknowns()
     values = max(MAX_VALUES, unknowns * level.problem.time.steps)
-    return Budget(max(MAX_UNKNOWNS[level.problem.dim], unknowns), values, SHORTEST_EDGE)
+    return Budget(max(MAX_UNKNOWNS[level.problem.dim], unknowns), values)

@@ -17,14 +17,15 @@ from .simplices import Segments, Simplices
 
 SEARCHED_DRAWS = 3
 PASSES = 3  # a thin layer crosses an edge twice, and each cut makes new edges
-INTERVALS = 32  # into which a segment is divided, and then the interval that holds the jump
-ZOOMS = 5
-MAX_POINTS = 100_000  # a large mesh has fewer intervals, but at least the next number
-MIN_INTERVALS = 4
+INTERVALS = 32  # into which an edge is divided
+ZOOMS = (6, *[32] * 6)  # the same for the interval that holds the jump; the first discards most
+PRECISION = 1e-10  # edges this short, as a share of the domain, still follow a located jump
+MAX_POINTS = 30_000  # a large mesh has fewer intervals, but at least the next number
+MIN_INTERVALS = 3
 MARGIN = 1e-3  # a jump this close to the end of a segment is at that end
 # An edge is scanned just off it, in case it runs along a jump, and zoomed in on inside the mesh.
-SCAN_OFFSET, ZOOM_OFFSET = 1e-5, 1e-11
-SHORTEST_EDGE = 1e-6  # that is scanned, as a share of the coordinates
+SCAN_OFFSET, ZOOM_OFFSET = 1e-5, 1e-12
+SHORTEST_EDGE = 1e-6  # that is scanned, as a share of the domain
 
 # From points `(dim, n)` to values, with a row for each time.
 type Term = Callable[[np.ndarray], TensorVariable]
@@ -44,9 +45,10 @@ class Jumps:
         """Cuts each edge at its jumps, if it has a vertex numbered `first_new` or higher."""
         parents = np.arange(len(simplices))
         for _ in range(PASSES):
-            is_open = (simplices.edges[1] >= first_new) & (simplices.lengths > SHORTEST_EDGE)
+            is_open = (simplices.edges[1] >= first_new) & _is_scanned(simplices)
             edges = np.flatnonzero(is_open)
-            found, shares = self._crossings(simplices.segments(edges))
+            intervals = int(np.clip(MAX_POINTS // max(len(edges), 1), MIN_INTERVALS, INTERVALS))
+            found, shares = self._crossings(simplices.segments(edges), intervals)
             if not len(found):
                 break
             first_new = simplices.n_vertices
@@ -59,34 +61,35 @@ class Jumps:
 
         Such a jump passes between the edge's middle and the centre of a simplex.
         """
-        found, _ = self._crossings(simplices.medians())
+        found, _ = self._crossings(simplices.medians(), MIN_INTERVALS)
         chords = np.unique(simplices.edges_of.ravel()[found])
-        halved, parents = simplices.split(chords[simplices.lengths[chords] > SHORTEST_EDGE], 0.5)
+        halved, parents = simplices.split(chords[_is_scanned(simplices)[chords]], 0.5)
         again, step = self.followed(halved, simplices.n_vertices)
         return again, parents[step]
 
-    def _crossings(self, segments: Segments) -> tuple[np.ndarray, np.ndarray]:
+    def _crossings(self, segments: Segments, intervals: int) -> tuple[np.ndarray, np.ndarray]:
         """Those of `segments` on which a term jumps, and how far along each."""
         shares = np.full(len(segments), np.nan)
         for term in self.terms if len(segments) else ():
-            found, places = self._search(term, segments)
+            found, places = self._search(term, segments, intervals)
             shares[found] = places
         found = np.flatnonzero(~np.isnan(shares))
         return found, shares[found]
 
-    def _search(self, term: Term, segments: Segments) -> tuple[np.ndarray, np.ndarray]:
+    def _search(
+        self, term: Term, segments: Segments, intervals: int
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Zooms in on each segment's largest change. Only a jump keeps its size meanwhile."""
         which = np.arange(len(segments))
-        n = int(np.clip(MAX_POINTS // len(which), MIN_INTERVALS, INTERVALS))
         start, width, size = np.full(len(which), MARGIN), 1 - 2 * MARGIN, np.zeros(len(which))
-        for zoom in range(1 + ZOOMS):
+        for zoom, n in enumerate((intervals, *ZOOMS)):
             shares = start + np.linspace(0, width, n + 1)[:, None]
             x = segments.points(which, shares, ZOOM_OFFSET if zoom else SCAN_OFFSET)
             changes = self._changes(term, x)
             largest = changes.max(axis=0)
             is_jump = largest > np.maximum(size / 2, 2 * np.median(changes, axis=0))
             start = shares[changes.argmax(axis=0), np.arange(len(which))][is_jump]
-            which, size, width, n = which[is_jump], largest[is_jump], width / n, INTERVALS
+            which, size, width = which[is_jump], largest[is_jump], width / n
             if not len(which):
                 break
         return which, start + width / 2
@@ -107,3 +110,8 @@ class Jumps:
         changes[changes < 1e-9 * sizes[:, :, 1:] + 1e-15 * sizes.max((1, 2, 3), keepdims=True)] = 0
         usual = np.sort(changes, axis=0)[(len(changes) - 1) // 2]
         return np.sort(usual, axis=0)[-2:][0]
+
+
+def _is_scanned(simplices: Simplices) -> np.ndarray:
+    """Which edges are so long that rounding does not undo the offset of their scan."""
+    return simplices.lengths > max(SHORTEST_EDGE, 1000 * simplices.shortest)

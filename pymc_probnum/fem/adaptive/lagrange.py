@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import skfem
+from scipy.special import roots_sh_jacobi
 from skfem.quadrature import get_quadrature
 from skfem.refdom import RefLine, RefTet, RefTri
 
@@ -61,7 +62,17 @@ def quadrature(dim: int, degree: int) -> Rule:
     """
     if dim < 3 or degree == 1:
         return get_quadrature(SIMPLICES[dim], 2 * degree + 2 * (dim == 1))
+    if degree > 3:
+        return _conical_product(degree)
     return _fourteen_points() if degree == 2 else get_quadrature(RefTet, 7)
+
+
+def _conical_product(n: int) -> Rule:
+    """Gauss's rule with `n` points a side, on a cube that is collapsed to the tetrahedron."""
+    rules = [roots_sh_jacobi(n, power + 1, 1) for power in (2, 1, 0)]  # weights (1 - x)**power
+    a, b, c = (x.ravel() for x in np.meshgrid(*(rule[0] for rule in rules), indexing="ij"))
+    weights = np.einsum("i,j,k->ijk", *(rule[1] for rule in rules))
+    return np.array([a, (1 - a) * b, (1 - a) * (1 - b) * c]), weights.ravel()
 
 
 def _fourteen_points() -> Rule:

@@ -14,13 +14,14 @@ from pymc_probnum.linalg.sparse_ops import product
 from pymc_probnum.prior_draws import Sample
 
 from ..equation import Equation
-from .jumps import Jumps, Term
+from .jumps import PRECISION, Jumps, Term
 from .simplices import Simplices
 from .split_space import prolongation, split_space
 
 WELL_GRADING = 0.7  # the edges at a point source, as a share of the way to the nearest sensor
 AT_A_WELL = 1e-7  # a sensor this close to a point source is on it, as a share of the domain
 CHECK_SUBSTEPS = 3  # not 2, or both runs might step over a switch in the source alike
+MAX_DEGREE = 4
 DUALS = 6  # random combinations of the outputs, which stand for all of them
 MAX_INDICATED_ROWS = 6
 
@@ -106,7 +107,8 @@ class Problem:
         nearest = np.fmin.reduce(self._distances, axis=1, initial=np.inf)
         simplices = simplices.graded_towards(self.wells, WELL_GRADING * nearest)
         jumps = Jumps(self.terms if self.refines_mesh else [], sample)
-        return Level(self, jumps, jumps.followed(simplices)[0])
+        cut = jumps.followed(simplices)[0]
+        return Level(self, jumps, cut, max(PRECISION * (len(cut) > len(simplices)), cut.shortest))
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,49 +139,61 @@ class Errors:
 
 @dataclass(frozen=True, eq=False)
 class Level:
-    """A mesh and a step, on which the problem is solved one order higher than the user's."""
+    """A mesh and a step, on which the problem is solved `gain` orders higher than the user's."""
 
     problem: Problem
     jumps: Jumps
     simplices: Simplices
+    shortest: float  # edges are not halved below this share of the domain
     substeps: int = 1
+    gain: int = 1
+
+    @property
+    def degree(self) -> int:
+        return self.problem.equation.space.degree + self.gain
+
+    @property
+    def can_be_checked(self) -> bool:
+        """Tetrahedra of a still higher degree would take too much memory."""
+        return self.problem.dim < 3 or self.degree < MAX_DEGREE
 
     def on(self, simplices: Simplices) -> "Level":
         """This level on a refinement of its mesh, whose new edges may cross jumps."""
         return replace(self, simplices=self.jumps.followed(simplices, self.simplices.n_vertices)[0])
 
-    def can_halve(self, shortest: float) -> np.ndarray:
+    @property
+    def can_halve(self) -> np.ndarray:
         """Whether each vertex has an edge that is longer than `shortest`."""
-        return self.simplices.at_vertices(self.simplices.lengths) > shortest
+        return self.simplices.at_vertices(self.simplices.lengths) > self.shortest
 
-    def dived(self, vertices: np.ndarray, halvings: int) -> "Level":
-        """With the edges at `vertices` halved this many times."""
-        simplices = self.simplices
-        for _ in range(halvings):
-            simplices = simplices.halved_at(vertices)
+    def halved_at(self, vertices: np.ndarray, halvings: np.ndarray | int) -> "Level":
+        """With the edges at each of `vertices` halved so many times."""
+        simplices, halvings = self.simplices, np.broadcast_to(halvings, len(vertices))
+        for depth in range(halvings.max(initial=0)):
+            simplices = simplices.halved_at(vertices[halvings > depth], self.shortest)
         return self.on(simplices)
 
-    def unknowns(self, gain: int) -> int:
-        """About how many there are with elements of `gain` degrees more than the user's."""
+    def unknowns(self, extra: int = 0) -> int:
+        """About how many there are, if the degree is raised by `extra`."""
         space, dim = self.problem.equation.space, self.problem.dim
         if not self.problem.refines_mesh:
             return int(space.basis.N)
-        return len(self.simplices) * (space.degree + gain) ** dim // factorial(dim)
+        return len(self.simplices) * (self.degree + extra) ** dim // factorial(dim)
 
-    def _equation(self, simplices: Simplices, gain: int) -> Equation:
+    def _equation(self, simplices: Simplices, extra: int) -> Equation:
         equation = self.problem.equation
         if not self.problem.refines_mesh:
             return equation
-        space = split_space(equation.space, simplices, equation.space.degree + gain)
+        space = split_space(equation.space, simplices, self.degree + extra)
         return replace(equation, space=space, dense_source=False)
 
     @cached_property
     def equation(self) -> Equation:
-        return self._equation(self.simplices, 1)
+        return self._equation(self.simplices, 0)
 
     @cached_property
     def _fields(self) -> TensorVariable:
-        return self.problem.fields(self.equation, 1, self.substeps)
+        return self.problem.fields(self.equation, self.gain, self.substeps)
 
     @cached_property
     def outputs(self) -> TensorVariable:
@@ -187,8 +201,10 @@ class Level:
 
     @cached_property
     def change(self) -> TensorVariable:
-        lower = self._equation(self.simplices, 0)
-        return self.outputs - lower.observed(self.problem.fields(lower, 0, self.substeps))
+        lower = self._equation(self.simplices, -1)
+        return self.outputs - lower.observed(
+            self.problem.fields(lower, self.gain - 1, self.substeps)
+        )
 
     @cached_property
     def _check_mesh(self) -> tuple[Simplices, np.ndarray]:
@@ -201,8 +217,8 @@ class Level:
     @cached_property
     def _check(self) -> tuple[Equation, TensorVariable]:
         """A solve that shares neither the degree, the quadrature points nor the chords."""
-        equation = self._equation(self._check_mesh[0], 2)
-        return equation, self.problem.fields(equation, 1, self.substeps)
+        equation = self._equation(self._check_mesh[0], 1)
+        return equation, self.problem.fields(equation, self.gain, self.substeps)
 
     def errors(self, sample: Sample, locate: bool = False) -> Errors:
         """At the points of `sample`. To `locate` them in the mesh costs further solves."""
@@ -211,7 +227,7 @@ class Level:
         if problem.refines_mesh:
             in_space = self._check[0].observed(self._check[1]) - self.outputs
         if problem.time.steps:
-            shorter = problem.fields(self.equation, 1, CHECK_SUBSTEPS * self.substeps)
+            shorter = problem.fields(self.equation, self.gain, CHECK_SUBSTEPS * self.substeps)
             in_time = self.equation.observed(shorter) - self.outputs
         located = [self._indicators()] if locate and problem.refines_mesh else []
         values = sample([self.outputs, self.change, in_space, in_time, *located])

@@ -6,16 +6,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pymc_probnum.prior_draws import Sample
-from pymc_probnum.remainder import USUALLY, is_usually_small, size
+from pymc_probnum.remainder import size
 
 from .level import Errors, Level
-from .simplices import Simplices
 
 MAX_ROUNDS = 20
+PATIENCE = 4  # rounds in which the error must fall
 MARKED_SHARE = 0.7  # of the error, whose vertices are refined in a round
 MAX_DIVE = 8  # halvings of the edges at one vertex in a round
 MIN_STREAK = 3  # rounds for which a vertex must be the worst about it, to count as a corner
 MAX_SUBSTEPS = 64
+# The share of the parameter points at which a mesh must meet its target, since a corner may be
+# singular at only a few. Steps must meet theirs at half.
+USUALLY = 0.9
 
 
 @dataclass(frozen=True)
@@ -25,15 +28,13 @@ class Budget:
     Attributes:
         unknowns: Of a level.
         values: Its unknowns times its steps in time.
-        shortest: Edges are not halved below this share of the coordinates.
     """
 
     unknowns: float
     values: float
-    shortest: float
 
     def allows(self, level: Level) -> bool:
-        unknowns, steps = level.unknowns(1), level.problem.time.steps * level.substeps
+        unknowns, steps = level.unknowns(), level.problem.time.steps * level.substeps
         fits = unknowns <= self.unknowns and unknowns * steps <= self.values
         return fits and level.substeps <= MAX_SUBSTEPS
 
@@ -47,43 +48,62 @@ class Refined:
     corners: np.ndarray
 
 
-def refined(
-    level: Level, sample: Sample, target: Callable[[Errors], np.ndarray], budget: Budget
-) -> Refined:
-    """`target` gives the size of error that is allowed at each parameter point."""
+# From a level's errors to the sizes that are allowed in space and in time, at each point.
+type Target = Callable[[Errors], tuple[np.ndarray, np.ndarray]]
+
+
+def excess(level: Level, errors: Errors, target: Target) -> np.ndarray:
+    """How many times too large the errors in space and in time are."""
+    in_space, in_time = _excess_at_points(level, errors, target)
+    return np.array([np.quantile(in_space, USUALLY), np.median(in_time)])
+
+
+def _excess_at_points(level: Level, errors: Errors, target: Target) -> np.ndarray:
+    """It leaves out what arises where the edges cannot be halved."""
+    sizes = [size(x, level.problem.weights) for x in (errors.in_space, errors.in_time)]
+    sizes[0] *= 1 - errors.shares @ ~level.can_halve
+    return np.divide(sizes, target(errors))
+
+
+def refined(level: Level, sample: Sample, target: Target, budget: Budget) -> Refined:
     weights, streaks, corners = level.problem.weights, np.zeros(0, int), np.zeros(0, int)
-    errors, chords_matter = level.errors(sample, locate=True), True
+    errors, history, tries_chords = level.errors(sample, locate=True), [], True
     for _ in range(MAX_ROUNDS if len(errors.outputs) else 0):
-        simplices, allowed = level.simplices, target(errors)
-        in_space, in_time = (size(x, weights) / allowed for x in (errors.in_space, errors.in_time))
-        shares = errors.shares * level.can_halve(budget.shortest)
-        in_space *= shares.sum(axis=1)
-        if is_usually_small(np.hypot(in_space, in_time)):
+        history.append(np.median(size(errors.summary[2], weights)))
+        needs_mesh, needs_steps = excess(level, errors, target) > 1
+        if len(history) - np.argmin(history) > PATIENCE:
             break
-        worst = np.quantile([in_space, in_time], USUALLY, axis=1)
-        needs_mesh, needs_steps = (worst >= min(0.7, worst.max())).tolist()
-        candidates = [replace(level, substeps=2 * level.substeps)] * needs_steps
-        if needs_mesh and chords_matter and len(level.followed_closely.simplices) > len(simplices):
+        meshes = [level]
+        if (
+            needs_mesh
+            and tries_chords
+            and len(level.followed_closely.simplices) > len(level.simplices)
+        ):
             # Shorter chords along a curved jump are far cheaper than smaller elements there.
-            candidates, before = (
-                [level.followed_closely, *candidates],
-                size(errors.in_space, weights),
-            )
+            meshes.insert(0, level.followed_closely)
         elif needs_mesh:
-            # No parameter point may outweigh the others, however badly it is resolved.
-            indicators = np.minimum(in_space, 1) ** 2 @ (shares / (shares.sum(1)[:, None] + 1e-300))
-            marked, streaks = _marked(level, indicators, streaks)
+            marked, streaks = _marked(level, _indicators(level, errors, target), streaks)
             corners = np.union1d(corners, np.flatnonzero(streaks >= MIN_STREAK))
-            finer = level.on(_halved(level, marked, streaks, budget.shortest))
-            both = [replace(finer, substeps=2 * level.substeps)] * needs_steps
-            candidates = [*both, finer, *candidates]
-        following = next(filter(budget.allows, candidates), None)
+            # A vertex that stays the worst is singular, so it is halved ever more often.
+            halvings = np.minimum(2 ** (streaks[marked] - 1).clip(0), MAX_DIVE)
+            meshes.insert(0, level.halved_at(marked, halvings))
+        steps = [2 * level.substeps, level.substeps] if needs_steps else [level.substeps]
+        candidates = [replace(mesh, substeps=count) for mesh in meshes for count in steps]
+        following = next(filter(budget.allows, candidates[:-1]), None)
         if following is None or not len((found := following.errors(sample, True)).outputs):
             break
-        if following is level.followed_closely:
-            chords_matter = np.median(size(found.in_space, weights)) < np.median(before) / 2
+        if following.simplices is level.followed_closely.simplices and needs_mesh:
+            before, after = (np.median(size(x.in_space, weights)) for x in (errors, found))
+            tries_chords = after < before / 2
         level, errors = following, found
     return Refined(level, errors, corners)
+
+
+def _indicators(level: Level, errors: Errors, target: Target) -> np.ndarray:
+    """Of each vertex. No parameter point outweighs the others, however badly it is resolved."""
+    shares = errors.shares * level.can_halve
+    urgency = np.minimum(_excess_at_points(level, errors, target)[0], 1) ** 2
+    return urgency @ (shares / (shares.sum(axis=1, keepdims=True) + 1e-300))
 
 
 def _marked(
@@ -98,12 +118,3 @@ def _marked(
     streaks = np.pad(streaks, (0, len(indicators) - len(streaks)))
     streaks[marked] = (streaks[marked] + 1) * (indicators >= around)[marked]
     return marked, streaks
-
-
-def _halved(level: Level, marked: np.ndarray, streaks: np.ndarray, shortest: float) -> Simplices:
-    """A vertex that stays the worst after halving is singular, so it is halved ever more often."""
-    dives = np.clip(2 ** np.maximum(streaks[marked] - 1, 0), 1, MAX_DIVE)
-    simplices = level.simplices
-    for depth in range(dives.max()):
-        simplices = simplices.halved_at(marked[dives > depth], shortest)
-    return simplices

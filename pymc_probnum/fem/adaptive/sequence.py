@@ -7,17 +7,17 @@ import numpy as np
 from pymc_probnum.prior_draws import Sample
 from pymc_probnum.remainder import size
 
-from .level import Errors, Level, Problem
+from .level import MAX_DEGREE, Errors, Level, Problem
 from .refinement import Budget, refined
-from .simplices import SHORTEST_EDGE
 
 GAIN = 3  # how many times smaller each member's measured error is
 FIRST_GAIN = 10  # the first member's, against one order lower
 ROUNDING = 1e-11  # as a share of the outputs
 WIDEST_SHRINKS = 0.75
 CORNER_DIVE = 6  # halvings, which gain a factor of 2.8 at a chequerboard of contrast 100
-MAX_UNKNOWNS = {1: 200_000, 2: 200_000, 3: 40_000}  # by dimension; the check has more
-MAX_VALUES = 10_000_000
+MAX_UNKNOWNS = {1: 200_000, 2: 80_000, 3: 10_000}  # by dimension; the check has more
+MAX_VALUES = 3_000_000
+UNCHECKED_GROWTH = 4  # a member may be this many times larger than those that are checked
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,41 +37,48 @@ class Member:
     def following(self, sample: Sample) -> "Member":
         """The next member, or this one if that would be too large or no better.
 
-        Whatever is measured, the longest edges, those at corners and the steps are all shortened,
-        so the sequence converges where the measurement is blind.
+        Whatever is measured, the edges at corners are shortened, and either the order is raised or
+        the longest edges and the steps are shortened. So the sequence converges where the
+        measurement is blind.
         """
         if self.is_last:
             return self
         level = replace(self.level, jumps=replace(self.level.jumps, sample=sample))
-        if level.problem.refines_mesh:
-            simplices = level.simplices
-            is_long = simplices.lengths > WIDEST_SHRINKS * simplices.lengths.max()
-            level = level.on(simplices.bisected(np.flatnonzero(is_long))).dived(
-                self.corners, CORNER_DIVE
-            )
-        if level.problem.time.steps:
-            level = replace(level, substeps=2 * level.substeps)
-        return self._adapted(level, sample) if _budget(level).allows(level) else self
+        level = level.followed_closely.halved_at(self.corners, CORNER_DIVE)
+        higher = replace(level, gain=level.gain + 1)
+        # A degree that cannot be checked ends adaptation, and takes much memory for each element.
+        is_small_and_smooth = _budget(higher).allows(higher) and not len(self.corners)
+        if higher.degree <= MAX_DEGREE and (higher.can_be_checked or is_small_and_smooth):
+            level = higher
+        else:
+            lengths = level.simplices.lengths
+            longest = np.flatnonzero(lengths > WIDEST_SHRINKS * lengths.max())
+            level = level.on(level.simplices.bisected(longest))
+            level = replace(level, substeps=level.substeps * (2 if level.problem.time.steps else 1))
+        return (
+            self._adapted(level, sample) if _budget(level, UNCHECKED_GROWTH).allows(level) else self
+        )
 
     def _adapted(self, level: Level, sample: Sample) -> "Member":
         weights, budget = level.problem.weights, _budget(level)
-        if not budget.allows(level):
-            return Member(level, self.error, self.corners)
+        if not (budget.allows(level) and level.can_be_checked):
+            return Member(level, self.error / GAIN, self.corners)
 
-        def target(errors: Errors) -> np.ndarray:
-            allowed = self.error / GAIN
+        def target(errors: Errors) -> tuple[np.ndarray, np.ndarray]:
+            allowed = np.array([self.error / GAIN])
             if self.error == np.inf:
                 allowed = size(errors.change, weights) / FIRST_GAIN
-            return np.maximum(allowed, ROUNDING * size(errors.outputs, weights) + 1e-300)
+            allowed = np.maximum(allowed, ROUNDING * size(errors.outputs, weights))
+            return allowed, allowed
 
         found = refined(level, sample, target, budget)
         errors = size(found.errors.in_space + found.errors.in_time, weights)
         corners = np.union1d(self.corners, found.corners)
         if not len(errors):
             return Member(found.level, self.error, corners)
-        is_last = found.errors.shares[0] @ found.level.can_halve(SHORTEST_EDGE) < 1 / 2
+        is_last = found.errors.shares[0] @ found.level.can_halve < 1 / 2
         return Member(found.level, errors[0], corners, bool(is_last and found.errors.shares.any()))
 
 
-def _budget(level: Level) -> Budget:
-    return Budget(MAX_UNKNOWNS[level.problem.dim], MAX_VALUES, SHORTEST_EDGE)
+def _budget(level: Level, growth: int = 1) -> Budget:
+    return Budget(growth * MAX_UNKNOWNS[level.problem.dim], growth * MAX_VALUES)

@@ -12,7 +12,7 @@ from ..geometry import is_periodic, nodes, shape_functions, side_weights, sides
 from ..refine import STRAIGHT_MESHES
 from .lagrange import SIMPLICES, Lagrange, barycentric
 
-SHORTEST_EDGE = 1000 * np.finfo(float).eps  # that is split, as a share of the coordinates
+ROUNDING = 1000 * np.finfo(float).eps  # as a share of the coordinates; no shorter edge is split
 MAX_VERTICES = 2**31  # an edge's key is its first vertex times this, plus its second
 
 
@@ -101,9 +101,18 @@ class Simplices:
 
     @cached_property
     def lengths(self) -> np.ndarray:
-        """Of each edge, as a share of the largest coordinate, to which rounding is proportional."""
+        """Of each edge, as a share of the domain's width."""
         ends = self._ends
-        return np.linalg.norm(ends[:, 1] - ends[:, 0], axis=0) / np.abs(self.frame.doflocs).max()
+        return np.linalg.norm(ends[:, 1] - ends[:, 0], axis=0) / self._width
+
+    @cached_property
+    def _width(self) -> float:
+        return np.ptp(nodes(self.frame), axis=(1, 2)).max()
+
+    @cached_property
+    def shortest(self) -> float:
+        """The least of `lengths` that rounding allows. It is longer far from the origin."""
+        return ROUNDING * np.abs(nodes(self.frame)).max() / self._width
 
     @cached_property
     def _ranks(self) -> np.ndarray:
@@ -117,7 +126,7 @@ class Simplices:
         """
         is_marked = np.zeros(len(self.lengths), bool)
         is_marked[edges] = True
-        is_marked &= self.lengths > SHORTEST_EDGE
+        is_marked &= self.lengths > self.shortest
         longest = self.edges_of[self._ranks[self.edges_of].argmax(axis=0), np.arange(len(self))]
         while not is_marked[needed := longest[is_marked[self.edges_of].any(axis=0)]].all():
             is_marked[needed] = True
@@ -136,7 +145,7 @@ class Simplices:
         for point, size in zip(points.T, sizes, strict=True):
             distances = np.linalg.norm(ends.mean(axis=1) - point[:, None], axis=0)
             is_marked |= lengths > np.maximum(distances, size)
-        if not (is_marked := is_marked & (self.lengths > SHORTEST_EDGE)).any():
+        if not (is_marked := is_marked & (self.lengths > self.shortest)).any():
             return self
         return self.bisected(np.flatnonzero(is_marked)).graded_towards(points, sizes)
 
@@ -195,7 +204,7 @@ class Simplices:
         x = self.placed(self.in_frame(shape.doflocs.T), slice(None))
         vertices = x[:, : dim + 1]
         bulge = x - np.einsum("ave,vn->ane", vertices, barycentric(shape.doflocs.T))
-        if np.abs(bulge).max() < SHORTEST_EDGE * np.abs(x).max():
+        if np.abs(bulge).max() < ROUNDING * np.abs(x).max():
             shape, x = Lagrange(dim, 1, shared=False), vertices
         if shape.maxdeg == 1 and not is_periodic(self.frame):
             points = np.zeros((dim, self.n_vertices))
