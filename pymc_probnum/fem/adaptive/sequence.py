@@ -14,6 +14,7 @@ GAIN = 3  # how many times smaller each member's measured error is
 FIRST_GAIN = 10  # the first member's, against one order lower
 ROUNDING = 1e-11  # as a share of the outputs
 WIDEST_SHRINKS = 0.75
+FIRST_SHORTEST = 1e-7  # leaves later members room to show that a strong corner converges
 CORNER_DIVE = 6  # halvings, which gain a factor of 2.8 at a chequerboard of contrast 100
 MAX_UNKNOWNS = {1: 200_000, 2: 80_000, 3: 10_000}  # by dimension; the check has more
 MAX_VALUES = 3_000_000
@@ -31,8 +32,10 @@ class Member:
 
     @classmethod
     def first(cls, problem: Problem, sample: Sample) -> "Member":
-        level, none = problem.first_level(sample), np.zeros(0, int)
-        return cls(level, np.inf, none)._adapted(level, sample)
+        level = problem.first_level(sample)
+        shallow = replace(level, shortest=max(level.shortest, FIRST_SHORTEST))
+        found = cls(level, np.inf, np.zeros(0, int))._adapted(shallow, sample)
+        return cls(replace(found.level, shortest=level.shortest), found.error, found.corners)
 
     def following(self, sample: Sample) -> "Member":
         """The next member, or this one if that would be too large or no better.
