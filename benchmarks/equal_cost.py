@@ -5,7 +5,8 @@ python -m benchmarks.equal_cost [--full] [names of problems, or "adequate"]
 Each contestant has a process of its own and an empty cache, so compiling counts. Times are CPU
 seconds, for four chains of 1,000 draws. The baseline takes many minutes, so without `--full` it is
 not run: its time is that of compiling, plus its time per gradient, times the gradients that NUTS
-takes on the model of `learn_error`, which has the same posterior.
+takes on an equivalent posterior: the coarse model's, given data that it simulates with the same
+parameters and noise.
 """
 
 import argparse
@@ -78,9 +79,8 @@ def baseline(name, data, discretisation, start, is_full):
     compiling = time.process_time() - started
     gradient = race({"": lambda: compiled.logp_func(start)})[""]
     if not is_full:
-        coarse = problem.model(problem.coarse, data)
-        learned = pmp.learn_error(coarse, random_seed=1, progressbar=False)
-        compiled = nutpie.compile_pymc_model(learned)
+        twin = problem.model(problem.coarse, problem.data(0, problem.coarse))
+        compiled = nutpie.compile_pymc_model(twin)
     runs = {}
     for metric in METRICS:
         started = time.process_time()

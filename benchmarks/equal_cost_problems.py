@@ -98,8 +98,8 @@ class Problem:
     def true_parameters(self, seed):
         return np.random.default_rng(seed).standard_normal(self.n_terms)
 
-    def data(self, seed):
-        exact = self.solution(pt.constant(self.true_parameters(seed)), self.truth)
+    def data(self, seed, discretisation=None):
+        exact = self.solution(pt.constant(self.true_parameters(seed)), discretisation or self.truth)
         return np.random.default_rng([seed, 1]).normal(exact.eval(mode="FAST_COMPILE"), self.sigma)
 
     def model(self, discretisation, data):
@@ -111,7 +111,7 @@ class Problem:
 
 _SQUARES = tuple((n, 2) for n in (8, 12, 16, 20, 24, 32, 40, 48))
 PROBLEMS = {
-    "aquifer": Problem(aquifer, 2, 20, 1.0, 0.001, (8, 1), (96, 2), _SQUARES),
+    "aquifer": Problem(aquifer, 2, 20, 1.0, 0.001, (8, 1), (64, 2), _SQUARES),
     "3-D": Problem(block, 3, 20, 1.0, 0.002, (4, 1), (14, 2), tuple((n, 2) for n in range(3, 11))),
     "transient": Problem(
         pumping_test,
@@ -120,12 +120,12 @@ PROBLEMS = {
         1.0,
         0.001,
         (8, 1, 0.04),
-        (64, 2, 0.00125),
+        (40, 2, 0.00125),
         tuple(
             (n, 2, 0.08 / k) for n, k in [(8, 8), (12, 8), (12, 16), (16, 16), (20, 16), (24, 32)]
         ),
     ),
-    "100 parameters": Problem(aquifer, 2, 100, 1.0, 0.002, (12, 1), (96, 2), _SQUARES),
+    "100 parameters": Problem(aquifer, 2, 100, 1.5, 0.002, (12, 1), (64, 2), _SQUARES),
 }
 
 

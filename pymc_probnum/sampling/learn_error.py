@@ -82,5 +82,5 @@ def learn_error(
         learner = Learner(level, solver, pilot, max_solves=max_solves)
         learner.begin(modes.starts(modes.major[0]), modes.draws(modes.major[0]), modes.is_revised)
         learner.until(solver.tolerance)
-        learner.teach()
+        learner.finish()
     return inflated(model, {mark: (x, learner.misses(x)) for mark, x in level.solves.items()})

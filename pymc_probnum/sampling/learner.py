@@ -55,7 +55,7 @@ class Learner:
             self._solver.adapt(draws)
             size = min(2 * self._n_parameters + _TESTS, self._max_solves - _TESTS)
             self._study(draws[spaced(len(draws), size)])
-            self.teach()
+            self._teach()
         self.points = starts
 
     def until(self, tolerance: float) -> float:
@@ -80,7 +80,7 @@ class Learner:
                 break
             rest = self.points[~is_test]
             self._study(rest[spaced(len(rest), n_more)])
-            self.teach(has_stalled=stalls > 0)
+            self._teach(has_stalled=stalls > 0)
         return gap
 
     def _test(self, points: np.ndarray) -> float:
@@ -90,15 +90,27 @@ class Learner:
         rough = self._solver(self._rough_member, points)
         self._rough, gap = rough + self._recent(self._rough), rough.gap(self._level)
         if not self._is_converged and (gap < _NEAR or self._exact):
-            self._is_converged = True
-            member = max(self._solver.converged_member(points), self._rough_member)
-            if member != self._member:
-                self._member, self._exact, self._exact_misses = member, None, {}
-        if self._member == self._rough_member:
-            return gap
+            self._converge(points)
+        return gap if self._member == self._rough_member else self._exact_gap(points)
+
+    def _converge(self, points: np.ndarray) -> None:
+        self._is_converged = True
+        member = max(self._solver.converged_member(points), self._rough_member)
+        if member != self._member:
+            self._member, self._exact, self._exact_misses = member, None, {}
+
+    def _exact_gap(self, points: np.ndarray) -> float:
         exact = self._solver(self._member, points)
         self._exact = exact + self._recent(self._exact)
         return exact.gap(self._level)
+
+    def finish(self) -> None:
+        """Learn from the last tests too, and from the converged member if none has been used."""
+        if not self._is_converged:
+            self._converge(points := self.points[spaced(len(self.points), _TESTS)])
+            if self._member != self._rough_member:
+                self._exact_gap(points)
+        self._teach()
 
     def _recent(self, solved: Solved | None) -> Solved | None:
         """Without the solves that the posterior has left behind."""
@@ -119,7 +131,7 @@ class Learner:
                 self._solver(self._member, points[: len(self._exact.points)]) + self._exact
             )
 
-    def teach(self, has_stalled: bool = False) -> None:
+    def _teach(self, has_stalled: bool = False) -> None:
         """Regress the level's error on all that has been solved near its posterior."""
         assert self._rough is not None
         self._level.follow(self.points, closer=has_stalled)

@@ -16,7 +16,7 @@ from pymc_probnum.simulator import Simulator
 
 from .accurate import AccurateSolver
 from .level import Level
-from .progress import Progress
+from .progress import OutOfTimeError, Progress
 from .space import Space
 
 _DRAWS, _JITTER = 64, 0.1
@@ -111,7 +111,8 @@ def modes_of(level: Level, solver: AccurateSolver, member: int, rng: np.random.G
         isinstance(mark.op.forward, Simulator) and not has_black_box(mark.outputs)
         for mark in level.solves
     )
-    is_suspect = is_suspect and solver(member, starts[:_TESTS]).gap(level) > _SUSPECT_GAP
+    with suppress(OutOfTimeError):  # the caller still owes some draws
+        is_suspect = is_suspect and solver(member, starts[:_TESTS]).gap(level) > _SUSPECT_GAP
     if is_suspect or not modes.is_plain:
         modes.revise(Level(level.space, solver.reference.at(member), ()).model, is_suspect)
     return modes

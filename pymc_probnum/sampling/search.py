@@ -42,6 +42,12 @@ class Outcome:
     verdict: str = ""
     cause: str | None = "budget"
 
+    def repeats(self, earlier: "Outcome | None") -> bool:
+        """Whether a fault that is not the solver's error has outlasted a change of solver."""
+        if earlier is None or earlier is self:
+            return False
+        return self.cause == earlier.cause != "solver"
+
 
 class Search:
     """For the posterior of the equations in the model of `space`.
@@ -74,11 +80,11 @@ class Search:
             for depth in range(_LEVELS):
                 if (level := self._level(depth)) is None:
                     break
-                outcome = self._at(level, depth) or outcome
+                earlier, outcome = outcome, self._at(level, depth) or outcome
                 if not (outcome and outcome.cause in _FINAL) and level.is_held_back():
                     self._progress.say("No polynomial follows the solver; using it directly.")
                     outcome = self._at(self._build(depth, False) or level, depth) or outcome
-                if outcome and outcome.cause in _FINAL:
+                if outcome and (outcome.cause in _FINAL or outcome.repeats(earlier)):
                     break
         except OutOfTimeError:
             outcome = self._latest
@@ -158,7 +164,9 @@ class Search:
             if self._learnt is not None:
                 gap = self.solver.gap_among(level, modes.draws(mode))
                 self._progress.say(f"Its error could move a mean by {gap:.2g} sd.")
-                if gap > self.solver.tolerance and self._level(depth + 1):
+                # If no levels agree, as in chaos, finer ones would only take longer to say so.
+                can_improve = self.reference.converged or not depth
+                if gap > self.solver.tolerance and can_improve and self._level(depth + 1):
                     return None
             return self._checked(sampler, starts)
         except OutOfTimeError:

@@ -1,3 +1,5 @@
+import time
+
 import arviz as az
 import numpy as np
 import nutpie
@@ -7,6 +9,7 @@ import xarray as xr
 from scipy import stats
 
 import pymc_probnum as pmp
+from pymc_probnum.sampling.progress import Progress
 from tests.fits import decay_model as randomised_decay_model
 from tests.support import PYTHON
 
@@ -79,6 +82,7 @@ def test_a_later_check_does_not_blame_the_coarse_solver(decay_fit):
     assert pmp.check_solver(fit, model).reliable
 
 
+@pytest.mark.slow
 def test_a_meshs_error_is_learnt_with_one_compilation(monkeypatch):
     compiled, compile_model = [], nutpie.compile_pymc_model
     monkeypatch.setattr(
@@ -143,13 +147,28 @@ def test_a_step_of_ones_own_cannot_pass_a_coarse_solver():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("build", [rod_model, lambda: decay_model(pmp.Euler(0.5))])
-def test_a_budget_that_ends_first_is_reported(build, caplog):
-    fit = pmp.sample(10**6, model=build(), max_seconds=0, **QUIET)
+def test_a_budget_that_ends_first_is_reported(caplog):
+    fit = pmp.sample(10**6, model=rod_model(), max_seconds=0, **QUIET)
     assert fit.attrs["reliable"] == 0 and "budget" in fit.attrs["verdict"]
     assert fit.posterior.sizes["draw"] > 0
     assert all(np.isfinite(x).all() for x in fit.posterior.data_vars.values())
     assert fit.attrs["verdict"] in caplog.text
+
+
+@pytest.mark.slow
+def test_chains_that_the_budget_cuts_short_keep_their_draws(monkeypatch):
+    begin = nutpie.sample
+
+    def begin_with_two_seconds_left(*args, **keywords):
+        deadline = time.monotonic() + 2
+        left = property(lambda _: max(deadline - time.monotonic(), 0))
+        monkeypatch.setattr(Progress, "seconds_left", left)
+        return begin(*args, **keywords)
+
+    monkeypatch.setattr(nutpie, "sample", begin_with_two_seconds_left)
+    fit = pmp.sample(10**7, model=decay_model(pmp.RK4(0.25)), max_seconds=10**4, **QUIET)
+    assert fit.attrs["reliable"] == 0 and "budget" in fit.attrs["verdict"]
+    assert 0 < fit.posterior.sizes["draw"] < 10**7 and np.isfinite(fit.posterior["z"]).all()
 
 
 @pytest.mark.parametrize(
