@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -139,14 +139,28 @@ def _of_batch(function: Any, ndims: list[int], size: int, *columns: np.ndarray) 
 def with_gradient(model: pm.Model, scalar: Variable, vector: Variable) -> OfDraws:
     """A function from draws, of `vector` and the free variables, to `scalar` and its gradient.
 
-    It is interpreted, a draw at a time, and calls the same ODE kernels as a sampler does.
+    It is interpreted, a draw at a time, and calls the same ODE kernels as a sampler does. Where the
+    gradient is not finite it tries again after a sampler's rewrites, which cancel many a 0 / 0.
     """
     variables = [*free_parents(model, [scalar]), vector]
     inputs, (scalar,) = _interpretable(model, variables, [scalar])
     outputs = [scalar, grad(scalar, inputs[-1], disconnected_inputs="ignore")]
     outputs = rewrite_graph(outputs, include=("merge", "ode_gradients"), clone=True)
     function = pytensor.function(inputs, outputs, mode=INTERPRETED, on_unused_input="ignore")
-    each = _row_by_row(function, variables)
+
+    @cache
+    def rewritten() -> Callable[..., list[np.ndarray]]:
+        stable = rewrite_graph(scalar, include=("canonicalize", "stabilize"), clone=True)
+        outputs = [stable, grad(stable, inputs[-1], disconnected_inputs="ignore")]
+        mode = INTERPRETED.clone(optimizer="fast_run").excluding("fusion", "inplace")
+        return pytensor.function(inputs, outputs, mode=mode, on_unused_input="ignore")
+
+    def evaluate(*values: np.ndarray) -> list[np.ndarray]:
+        value, gradient = function(*values)
+        is_lost = np.isfinite(value) and not np.isfinite(gradient).all()
+        return rewritten()(*values) if is_lost else [value, gradient]
+
+    each = _row_by_row(evaluate, variables)
     return lambda draws: each(draws, count(draws))
 
 

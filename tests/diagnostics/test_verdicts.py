@@ -29,6 +29,12 @@ def measured(simulate, sigma=1.0, data=0.0, shape=(), **options):
     return model
 
 
+def misdifferentiated(x, slope):
+    """The identity, which claims to have this slope."""
+    z = x.type()
+    return OpFromGraph([z], [z + 0], pullback=lambda z, _, g: [slope(z[0]) * g[0]], inline=True)(x)
+
+
 def season(t, y, k):
     return [1, k * (pt.sin(2 * np.pi * t / 365) > 0.9)]
 
@@ -147,9 +153,7 @@ def test_an_error_at_a_few_draws_is_not_smoothed_away():
 
 @pytest.mark.parametrize(("factor", "cause"), [(1, None), (0, "gradient"), (6e20, "gradient")])
 def test_a_wrong_gradient_is_caught_though_the_values_are_right(factor, cause):
-    z = pt.scalar()
-    identity = OpFromGraph([z], [z + 0], pullback=lambda _, __, g: [factor * g[0]], inline=True)
-    model = measured(lambda n, x: identity(x))
+    model = measured(lambda n, x: misdifferentiated(x, lambda x: factor))
     report = pmp.check_solver(normal_fit(0, 1), model, draws=50)
     assert report.cause == cause
     assert report.table["shift"].abs().max() < 1e-9
@@ -160,12 +164,21 @@ def test_a_wrong_gradient_is_caught_though_the_values_are_right(factor, cause):
 
 @pytest.mark.parametrize(("statistic", "cause"), [("diverging", "failures"), ("accepted", None)])
 def test_a_gradient_that_is_nan_beyond_a_wall_cuts_off_only_nuts(statistic, cause):
-    model = measured(lambda n, x: x + 1e-9 * pt.switch(x > -0.5, pt.sqrt(x + 0.5), 0) ** 2)
+    model = measured(lambda n, x: misdifferentiated(x, lambda x: pt.where(x > -0.5, 1, np.nan)))
     x = stats.truncnorm(-0.5, np.inf).rvs((2, 500), random_state=0)
-    stat = {statistic: np.zeros(x.shape, bool)}
+    stat = {statistic: x > 2.5}
     report = pmp.check_solver(az.from_dict({"posterior": {"x": x}, "sample_stats": stat}), model)
     assert report.cause == cause
     assert ("gradient is not finite" in report.verdict) is bool(cause)
+
+
+def test_a_gradient_that_only_lacks_the_samplers_rewrites_is_not_blamed():
+    """As written, that of a count with a tiny mean is 0 / 0."""
+    with pm.Model():
+        x = pm.Normal("x")
+        mean = pmp.Simulator(lambda n: pt.exp(x - 35), resolution=1).solve()
+        pm.NegativeBinomial("y", mu=mean, alpha=10, observed=0)
+        assert pmp.check_solver(normal_fit(0, 1), draws=50).reliable
 
 
 @pytest.mark.slow

@@ -20,7 +20,8 @@ _STRETCH, _FLAT = 10, 0.1
 class Probes:
     """Steps from the draws in `order`, through the density from which they were sampled.
 
-    `score` is that density's gradient, if the sampler followed it.
+    `score` is that density's gradient, if the sampler followed it. NUTS diverges wherever that is
+    not finite, so such places are sought only if it `may_have_diverged`.
     """
 
     def __init__(
@@ -28,10 +29,12 @@ class Probes:
         cloud: Cloud,
         density: BatchedDensity,
         score: OfPoints | None,
+        may_have_diverged: bool,
         order: np.ndarray,
         rng: np.random.Generator,
     ) -> None:
         self.cloud, self.density, self.score, self.order = cloud, density, score, order
+        self._may_have_diverged = may_have_diverged
         self.logp, self._rng = cloud.logp(density), rng
 
     def _differences(self, size: int) -> np.ndarray:
@@ -78,7 +81,7 @@ class Probes:
 
     def _fails(self, points: np.ndarray, origins: np.ndarray) -> np.ndarray:
         logp, failed = self.density(self.cloud.draws(points, origins)[0])
-        if self.score is None:
+        if self.score is None or not self._may_have_diverged:
             return failed
         return failed | (np.isfinite(logp) & ~np.isfinite(self.score(points, origins)).all(axis=1))
 
@@ -98,18 +101,21 @@ class Probes:
         if is_frozen:  # the draws give no scale
             directions = 0.01 * (1 + np.abs(points)) * self._rng.normal(size=points.shape)
         claimed = (self.score(points, chosen) * directions).sum(axis=1)
-        if (n_lost := (~np.isfinite(claimed)).sum()) > _MAX_WRONG_SLOPES:
+        n_lost = (~np.isfinite(claimed)).sum()
+        if n_lost > _MAX_WRONG_SLOPES and self._may_have_diverged:
             return f"The gradient is not finite at {n_lost} of {len(chosen)} draws."
-        suspects = np.arange(len(chosen))
+        suspects = np.flatnonzero(np.isfinite(claimed))
         for logp, step in densities:
+            if len(suspects) <= _MAX_WRONG_SLOPES:
+                break
             ends = [points[suspects] + sign * step * directions[suspects] for sign in (1, -1)]
             above, below = np.split(logp(np.vstack(ends), np.tile(chosen[suspects], 2)), 2)
             slopes = (above - below) / (2 * step)
             allowed = (_SLOPE_TOLERANCE + slack) * np.fmax(np.abs(slopes), 1)
             is_wrong = np.isfinite(slopes) & ~(np.abs(claimed[suspects] - slopes) <= allowed)
             suspects, slopes = suspects[is_wrong], slopes[is_wrong]
-            if len(suspects) <= _MAX_WRONG_SLOPES:
-                return None
+        if len(suspects) <= _MAX_WRONG_SLOPES:
+            return None
         worst = np.argmax(np.abs(claimed[suspects] - slopes))
         return (
             f"The gradient is wrong at {len(suspects)} of {len(chosen)} draws: along one line it "

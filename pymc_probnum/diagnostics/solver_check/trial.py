@@ -105,17 +105,11 @@ class Trial:
 
     @cached_property
     def _probes(self) -> Probes:
-        fit, score = self.fit, None
-        if fit.followed_gradients is not False:
-            score = fit.score
-        if score and fit.followed_gradients and not fit.chains.trouble():
-            # NUTS keeps no draw without a gradient: PyTensor's rewrites must have mended this one.
-            some = fit.order[:N_PILOTS]
-            score = (
-                score if np.isfinite(score(fit.sampled_cloud.points[some], some)).all() else None
-            )
+        fit = self.fit
+        score = None if fit.followed_gradients is False else fit.score
+        may_have_diverged = bool(np.any(fit.chains.stats.get("diverging", True)))
         density = fit.density or self._first_level()
-        return Probes(fit.sampled_cloud, density, score, fit.order, fit.rng)
+        return Probes(fit.sampled_cloud, density, score, may_have_diverged, fit.order, fit.rng)
 
     def _first_level(self) -> BatchedDensity:
         try:
