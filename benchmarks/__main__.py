@@ -22,6 +22,7 @@ TIMINGS = (
 STUDIES = (
     "mlmc",
     "check_solver",
+    "mesh_verdicts",
     "coverage",
     "modes",
     "quickstart",
