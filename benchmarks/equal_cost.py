@@ -12,6 +12,7 @@ parameters and noise.
 import argparse
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -98,9 +99,13 @@ def baseline(name, data, discretisation, start, is_full):
 def row(name, is_full):
     problem = PROBLEMS[name]
     seconds, fit = in_new_process(ours, name, data := problem.data(0))
+    print(f"{name}: {seconds:.0f} s, {fit.attrs['solver']}", file=sys.stderr)
     shifts = worst_shifts(problem, data, fit)
     own_shift = next(shifts)[1]
-    adequate = next(candidate for candidate, shift in shifts if shift < MAX_SHIFT)
+    for adequate, shift in shifts:
+        print(f"{name}: {adequate} moves a mean by {shift:.2f} sd", file=sys.stderr)
+        if shift < MAX_SHIFT:
+            break
     start = fit["posterior"]["z"].to_numpy()[0, 0]
     gradient, runs = in_new_process(baseline, name, data, adequate, start, is_full)
     rate = effective_draws(fit) / seconds

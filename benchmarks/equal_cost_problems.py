@@ -110,6 +110,7 @@ class Problem:
 
 
 _SQUARES = tuple((n, 2) for n in (8, 12, 16, 20, 24, 32, 40, 48))
+_STEPPED = [(n, 2, step) for n in (16, 20, 24) for step in (0.01, 0.005, 0.0025)]
 PROBLEMS = {
     "aquifer": Problem(aquifer, 2, 20, 1.0, 0.001, (8, 1), (64, 2), _SQUARES),
     "3-D": Problem(block, 3, 20, 1.0, 0.002, (4, 1), (14, 2), tuple((n, 2) for n in range(3, 11))),
@@ -121,9 +122,7 @@ PROBLEMS = {
         0.001,
         (8, 1, 0.04),
         (40, 2, 0.00125),
-        tuple(
-            (n, 2, 0.08 / k) for n, k in [(8, 8), (12, 8), (12, 16), (16, 16), (20, 16), (24, 32)]
-        ),
+        tuple(sorted(_STEPPED, key=lambda x: x[0] ** 2.3 / x[2])),
     ),
     "100 parameters": Problem(aquifer, 2, 100, 1.5, 0.002, (12, 1), (64, 2), _SQUARES),
 }
