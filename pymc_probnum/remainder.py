@@ -15,14 +15,14 @@ from pymc_probnum.noise.low_rank import LowRankGaussian
 
 TINY_VARIANCE = 1e-100
 # An estimate is in its asymptotic range if it misses at most this share of its own last change...
-SATURATION = 0.12
+SATURATION = 0.15
 NEGLIGIBLE = 2e-4  # ...or this share of the signal.
 LARGEST = 0.005  # the share of the signal that steps may miss in any case
 # An independent error of this share of the signal hardly moves the estimate of a `sigma` of 0.1%.
 QUIET = 1.5e-4
 MANY_OUTPUTS = 100  # with more, `sigma` is taken to be unknown
 UNRESOLVED = 0.25  # of the signal
-SAFETY = 2.0
+SAFETY = 2.0  # on measured sizes, since the remainder has heavier tails than a Gaussian
 MAX_RANK = 12
 OUTLIER = 3  # a draw counts for at most this many times the median one
 UNSEEN = 0.02, 0.2  # bounds on the check's own error, as a share of what it measures
@@ -46,9 +46,7 @@ def _count(weights: np.ndarray) -> int:
 
 def _mean(x: Any, weights: np.ndarray) -> Any:
     """Over the outputs that count, of arrays or tensors that are zero at the others."""
-    return x.sum(axis=tuple(range(x.ndim - weights.ndim, x.ndim))) / max(
-        np.count_nonzero(weights), 1
-    )
+    return x.sum(axis=tuple(range(x.ndim - weights.ndim, x.ndim))) / _count(weights)
 
 
 def size(x: Any, weights: np.ndarray) -> Any:
@@ -122,13 +120,11 @@ class Remainder:
         exponent = float(np.clip((x @ (y - np.median(y)) + 0.5) / (x @ x + 1), 0, 1))
         growth = np.exp(exponent * x).reshape(-1, *[1] * weights.ndim)
         share = float(np.median(multiples(missed, growth * change, weights)))
-        rest = (missed / growth - share * change) / sizes.reshape(growth.shape)
-        shapes, spread = _principal_shapes(rest, weights)
+        scaled, direction = (x / sizes.reshape(growth.shape) for x in (missed / growth, change))
+        shapes, spread = _principal_shapes(scaled - share * direction, weights)
         # The check gains about as much on the level as that does on the one before.
         gain = np.clip(np.exp(np.median(y)), *UNSEEN)
-        unseen = gain * np.sqrt(
-            np.mean((missed / growth / sizes.reshape(growth.shape)) ** 2, axis=0)
-        )
+        unseen = gain * np.sqrt(np.mean(scaled**2, axis=0))
         if not sigma_is_unknown:  # or else that takes up what this part lacks
             # Neighbours share their errors, which average out less than independent ones would.
             spread *= np.clip(np.sqrt(_count(weights) / 5), 2, 4)

@@ -8,6 +8,7 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.shape_utils import convert_dims, convert_shape
 from pytensor.graph import Constant, Variable
+from pytensor.graph.traversal import explicit_graph_inputs
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.alignment import Labelling, aligned
@@ -128,7 +129,7 @@ def _law(
 ) -> Observation:
     mean = forward.measured(forward.solution(), observe)
     sigma = bound_sigma(sigma, per_row, mean) if callable(sigma) else _as_sigma(sigma, mean)
-    if callable(sigma) or random_variables(sigma):
+    if callable(sigma) or random_variables(sigma) or list(explicit_graph_inputs([sigma])):
         forward = forward.for_unknown_sigma()
     return Observation(forward, noise, sigma, observe)
 

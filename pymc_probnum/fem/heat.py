@@ -160,9 +160,8 @@ class Heat(FiniteElementModel):
         )
 
     def _on(self, level: Level) -> dict[str, Any]:
-        return super()._on(level) | {
-            "_extrapolation": level.problem.time.scheme(level.gain, level.substeps)
-        }
+        scheme = level.problem.time.scheme(level.gain, level.substeps)
+        return super()._on(level) | {"_extrapolation": scheme}
 
     def finer(self, evaluate: Evaluate) -> Self:
         # The sequence must converge in space too, whatever the noise models.

@@ -119,7 +119,7 @@ def test_the_marginal_has_the_right_gradient_and_is_deterministic_at_scale_zero(
     theta = pt.dvector()
     forward, at = make(theta), np.array([0.3, -0.5, 0.8, 0.02])
     is_centred = noise is pmp.LocalErrorNoise
-    centre = forward.randomised(noise()).mean if is_centred else forward.solve()
+    centre = forward.for_unknown_sigma().randomised(noise()).mean if is_centred else forward.solve()
     solution = function([theta], centre)(at)
     data = 1.05 * solution
     data.flat[0] = np.nan

@@ -65,7 +65,9 @@ def estimate(problem: Problem, draws: PriorDraws, sigma_is_unknown: bool) -> Low
 
 
 def _allowed(problem: Problem, tighter: Any, errors: Errors) -> tuple[np.ndarray, np.ndarray]:
-    in_space = allowed(errors.outputs, errors.change / tighter[0], problem.weights)
+    # From a higher degree, one more gains less, even where the solution is smooth.
+    share = problem.equation.space.degree / tighter[0]
+    in_space = allowed(errors.outputs, share * errors.change, problem.weights)
     return in_space, allowed_of_steps(errors.outputs, errors.change / tighter[1], problem.weights)
 
 
