@@ -17,6 +17,7 @@ nav:
       - fem.md
       - simulator.md
       - modes.md
+      - black-boxes.md
       - checking.md
       - estimators.md
       - case-studies.md
@@ -34,6 +35,8 @@ nav:
       - benchmarks/modes.md
       - benchmarks/mesh-noise.md
       - benchmarks/check-solver.md
+      - benchmarks/exactness.md
+      - benchmarks/black-boxes.md
       - benchmarks/estimators.md
       - benchmarks/hand-written.md
   - Reference:

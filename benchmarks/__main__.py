@@ -18,11 +18,13 @@ TIMINGS = (
     "quadrature",
     "hand_written",
     "equal_cost",
+    "black_box",
 )
 STUDIES = (
     "mlmc",
     "check_solver",
     "mesh_verdicts",
+    "exactness",
     "coverage",
     "modes",
     "quickstart",

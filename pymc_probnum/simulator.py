@@ -19,6 +19,7 @@ from pymc_probnum.simulator_error import estimate
 _MIN_ORDER = 0.4  # any slower, and extrapolation would magnify what it misses too much
 _MAX_MISFIT = 0.3  # of the second change, from a multiple of the first
 _NEARLY_WHOLE = 0.25
+_MIN_LOOK_AHEAD = 3
 
 
 class Simulator(GaussianErrorModel):
@@ -81,6 +82,15 @@ class Simulator(GaussianErrorModel):
     def __repr__(self) -> str:
         fineness = f"step={self.step}" if self.step else f"resolution={self.resolution}"
         return f"Simulator({fineness}, order={self.order})"
+
+    @property
+    def look_ahead(self) -> int:  # type: ignore[override]
+        """Fewer levels for a black box whose cost grows fast, as on a mesh."""
+        level, most = None, super().look_ahead
+        if isinstance(self.function, BlackBox):
+            first = [self._finer(self._fineness, i) for i in range(3)]
+            level = self.function.affordable_level(first)
+        return most if level is None else int(np.clip(level, _MIN_LOOK_AHEAD, most))
 
     def diagnose(self, point: Mapping[str, Any] | None = None) -> str | None:
         """Solve once, and say why that fails. None if it does not.

@@ -27,6 +27,7 @@ from .op import BlackBoxOp
 from .solves import Guarded, Solves, Values, told
 
 _TRIAL_DRAWS = 20  # of the prior, to learn the outputs' shape if the first solve fails
+_AFFORDABLE = 200  # solves at its own resolution, of which a fit makes a thousand or two
 
 
 class BlackBox:
@@ -51,6 +52,15 @@ class BlackBox:
 
     def __call__(self, fineness: Any) -> TensorVariable:
         return BlackBoxOp(self.solves, fineness)(self._template, *self.inputs)
+
+    def affordable_level(self, finenesses: list[Any]) -> int | None:
+        """The last level at which a solve is cheap beside a fit's, from the times of the first."""
+        own, *finer = map(self.solves.least_seconds, finenesses)
+        if not (own and all(finer)):
+            return None
+        *_, before, last = np.array(finer, float)
+        growth = max(last / before, 2)
+        return len(finer) + int(np.log(_AFFORDABLE * own / last) / np.log(growth))
 
     def _measured_shape(self, fineness: Any) -> tuple[int, ...]:
         values = [current_value(x) for x in self.inputs]
