@@ -10,7 +10,8 @@ import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.compile import SharedVariable
-from pytensor.graph import Variable, ancestors
+from pytensor.graph import Variable, ancestors, graph_replace
+from pytensor.graph.traversal import explicit_graph_inputs
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.forward import unlabelled
@@ -27,6 +28,7 @@ from .op import BlackBoxOp
 from .solves import Guarded, Solves, Values, told
 
 _TRIAL_DRAWS = 20  # of the prior, to learn the outputs' shape if the first solve fails
+_GUESSES = (0.5, 1.0)
 _AFFORDABLE = 200  # solves at its own resolution, of which a fit makes a thousand or two
 
 
@@ -65,10 +67,7 @@ class BlackBox:
     def _measured_shape(self, fineness: Any) -> tuple[int, ...]:
         values = [current_value(x) for x in self.inputs]
         if any(value is None for value in values):
-            raise ValueError(
-                "`args` depend on an input that has no value, so `function` cannot be tried to "
-                "learn the shape of its outputs. Pass `shape`."
-            )
+            return self._guessed_shape(fineness)
         start = [np.asarray(value) for value in values]
         (first,) = self.solves.get(fineness, [start])
         if first.outputs is not None:
@@ -79,6 +78,19 @@ class BlackBox:
         raise ValueError(
             f"{told(fineness, start, first.failure)} That is where sampling starts, and it fails "
             "at draws of the prior too. Mend it, or give the variables an `initval` where it works."
+        )
+
+    def _guessed_shape(self, fineness: Any) -> tuple[int, ...]:
+        """From a solve at made-up values, for inputs that have none, as inside `pt.vectorize`."""
+        blanks = [*explicit_graph_inputs(self.inputs)]
+        for guess in _GUESSES if all(None not in x.type.shape for x in blanks) else ():
+            filled = {x: pt.constant(np.full(x.type.shape, guess, x.dtype)) for x in blanks}
+            values = [np.asarray(current_value(x)) for x in graph_replace(self.inputs, filled)]
+            if (outputs := self.solves.get(fineness, [values])[0].outputs) is not None:
+                return outputs.shape
+        raise ValueError(
+            "`args` depend on an input that has no value, so `function` cannot be tried to learn "
+            "the shape of its outputs. Pass `shape`."
         )
 
     def _prior_draws(self) -> list[Values]:

@@ -101,6 +101,16 @@ def test_misuse_is_refused_when_the_model_is_built(function, args, message):
         pmp.Simulator(function, args=args(pm.Normal("x")), resolution=1)
 
 
+def test_a_vectorised_simulator_learns_its_shape_or_asks_for_it():
+    def solve(rate, function=euler):
+        return pmp.Simulator(function, args=(rate, 2.0), resolution=STEPS).solve()
+
+    curves = current_value(pt.vectorize(solve, "()->(n)")(RATES))
+    np.testing.assert_allclose(curves, euler(STEPS, RATES[:, None], 2))
+    with pytest.raises(ValueError, match="Pass `shape`"):
+        solve(pt.scalar(), lambda *args: None)
+
+
 def test_a_gradient_is_refused_with_advice():
     with pytest.raises(NotImplementedError, match=r"pmp\.sample"):
         decay_model().dlogp()
