@@ -4,7 +4,6 @@ python -m benchmarks.exactness [--seed N] [words in the names of the cases to ru
 """
 
 import argparse
-import time
 from collections import Counter
 
 import arviz as az
@@ -41,16 +40,14 @@ def compared(fit: Moments, exact: Moments):
 
 def row(case, seed, outcomes, verdicts):
     data = case.data(seed)
-    exact, started = reference(case, data), time.process_time()
     fit = pmp.sample(model=case.model(data), cores=1, random_seed=seed, progressbar=False)
-    seconds = time.process_time() - started
-    shift, change, is_right = compared(moments(case.draws(fit.posterior)), exact)
+    shift, change, is_right = compared(moments(case.draws(fit.posterior)), reference(case, data))
     outcome = "reliable" if is_right else "WRONGLY RELIABLE"
     if not fit.attrs["reliable"]:
         outcome = "not reliable"
         verdicts[case.name] = fit.attrs["verdict"]
     outcomes[outcome] += 1
-    return case.name, outcome, f"{shift:.2f}", f"{change:.0%}", f"{seconds:.0f}"
+    return case.name, outcome, f"{shift:.2f}", f"{change:.0%}"
 
 
 def main():
@@ -61,7 +58,7 @@ def main():
     cases = [case for case in CASES if any(word in case.name for word in options.words)]
     outcomes, verdicts = Counter(), {}
     print_table(
-        ["Case", "Outcome", "Worst shift, sd", "Worst change of sd", "CPU seconds"],
+        ["Case", "Outcome", "Worst shift, sd", "Worst change of sd"],
         (row(case, options.seed, outcomes, verdicts) for case in cases),
     )
     print(f"\nOf {len(cases)} fits:", ", ".join(f"{n} {what}" for what, n in outcomes.items()))
