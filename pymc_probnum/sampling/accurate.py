@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from pytensor.graph import Apply
 
+from pymc_probnum.black_box import has_black_box
 from pymc_probnum.diagnostics.solver_check import Reference
 from pymc_probnum.model_graph.log_density import informed_variables, log_densities, total
 from pymc_probnum.model_graph.swap import solution_by
@@ -65,6 +66,8 @@ class AccurateSolver:
         self._space, self.reference, self._marks = space, reference, marks
         self.progress = progress
         self.tolerance = min(_GAP * space.coordinates.size**0.25, WIDEST_GAP)
+        if has_black_box(mark.outputs[0] for mark in marks):
+            self.tolerance /= 2  # another round costs far fewer solves than a close check
         self._function = cache(self._build)
 
     def _build(self, member: int) -> OfPoints:
