@@ -127,12 +127,11 @@ class GaussianErrorModel(Randomisable):
         return self._randomise(LocalErrorNoise(centred=True))
 
     def for_unknown_sigma(self) -> Self:
-        def build() -> Self:
-            other = self._copy()
-            other._sigma_is_unknown = True
-            return other
-
-        return self if self._sigma_is_unknown else self._once("unknown sigma", build)
+        if self._sigma_is_unknown:
+            return self
+        other = self._once("unknown sigma", self._copy)
+        other._sigma_is_unknown = True
+        return other
 
     def randomised(self, noise: Noise) -> LowRankGaussian:
         if not is_correction(noise):
