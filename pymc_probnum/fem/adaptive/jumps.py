@@ -22,6 +22,7 @@ ZOOMS = (6, *[32] * 6)  # the same for the interval that holds the jump; the fir
 PRECISION = 1e-10  # edges this short, as a share of the domain, still follow a located jump
 MAX_POINTS = 30_000  # a large mesh has fewer intervals, but at least the next number
 MIN_INTERVALS = 3
+JUNCTION_WIDTHS = 0.25 ** np.arange(18)
 MARGIN = 1e-3  # a jump this close to the end of a segment is at that end
 # An edge is scanned just off it, in case it runs along a jump, and zoomed in on inside the mesh.
 SCAN_OFFSET, ZOOM_OFFSET = 1e-5, 1e-12
@@ -51,8 +52,14 @@ class Jumps:
             found, shares = self._crossings(simplices.segments(edges), intervals)
             if not len(found):
                 break
+            crossed = edges[found]
+            beside = simplices.edges_of[:, np.isin(simplices.edges_of, crossed).any(axis=0)]
+            beside = np.setdiff1d(np.intersect1d(beside, edges), crossed)
+            touched, places = self._junctions(simplices.segments(beside))
             first_new = simplices.n_vertices
-            simplices, step = simplices.split(edges[found], shares)
+            simplices, step = simplices.split(
+                np.r_[crossed, beside[touched]], np.r_[shares, places]
+            )
             parents = parents[step]
         return simplices, parents
 
@@ -73,6 +80,27 @@ class Jumps:
         for term in self.terms if len(segments) else ():
             found, places = self._search(term, segments, intervals)
             shares[found] = places
+        found = np.flatnonzero(~np.isnan(shares))
+        return found, shares[found]
+
+    def _junctions(self, segments: Segments) -> tuple[np.ndarray, np.ndarray]:
+        """Where jumps meet on a segment of one value throughout, as on a chequerboard's diagonal.
+
+        A jump beside the segment is tracked as the scan narrows and closes in on it.
+        """
+        shares = np.full(len(segments), np.nan)
+        for term in self.terms:
+            which, centre = np.arange(len(segments)), np.full(len(segments), 0.5)
+            size, offsets = np.zeros(len(which)), np.linspace(-0.5, 0.5, INTERVALS + 1)[:, None]
+            for width in JUNCTION_WIDTHS:
+                if not len(which):
+                    break
+                scan = (centre + width * offsets).clip(MARGIN, 1 - MARGIN)
+                changes = self._changes(term, segments.points(which, scan, width / 10))
+                is_jump = changes.max(axis=0) > size / 2
+                centre = scan[changes.argmax(axis=0), np.arange(len(which))][is_jump]
+                which, size = which[is_jump], changes.max(axis=0)[is_jump]
+            shares[which] = centre
         found = np.flatnonzero(~np.isnan(shares))
         return found, shares[found]
 
