@@ -9,10 +9,13 @@ import logging
 import sys
 import time
 import warnings
+from dataclasses import replace
 
 import arviz as az
 import numpy as np
+import nutpie
 import pymc as pm
+from pymc.initial_point import make_initial_point_fn
 
 import pymc_probnum as pmp
 from benchmarks import multimodal
@@ -112,15 +115,24 @@ def boehm_rows():
     yield searched("Boehm", model, is_best, 20)
 
 
+def sampled(compiled, model, initvals, seed):
+    """What `pm.sample(chains=4, initvals=initvals)` does, but for compiling again."""
+    jittered = make_initial_point_fn(model=model, overrides=initvals, jitter_rvs={*model.free_RVs})
+    compiled = replace(
+        compiled, initial_point_func=lambda seed: np.concatenate([*jittered(seed).values()])
+    )
+    return nutpie.sample(compiled, chains=4, cores=1, seed=seed + 1, progress_bar=False)
+
+
 def lynx_hare_rows(n_seeds=20):
     """Every chain counts. A fit matches if its means are within 0.2 sd, and its sds within 20%."""
     model, path = multimodal.lynx_hare(), multimodal.DATA / "lynx_hare" / "reference.json"
     reference = json.loads(path.read_text())["parameters"].values()
     mean, sd = np.transpose([(x["mean"], x["sd"]) for x in reference])
-    fits = []
+    compiled, fits = nutpie.compile_pymc_model(model), []
     for seed in range(n_seeds):
         start = pmp.find_start(model, random_seed=seed)
-        fit = pm.sample(model=model, chains=4, cores=1, random_seed=seed, quiet=True, **start)
+        fit = sampled(compiled, model, start["initvals"], seed)
         table = az.summary(fit, ["theta", "start", "sigma"], round_to="none")
         shift, ratio = abs(table["mean"] - mean) / sd, abs(table["sd"] / sd - 1)
         fits.append((shift.max(), ratio.max(), table["r_hat"].max(), start.n_climbs))

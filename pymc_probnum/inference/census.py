@@ -6,7 +6,8 @@ from scipy.special import softmax
 from .climb import Climber, Peak
 from .lbfgs import Optimum
 
-MAJOR = 0.01  # a smaller share of the mass is not worth telling of
+# A smaller share of the mass is not worth telling of. A hierarchy's can be off fiftyfold.
+_MAJOR, _ROUGH_MAJOR = 1e-2, 1e-4
 _MAX_DEPTH = 20  # an optimum this far below the heaviest, in log-density, holds no mass
 _VALLEY = 1  # chains cross a shallower dip freely, so it does not part two modes
 _BETWEEN = (0.5, 0.25, 0.75, 0.1, 0.9)
@@ -29,7 +30,8 @@ class Census:
     @property
     def major(self) -> list[Peak]:
         """The heaviest, and any others with a share of the mass that matters."""
-        return self.peaks[: max(1, int(sum(self.masses >= MAJOR)))]
+        least = _ROUGH_MAJOR if self._climber.is_hierarchy else _MAJOR
+        return self.peaks[: max(1, int(sum(self.masses >= least)))]
 
     def holding(self, x: np.ndarray) -> Peak | None:
         """The peak that `x` is on top of, if any."""

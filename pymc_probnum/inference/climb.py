@@ -111,11 +111,12 @@ class Climber:
 
     def across(self, x: np.ndarray, direction: np.ndarray) -> Optimum:
         """The top of the plane through `x` that is normal to `direction`, in the prior's widths."""
-        moves = self._lower > 0
+        scales = self.entries.scales * ~self.is_spread
+        moves = scales > 0
         if not 1 < moves.sum() <= _LARGEST_HESSIAN:
             return Optimum(x, self.surface.height(x))
-        plane = null_space([direction[moves] / self._lower[moves]])
-        return self.surface.ascend(x, np.diag(self._lower)[:, moves] @ plane, _ROUGHLY)
+        plane = null_space([direction[moves] / scales[moves]])
+        return self.surface.ascend(x, np.diag(scales)[:, moves] @ plane, _ROUGHLY)
 
     def _by_groups(self, x: np.ndarray, stage: Stage, pinned: int | None = None) -> np.ndarray:
         moves = [move for i, move in self._together.items() if i != pinned]

@@ -9,7 +9,6 @@ import pandas as pd
 
 from pymc_probnum.model_graph.coordinates import Coordinates
 
-from .census import MAJOR
 from .climb import Peak
 
 _SHOWN_MODES, _SHOWN_ENTRIES = 8, 6
@@ -41,6 +40,7 @@ class Start(dict[str, Any]):
     Attributes:
         modes: Those found, heaviest first. Optima with a density under `exp(-20)` times the
             heaviest's are left out.
+        major: The heaviest, and any with 1% of the mass; 0.01% in a hierarchy, where it is rough.
         confirmed: Whether enough climbs agreed. If not, the budget ended first.
         n_climbs: How many were made.
         n_evaluations: Of the log-density.
@@ -49,23 +49,19 @@ class Start(dict[str, Any]):
     def __init__(
         self,
         modes: list[PosteriorMode],
+        n_major: int,
         confirmed: bool,
         n_climbs: int,
         n_evaluations: int,
         coordinates: Coordinates | None = None,
     ) -> None:
         super().__init__(initvals=modes[0].initvals)
-        self.modes, self.confirmed = modes, confirmed
+        self.modes, self.major, self.confirmed = modes, modes[:n_major], confirmed
         self.n_climbs, self.n_evaluations = n_climbs, n_evaluations
         self.coordinates: Any = coordinates
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"coordinates": None}  # a model's lambdas do not pickle
-
-    @property
-    def major(self) -> list[PosteriorMode]:
-        """The heaviest mode, and any others with at least 1% of the mass."""
-        return self.modes[:1] + [mode for mode in self.modes[1:] if mode.mass >= MAJOR]
 
     @property
     def table(self) -> pd.DataFrame:
@@ -91,7 +87,9 @@ class Start(dict[str, Any]):
         if len(major) == 1:
             text = f"One mode holds the mass that was found, and {agreed} reached it."
         else:
-            masses = ", ".join(f"{mode.mass:.0%}" for mode in major[:_SHOWN_MODES])
+            masses = ", ".join(
+                f"{x.mass:.{0 if x.mass > 0.01 else 2}%}" for x in major[:_SHOWN_MODES]
+            )
             masses += ", ..." * (len(major) > _SHOWN_MODES)
             text = (
                 f"{len(major)} modes hold mass: about {masses}. The start is in the heaviest, "

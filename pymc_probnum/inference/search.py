@@ -19,7 +19,7 @@ _PLATEAU_AGREEMENTS = 50
 _UNINFORMED = 0.5  # a width, as a share of the prior's
 _PROBED_ENTRIES, _TAIL = 4, 2.5
 _SCREENED, _SCREENING = 4, Stage(1, 10)
-_MAX_FAILURES = 320
+_PATIENCE, _MAX_FAILURES = 16, 320  # starts in a row at which the density is not finite
 _HOP_SOURCES = 4
 
 _SCHEDULES = [
@@ -118,9 +118,8 @@ class Search:
         Climbs agree on such a mode because they find no slope, however good another mode is.
         """
         matters = ~(self._entries.is_nuisance | self._entries.is_count)
-        return bool(self._entries.is_nuisance.any()) and bool(
-            (peak.widths > _UNINFORMED * self._entries.scales)[matters].all()
-        )
+        is_wide = peak.widths > _UNINFORMED * self._entries.scales
+        return bool(self._entries.is_nuisance.any() and matters.any() and is_wide[matters].all())
 
     @property
     def _is_rugged(self) -> bool:
@@ -136,6 +135,10 @@ class Search:
             points = np.where(
                 self._climber.is_spread, entries.initial, drawn if i else [entries.initial]
             )
+            if self.census.peaks and (halvings := n_failures // _PATIENCE):
+                # Where nearly all of the prior fails, come as far out from a mode as works.
+                top = self.census.peaks[0].x
+                points = top + (points - top) * ~entries.is_count / 2**halvings
             heights = [height(x, _SCREENING) for x in points]
             n_failures = n_failures + len(points) if max(heights) == -np.inf else 0
             if not n_failures:

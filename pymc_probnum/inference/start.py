@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor
 from pymc.initial_point import make_initial_point_fn
 from pytensor.graph import Variable
 
@@ -109,7 +110,8 @@ def search_modes(
         )
     coordinates = Coordinates(model, variables)
     with np.errstate(all="ignore"), solving_on(executor):
-        entries = Entries(coordinates, random_seed)
+        with pytensor.config.change_flags(cxx=""):  # or folding a constant would compile C
+            entries = Entries(coordinates, random_seed)
         surface, budget = _surface(coordinates, terms, entries.scales, mode)
         search, confirmed = Search(surface, entries), False
         if near is not None:
@@ -127,7 +129,8 @@ def search_modes(
                 f"tried. {_why_not_finite(coordinates, entries.initial)}"
             )
         modes = _modes(coordinates, search.census, entries.scales.clip(max=1))
-    return Start(modes, confirmed, search.n_climbs, surface.n_evaluations, coordinates)
+    n_major = len(search.census.major)
+    return Start(modes, n_major, confirmed, search.n_climbs, surface.n_evaluations, coordinates)
 
 
 def _require_budget(n_starts: Any, max_seconds: Any) -> None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import pytensor
 import pytensor.tensor as pt
 from pytensor.compile.mode import Mode
 from pytensor.tensor import TensorVariable
@@ -39,7 +40,11 @@ class Surface:
         mode: Any,
     ) -> None:
         self._graph, self._mode = (coordinates, logp, inputs), mode
-        self._function = compile_gradient(*self._graph, _QUICK_TO_MAKE if mode is None else mode)
+        if mode is None:
+            with pytensor.config.change_flags(cxx=""):  # or folding a constant would compile C
+                self._function = compile_gradient(*self._graph, _QUICK_TO_MAKE)
+        else:
+            self._function = compile_gradient(*self._graph, mode)
         self._has_discrete = any(map(is_discrete, coordinates.variables))
         self._n_calls = 0
 

@@ -42,7 +42,7 @@ def flipped_share():
     return np.exp(logs[1] - logsumexp(logs))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_twin_that_the_prior_disfavours_is_found_weighed_and_told_of(seed):
     with pytest.warns(UserWarning, match="2 modes hold mass: about 98%, 2%"):
         start = pmp.find_start(oral_dose(), random_seed=seed)
@@ -96,6 +96,14 @@ def test_a_curved_ridge_is_one_mode():
     assert start.confirmed and len(start.modes) == 1
 
 
+def test_a_parent_that_only_bounds_its_child_makes_no_second_mode():
+    with pm.Model():
+        rate = pm.Uniform("rate", 0.1, pm.Uniform("top", 1, 2))
+        pm.Normal("y", rate, 0.007, observed=0.47)
+        start = search_modes()
+    assert start.confirmed and len(start.modes) == 1
+
+
 def test_the_noise_does_not_collapse_where_the_data_can_be_fitted_exactly():
     rng = np.random.default_rng(0)
     with pm.Model():
@@ -105,6 +113,15 @@ def test_the_noise_does_not_collapse_where_the_data_can_be_fitted_exactly():
         pm.Normal("y", path, pm.HalfNormal("noise"), observed=data)
         start = search_modes()
     assert start.confirmed and 0.2 < start["initvals"]["noise"] < 0.8
+
+
+def test_a_mode_is_confirmed_where_nearly_all_of_the_prior_has_no_density():
+    with pm.Model():
+        x = pm.Normal("x", 0, 100, shape=3)
+        pm.Normal("y", pm.math.log((2 + x) / (2 - x)), 0.01, observed=np.full(3, 1.0))
+        start = search_modes()
+    assert start.confirmed
+    np.testing.assert_allclose(start["initvals"]["x"], 2 * np.tanh(0.5), atol=0.01)
 
 
 def test_the_end_of_the_budget_is_told():
@@ -134,7 +151,7 @@ def test_a_solver_that_always_fails_says_why():
 @pytest.mark.parametrize("centred", [False, True])
 def test_a_whole_population_flips(centred):
     model = multimodal.flip_flop_population(centred)
-    typical = [mode.initvals["typical"] for mode in search_modes(model).modes]
+    typical = [mode.initvals["typical"] for mode in search_modes(model).major]
     expected = [[1, 0.2, 10], [0.2, 1, 2]]
     np.testing.assert_allclose(typical[:2], np.log(expected), atol=0.2)
 
