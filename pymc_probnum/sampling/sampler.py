@@ -120,7 +120,7 @@ class Sampler:
         short |= {"tune": _PILOT_TUNE, "chains": 1, "cores": 1, "quiet": True}
         short |= {"compute_convergence_checks": False}
         if self._compiled is not None:  # the long trajectories early in tuning are not worth it
-            short["nuts"] |= {"max_treedepth": _PILOT_DEPTH}
+            short["nuts"] = given["nuts"] | {"max_treedepth": _PILOT_DEPTH}
         with warnings.catch_warnings(action="ignore"):
             for _ in range(_FOLLOWS):  # a chain that strays from a surrogate's range means nothing
                 fit = self._run(draws, starts, rng, short)
