@@ -1,7 +1,7 @@
 """A step for PyMC that needs no gradient, for a black box that no surrogate can follow."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pymc as pm
@@ -34,7 +34,7 @@ class CrankNicolson(ArrayStep):
     """
 
     name = "crank_nicolson"
-    stats_dtypes_shapes = {"accept": (np.float64, []), "n_moves": (np.int64, [])}  # noqa: RUF012
+    stats_dtypes_shapes: ClassVar[dict] = {"accept": (np.float64, []), "n_moves": (np.int64, [])}
 
     def __init__(
         self,

@@ -89,7 +89,8 @@ class Sampler:
 
     def _keywords_for(self, effort: Effort) -> dict[str, Any]:
         """The user's, with the rest from `effort`."""
-        keywords = ({"tune": effort.tune} if effort.tune else {}) | self._keywords
+        keywords: dict[str, Any] = {"tune": effort.tune} if effort.tune else {}
+        keywords |= self._keywords
         if self._compiled is None:  # the steps may not be NUTS
             return keywords
         options: dict[str, Any] = {"adaptation": "low_rank"} if effort.is_low_rank else {}
