@@ -1,7 +1,7 @@
 """Work handed to a `concurrent.futures` executor. It imports neither PyTensor nor PyMC."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, as_completed, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -48,7 +48,7 @@ class Backlog:
         return Backlog, ()
 
     def run(
-        self, executor: Executor, tasks: list[tuple[Callable[[], Any], Callable[[Any], None]]]
+        self, executor: Executor, tasks: Sequence[tuple[Callable[[], Any], Callable[[Any], None]]]
     ) -> None:
         """Run the first function of each pair on `executor`, and give the second its result."""
         try:

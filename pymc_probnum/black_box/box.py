@@ -72,8 +72,8 @@ class BlackBox:
         (first,) = self.solves.get(fineness, [start])
         if first.outputs is not None:
             return first.outputs.shape
-        for values in self._prior_draws():
-            if (outputs := self.solves.get(fineness, [values])[0].outputs) is not None:
+        for drawn in self._prior_draws():
+            if (outputs := self.solves.get(fineness, [drawn])[0].outputs) is not None:
                 return outputs.shape
         raise ValueError(
             f"{told(fineness, start, first.failure)} That is where sampling starts, and it fails "

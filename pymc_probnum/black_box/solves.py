@@ -50,9 +50,9 @@ class Guarded:
         try:
             outputs, failure = _checked(self.function(fineness, *arguments))
         except Exception as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
+            frame = traceback.extract_tb(error.__traceback__)[-1]
             outputs = None
-            failure = f"raised {error!r} in {place.name}, line {place.lineno} of {place.filename}"
+            failure = f"raised {error!r} in {frame.name}, line {frame.lineno} of {frame.filename}"
         return Result(outputs, failure, time.perf_counter() - start)
 
 
