@@ -105,7 +105,7 @@ def test_a_vectorised_simulator_learns_its_shape_or_asks_for_it():
     def solve(rate, function=euler):
         return pmp.Simulator(function, args=(rate, 2.0), resolution=STEPS).solve()
 
-    curves = current_value(pt.vectorize(solve, "()->(n)")(RATES))
+    curves = current_value(pt.vectorize(solve, "()->(n)")(pt.as_tensor(RATES)))
     np.testing.assert_allclose(curves, euler(STEPS, RATES[:, None], 2))
     with pytest.raises(ValueError, match="Pass `shape`"):
         solve(pt.scalar(), lambda *args: None)
