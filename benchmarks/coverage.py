@@ -13,11 +13,11 @@ import pymc as pm
 
 import pymc_probnum as pmp
 from benchmarks.calibration_problems import DEAR, HELD_OUT, PROBLEMS, STIFFER
-from benchmarks.timing import duration, print_table, race, ratio
+from benchmarks.timing import duration, print_table, race
 
 DEFAULT, ZERO_MEAN = pmp.LocalErrorNoise(), pmp.LocalErrorNoise(centred=False)
 STEPS_PER_OBSERVATION = (1, 2, 3, 4, 5, 6, 8, 10, 20, 40, 80, 160)
-N_MAIN, N_BESIDE = 200, 50
+N_MAIN, N_SAMPLED, N_BESIDE = 200, 100, 50
 SIX = PROBLEMS | HELD_OUT
 LOW_ORDER = (pmp.Euler, pmp.ImplicitEuler, pmp.Heun)
 
@@ -56,18 +56,6 @@ def coarsest(problem, kind, share=0.1):
 def gradient(problem, model):
     function = model.logp_dlogp_function(ravel_inputs=True, trust_input=True)._pytensor_function
     return partial(function, np.log(list(problem.truth.values())))
-
-
-def best_rival(problem, method):
-    """The most accurate solver whose gradient costs no more, or else the cheapest."""
-    methods = [pmp.RK4(step=problem.times[0] / n) for n in (1, 3, 10)]
-    errors = {m: problem.error(m) for m in [*methods, pmp.Tsit5(rtol=1e-2), pmp.Tsit5(rtol=1e-5)]}
-    methods = sorted((m for m in errors if errors[m] < problem.exact.std()), key=errors.get)
-    calls = {m: gradient(problem, problem.model(m, 1.0)) for m in methods}
-    calls[None] = gradient(problem, problem.model(method, 1.0, DEFAULT))
-    costs = race(calls, budget=0.001, rounds=30)
-    budget = costs.pop(None)
-    return next((m for m, cost in costs.items() if cost <= budget), min(costs, key=costs.get))
 
 
 def noise_levels(problem, method):
@@ -156,27 +144,25 @@ def beside():
     def rows():
         for name, problem in SIX.items():
             method = coarsest(problem, pmp.Euler)
-            sigma, rival = noise_levels(problem, method)[1], best_rival(problem, method)
+            sigma = noise_levels(problem, method)[1]
             models = [(method, x) for x in (None, pmp.AdditiveNoise(1), ZERO_MEAN, DEFAULT)]
-            models.append((rival, None))
+            models.append((pmp.Auto(), None))
             results = [study(problem, problem.model(m, sigma, x), N_BESIDE) for m, x in models]
-            yield name, *map(describe, results), name_of(rival)
+            yield name, *map(describe, results)
 
-    header = ["problem", "ignored", "additive", "zero mean", "default", "equal cost", "by"]
-    print_table(header, rows())
+    print_table(["problem", "ignored", "additive", "zero mean", "default", "accurate"], rows())
 
 
 def cost():
-    """A gradient under the default noise, over one that ignores solver error."""
+    """The time of a gradient, with the default noise and without."""
 
-    def ratios(problem):
+    def times(problem):
         for method in [*(coarsest(problem, kind) for kind in LOW_ORDER), pmp.Auto()]:
-            models = {x: problem.model(method, 0.01, x) for x in (None, DEFAULT)}
-            times = race({x: gradient(problem, model) for x, model in models.items()}, 0.002, 20)
-            yield f"{duration(times[DEFAULT])}, {ratio(times[DEFAULT] / times[None])}"
+            calls = {x: gradient(problem, problem.model(method, 0.01, x)) for x in (DEFAULT, None)}
+            yield ", ".join(map(duration, race(calls, budget=0.002, rounds=20).values()))
 
     header = ["problem", *(kind.__name__ for kind in LOW_ORDER), "Auto"]
-    print_table(header, ((name, *ratios(problem)) for name, problem in SIX.items()))
+    print_table(header, ((name, *times(SIX[name])) for name in ("FitzHugh-Nagumo", "SEIR")))
 
 
 def counts(method):
@@ -205,35 +191,37 @@ def nuts():
         for name, method, sigma in cases:
             problem = (SIX | DEAR)[name]
             model = counts(method) if sigma == "Poisson" else problem.model(method, sigma, DEFAULT)
-            result = study(problem, model, N_BESIDE if sigma == "Poisson" else N_MAIN, draws=200)
+            result = study(problem, model, N_SAMPLED, draws=200)
             yield name, name_of(method), sigma, f"{describe(result)}, {width(result):.1f}"
 
     print_table(["problem", "method", "noise", "result"], rows())
 
 
+def finding_sigma(problem, method, **options):
+    """The data's noise is a hundredth of the solver's error. How often is that sd covered?"""
+    sigma = noise_levels(problem, method)[1]
+    with pm.Model() as model:
+        pmp.InflatedNormal(
+            "y",
+            problem.ode(method, problem.parameters()),
+            sigma=pm.LogNormal("sigma", pm.Data("guess", np.log(2 * sigma)), 1),
+            observe=problem.observe,
+            observed=problem.data(sigma),
+        )
+    known = replace(problem, truth=problem.truth | {"sigma": sigma})
+    return f"{study(known, model, N_MAIN, **options).table.coverage['sigma']:.0%}"
+
+
 def unknown_sigma():
-    """The data's noise is a hundredth of the solver's error, and the fit must find it."""
-
-    def rows():
-        for name, problem in SIX.items():
-            texts = []
-            for method in (coarsest(problem, pmp.Euler), pmp.Tsit5(rtol=1e-2)):
-                sigma = noise_levels(problem, method)[1]
-                with pm.Model() as model:
-                    pmp.InflatedNormal(
-                        "y",
-                        problem.ode(method, problem.parameters()),
-                        sigma=pm.LogNormal("sigma", pm.Data("guess", np.log(2 * sigma)), 1),
-                        observe=problem.observe,
-                        observed=problem.data(sigma),
-                    )
-                result = study(
-                    replace(problem, truth=problem.truth | {"sigma": sigma}), model, N_MAIN
-                )
-                texts.append(f"{result.table.coverage['sigma']:.0%}, {result.joint_coverage:.0%}")
-            yield name, *texts
-
-    print_table(["problem", "Euler: sigma, joint", "Tsit5 rtol 0.01: sigma, joint"], rows())
+    loose = pmp.Tsit5(rtol=1e-2)
+    rows = (
+        (name, finding_sigma(problem, coarsest(problem, pmp.Euler)), finding_sigma(problem, loose))
+        for name, problem in SIX.items()
+    )
+    print_table(["problem", "Euler", name_of(loose)], rows)
+    # With twelve data, Laplace's method itself takes too small an sd.
+    by_nuts = finding_sigma(SIX["Saturable elimination"], loose, draws=200)
+    print(f"\nBy NUTS, saturable elimination under {name_of(loose)} has {by_nuts}.")
 
 
 SECTIONS = {
