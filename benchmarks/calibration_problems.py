@@ -144,10 +144,6 @@ PROBLEMS = {
         {"absorption": 1.2, "vmax": 2, "km": 4},
         lambda z: z[1],
     ),
-}
-
-# Kept aside while the error model was designed.
-HELD_OUT = {
     "Driven pendulum": Problem(
         pendulum,
         [2, 0],
@@ -175,7 +171,7 @@ STIFFER = {
     ),
 }
 
-# Where an accurate solver is dear, so that inflation might win at equal cost.
+# Where an accurate solver is dear.
 DEAR = {
     "stiff: Robertson": Problem(robertson, [1, 0, 0], _times(40), {"slow": 0.04, "medium": 1e4}),
     "non-smooth: impacts": Problem(

@@ -12,13 +12,12 @@ import numpy as np
 import pymc as pm
 
 import pymc_probnum as pmp
-from benchmarks.calibration_problems import DEAR, HELD_OUT, PROBLEMS, STIFFER
+from benchmarks.calibration_problems import DEAR, PROBLEMS, STIFFER
 from benchmarks.timing import duration, print_table, race
 
 DEFAULT, ZERO_MEAN = pmp.LocalErrorNoise(), pmp.LocalErrorNoise(centred=False)
 STEPS_PER_OBSERVATION = (1, 2, 3, 4, 5, 6, 8, 10, 20, 40, 80, 160)
 N_MAIN, N_SAMPLED, N_BESIDE = 200, 100, 50
-SIX = PROBLEMS | HELD_OUT
 LOW_ORDER = (pmp.Euler, pmp.ImplicitEuler, pmp.Heun)
 
 
@@ -69,7 +68,7 @@ def calibration(cases):
 
     def rows():
         for name, method, *largest in cases:
-            problem = (SIX | STIFFER | DEAR)[name]
+            problem = (PROBLEMS | STIFFER | DEAR)[name]
             sigmas = [largest[0], largest[0] / 10] if largest else noise_levels(problem, method)
             results = [study(problem, problem.model(method, x, DEFAULT), N_MAIN) for x in sigmas]
             found.extend((result.joint_coverage, width(result)) for result in results)
@@ -93,7 +92,7 @@ def calibration(cases):
 
 
 def table():
-    calibration((name, coarsest(SIX[name], kind)) for name in SIX for kind in LOW_ORDER)
+    calibration((name, coarsest(PROBLEMS[name], kind)) for name in PROBLEMS for kind in LOW_ORDER)
 
 
 def limits():
@@ -120,14 +119,14 @@ def sparse():
     """One, two and three steps from each observation to the next."""
     calibration(
         (name, kind(step=problem.times[0] / n))
-        for name, problem in SIX.items()
+        for name, problem in PROBLEMS.items()
         for kind in LOW_ORDER
         for n in (1, 2, 3)
     )
 
 
 def adaptive():
-    calibration((name, pmp.Tsit5(rtol=1e-2)) for name in SIX)
+    calibration((name, pmp.Tsit5(rtol=1e-2)) for name in PROBLEMS)
 
 
 def dear():
@@ -142,7 +141,7 @@ def beside():
     """The table's Euler cells with the smaller noise, under other treatments of the error."""
 
     def rows():
-        for name, problem in SIX.items():
+        for name, problem in PROBLEMS.items():
             method = coarsest(problem, pmp.Euler)
             sigma = noise_levels(problem, method)[1]
             models = [(method, x) for x in (None, pmp.AdditiveNoise(1), ZERO_MEAN, DEFAULT)]
@@ -162,7 +161,7 @@ def cost():
             yield ", ".join(map(duration, race(calls, budget=0.002, rounds=20).values()))
 
     header = ["problem", *(kind.__name__ for kind in LOW_ORDER), "Auto"]
-    print_table(header, ((name, *times(SIX[name])) for name in ("FitzHugh-Nagumo", "SEIR")))
+    print_table(header, ((name, *times(PROBLEMS[name])) for name in ("FitzHugh-Nagumo", "SEIR")))
 
 
 def counts(method):
@@ -189,7 +188,7 @@ def nuts():
 
     def rows():
         for name, method, sigma in cases:
-            problem = (SIX | DEAR)[name]
+            problem = (PROBLEMS | DEAR)[name]
             model = counts(method) if sigma == "Poisson" else problem.model(method, sigma, DEFAULT)
             result = study(problem, model, N_SAMPLED, draws=200)
             yield name, name_of(method), sigma, f"{describe(result)}, {width(result):.1f}"
@@ -216,11 +215,11 @@ def unknown_sigma():
     loose = pmp.Tsit5(rtol=1e-2)
     rows = (
         (name, finding_sigma(problem, coarsest(problem, pmp.Euler)), finding_sigma(problem, loose))
-        for name, problem in SIX.items()
+        for name, problem in PROBLEMS.items()
     )
     print_table(["problem", "Euler", name_of(loose)], rows)
     # With twelve data, Laplace's method itself takes too small an sd.
-    by_nuts = finding_sigma(SIX["Saturable elimination"], loose, draws=200)
+    by_nuts = finding_sigma(PROBLEMS["Saturable elimination"], loose, draws=200)
     print(f"\nBy NUTS, saturable elimination under {name_of(loose)} has {by_nuts}.")
 
 

@@ -17,7 +17,7 @@ from scipy import optimize, special, stats
 
 import pymc_probnum as pmp
 
-from .calibration_problems import HELD_OUT, PROBLEMS
+from .calibration_problems import PROBLEMS
 from .timing import print_table
 
 PYTHON = Mode("py", "fast_compile")
@@ -101,7 +101,7 @@ def distance(problem, method, sigma, noise):
 
 
 def row(name, method, sigma, noise):
-    found = distance((PROBLEMS | HELD_OUT)[name], method, sigma, noise)
+    found = distance(PROBLEMS[name], method, sigma, noise)
     return (
         name,
         method,

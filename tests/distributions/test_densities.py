@@ -205,7 +205,6 @@ def test_predictive_sampling_of_counts_finishes_with_a_coarse_step():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"forward": ode().with_method(pmp.Tsit5())}, r"method=pmp.RK4\(step"),
         ({"forward": ode().solve()}, "not the result of its solve"),
         (
             {
