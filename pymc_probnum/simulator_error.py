@@ -41,7 +41,7 @@ def estimate(
         earlier, order = order, _observed_order(runs[-3:], weights, stated)
         # A level at which a run fails is of no use, unless the finer ones fail there too.
         levels = [k for k in range(len(runs) - 2) if all(_is_finite(x).all() for x in runs[k:])]
-        for fit in (_Fit(runs, weights, order, level, sigma_is_unknown) for level in levels):
+        for fit in (_Candidate(runs, weights, order, level, sigma_is_unknown) for level in levels):
             if is_good := fit.is_good:
                 break
         if is_good and order == earlier:
@@ -54,7 +54,7 @@ def estimate(
 
 
 @dataclass(frozen=True, eq=False)
-class _Fit:
+class _Candidate:
     """The extrapolation of the runs `level` and `level + 1`, judged by that of the last two."""
 
     runs: list[np.ndarray]

@@ -24,7 +24,7 @@ from pymc_probnum.prior_draws import Sample
 from pymc_probnum.remainder import pooled, smooth_root
 
 from .adaptive.jumps import Term
-from .adaptive.level import Level, Problem, Time
+from .adaptive.level import Discretisation, Problem, Time
 from .adaptive.switches import switches
 from .assembly import Assembler
 from .coefficient import Coefficient
@@ -159,7 +159,7 @@ class Heat(FiniteElementModel):
             equation, self._extrapolated, self._spreading, functions, time, self.randomise_mesh
         )
 
-    def _on(self, level: Level) -> dict[str, Any]:
+    def _on(self, level: Discretisation) -> dict[str, Any]:
         scheme = level.problem.time.scheme(level.gain, level.substeps)
         return super()._on(level) | {"_extrapolation": scheme}
 

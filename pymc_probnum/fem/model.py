@@ -15,7 +15,7 @@ from pymc_probnum.prior_draws import PriorDraws, Sample, at_one_point
 
 from .adaptive.estimate import estimate
 from .adaptive.jumps import SEARCHED_DRAWS
-from .adaptive.level import Level, Problem
+from .adaptive.level import Discretisation, Problem
 from .adaptive.sequence import Member
 from .assembly import Assembler
 from .boundary import conditions
@@ -69,7 +69,7 @@ class FiniteElementModel(GaussianErrorModel):
     def _problem(self, sample: Sample) -> Problem:
         """This model, as adaptive refinement sees it."""
 
-    def _on(self, level: Level) -> dict[str, Any]:
+    def _on(self, level: Discretisation) -> dict[str, Any]:
         """The attributes of the model that solves as `level` does."""
         return {"equation": level.equation}
 

@@ -148,7 +148,7 @@ class Randomised:
         return self._solved.integrate(inputs=inputs, noise=graph)[1]
 
     def _filter(
-        self, noise: tuple[NoiseGraph, Inputs], entries: "_Entries", smooth: bool = False
+        self, noise: tuple[NoiseGraph, Inputs], entries: "_Readings", smooth: bool = False
     ) -> TensorVariable:
         if self.problem.n_states > MAX_FILTER_STATES:
             raise ValueError(
@@ -161,12 +161,12 @@ class Randomised:
 
     def _entries(
         self, data: TensorVariable, sigma: TensorVariable | SigmaFunction, observe: Observe | None
-    ) -> "_Entries":
+    ) -> "_Readings":
         function, factor = (sigma, pt.ones_like(data)) if callable(sigma) else (None, sigma)
         traced, per_row = trace_observe(observe, function, self.problem.state_shape)
         components = np.arange(traced.graph.outputs[0].type.shape[0])
         rows, columns = _by_entry(self.problem.schedule, data, factor, components, per_row)
-        return _Entries(rows, columns, ObserveGraph(traced.graph), traced.parameters)
+        return _Readings(rows, columns, ObserveGraph(traced.graph), traced.parameters)
 
     def sigma_given(
         self, data: TensorVariable, sigma: SigmaFunction, observe: Observe | None
@@ -213,7 +213,7 @@ class Randomised:
 
 
 @dataclass(frozen=True)
-class _Entries:
+class _Readings:
     """What the filter reads: a row for each measured number, its inputs, and how to predict it."""
 
     rows: Schedule

@@ -14,7 +14,7 @@ from pymc_probnum.model_graph.swap import solution_by
 
 from .level import Level
 from .progress import Progress
-from .space import OfPoints, Space
+from .space import OfPoints, PointLayout
 
 # A gap is the sd of the log-weights, which bounds any mean's shift in sds. Among many parameters
 # it is shared out, so more of it is harmless; the check has the last word.
@@ -61,7 +61,7 @@ class AccurateSolver:
     """
 
     def __init__(
-        self, space: Space, reference: Reference, marks: Sequence[Apply], progress: Progress
+        self, space: PointLayout, reference: Reference, marks: Sequence[Apply], progress: Progress
     ) -> None:
         self._space, self.reference, self._marks = space, reference, marks
         self.progress = progress

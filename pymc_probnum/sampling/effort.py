@@ -9,7 +9,7 @@ _LONG_TUNE, _THINNING = 1000, 4
 
 
 @dataclass(frozen=True)
-class Effort:
+class ChainEffort:
     """Settings that hold unless the user gave their own. None is the sampler's default."""
 
     is_low_rank: bool = False

@@ -20,7 +20,7 @@ from .modes import modes_of
 from .preparation import is_randomised, outermost_marks, prepared
 from .progress import Progress
 from .sampler import Sampler
-from .space import Space
+from .space import PointLayout
 
 
 def learn_error(
@@ -59,7 +59,7 @@ def learn_error(
             "solver's error. Give solve() to a plain likelihood instead."
         )
     model = prepared(model, model.deterministics, None, as_written=False)
-    space = Space(prepared(model, [], None, as_written=False))
+    space = PointLayout(prepared(model, [], None, as_written=False))
     marks = outermost_marks(model.basic_RVs + model.potentials)
     if not all(is_learnable(space.model, mark) for mark in marks):
         raise ValueError(f"This error cannot be learnt. {LIMITS} Use pmp.sample instead.")

@@ -30,8 +30,8 @@ from pymc_probnum.model_graph.swap import (
 )
 
 from .regression import ErrorRegression, regress
-from .space import OfPoints, Space
-from .surrogate import Surrogate
+from .space import OfPoints, PointLayout
+from .surrogate import BoxSurrogate
 
 _MAX_PARAMETERS, _MAX_SLOPES = 500, 1_000_000  # beyond these, learning costs more than it saves
 _CLOSER = 10  # times, for a surrogate that stalls the learning
@@ -64,7 +64,7 @@ class CorrectedSolve:
     """
 
     def __init__(
-        self, space: Space, mark: Apply, cheap: TensorVariable, name: str, interpolates: bool
+        self, space: PointLayout, mark: Apply, cheap: TensorVariable, name: str, interpolates: bool
     ) -> None:
         parameters, shape = parameters_of_solve(space.model, mark), current_shape(cheap) or ()
         self.x = pt.specify_shape(parameters.of_variables(), parameters.size)
@@ -72,7 +72,7 @@ class CorrectedSolve:
         self._lessons: tuple[np.ndarray, np.ndarray] | None = None
         is_smooth = not any(map(is_discrete, parameters.variables))
         if interpolates and is_smooth and has_black_box([cheap]):
-            self._surrogate = Surrogate(shape, self.x, f"{name}_surrogate")
+            self._surrogate = BoxSurrogate(shape, self.x, f"{name}_surrogate")
             cheap = self._surrogate.solution
         self._parameters, self._cheap = parameters, cheap.ravel()
         zero = ErrorRegression.zero(parameters.size, math.prod(shape))
@@ -129,7 +129,11 @@ class Level:
     """
 
     def __init__(
-        self, space: Space, swap: Swap | None, learnt: Sequence[Apply], interpolates: bool = True
+        self,
+        space: PointLayout,
+        swap: Swap | None,
+        learnt: Sequence[Apply],
+        interpolates: bool = True,
     ) -> None:
         self.space, self._swap = space, swap or unchanged
         self.is_own = swap is None

@@ -17,7 +17,7 @@ from pymc_probnum.simulator import Simulator
 from .accurate import AccurateSolver
 from .level import Level
 from .progress import OutOfTimeError, Progress
-from .space import Space
+from .space import PointLayout
 
 _DRAWS, _JITTER = 64, 0.1
 _NARROW = 0.3  # chains start within this share of Laplace's width, which may be far too wide
@@ -36,7 +36,7 @@ class Modes:
     """
 
     def __init__(
-        self, model: pm.Model, space: Space, progress: Progress, rng: np.random.Generator
+        self, model: pm.Model, space: PointLayout, progress: Progress, rng: np.random.Generator
     ) -> None:
         self._space, self._progress, self._rng = space, progress, rng
         self._is_count = space.coordinates.mask(filter(is_discrete, space.model.free_RVs))

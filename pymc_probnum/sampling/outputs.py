@@ -16,7 +16,7 @@ from pymc_probnum.model_graph.swap import Swap, marks, swapped
 from .accurate import spaced
 from .preparation import outermost_marks
 from .regression import regress
-from .space import Space
+from .space import PointLayout
 
 _TOLERANCE = 0.1  # of an entry's posterior sd
 _FLOOR = 0.1  # an entry that hardly varies is measured by this share of the others' sd
@@ -76,7 +76,7 @@ def converged_swap(
 
 
 def correct_deterministics(
-    fit: xr.DataTree, space: Space, reference: Reference, variables: Sequence[Variable]
+    fit: xr.DataTree, space: PointLayout, reference: Reference, variables: Sequence[Variable]
 ) -> None:
     """Make the fit's draws of these Deterministics the accurate solver's, as cheaply as will do."""
     model, points = space.model, space.points(fit)

@@ -24,8 +24,8 @@ from pymc_probnum.workers import solving_on
 from .outputs import correct_deterministics
 from .preparation import is_randomised, learnt_marks, prepared, unrefinable
 from .progress import Progress
-from .search import Outcome, Search
-from .space import Space
+from .search import JudgedFit, PosteriorSearch
+from .space import PointLayout
 
 _log = logging.getLogger("pymc.probnum")
 # A call that did not finish leaves its seed, so that the next asks a black box for the same solves.
@@ -78,12 +78,16 @@ def sample(
     wanted = [x for x in model.deterministics if names is None or x.name in names]
     as_written = "step" in keywords or is_randomised(model)
     coarse = [] if as_written else unrefinable(model, wanted)
-    space = Space(prepared(model, [x for x in wanted if x not in coarse], initvals, as_written))
+    space = PointLayout(
+        prepared(model, [x for x in wanted if x not in coarse], initvals, as_written)
+    )
     learnt = None if as_written else learnt_marks(space.model)
     if random_seed is None:
         random_seed = _unfinished.setdefault(model, int(np.random.default_rng().integers(2**63)))
     with solving_on(executor):
-        search = Search(space, learnt, keywords, progress, get_random_generator(random_seed))
+        search = PosteriorSearch(
+            space, learnt, keywords, progress, get_random_generator(random_seed)
+        )
         outcome = search.run(int(draws))
         solved = [
             x for x in space.model.deterministics if nodes_of(Solution, [x], space.model.basic_RVs)
@@ -127,7 +131,7 @@ def _add_as_written(fit: xr.DataTree, model: pm.Model, variables: Sequence[Varia
         fit["posterior"] = fit["posterior"].to_dataset().assign({var.name: array})
 
 
-def _recorded(outcome: Outcome, progress: Progress, names: Any) -> xr.DataTree:
+def _recorded(outcome: JudgedFit, progress: Progress, names: Any) -> xr.DataTree:
     fit, verdict = outcome.fit, outcome.verdict
     if outcome.cause == "budget":
         verdict = _out_of_time(progress, fit)

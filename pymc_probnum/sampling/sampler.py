@@ -21,7 +21,7 @@ from pymc_probnum.black_box import has_black_box
 from pymc_probnum.inference.jitter import NarrowStart
 from pymc_probnum.model_graph.coordinates import is_discrete
 
-from .effort import Effort
+from .effort import ChainEffort
 from .gradient_free import CrankNicolson
 from .level import Level
 from .progress import Progress
@@ -46,7 +46,7 @@ class Sampler:
     def __init__(self, level: Level, keywords: Mapping[str, Any], progress: Progress) -> None:
         self.level, self.model, self._space = level, level.model, level.space
         self._keywords, self._progress = dict(keywords), progress
-        self.effort = Effort.first(is_field=bool(level.solves))
+        self.effort = ChainEffort.first(is_field=bool(level.solves))
 
     @cached_property
     def _compiled(self) -> Any:
@@ -87,7 +87,7 @@ class Sampler:
             keywords["step"] = CrankNicolson(own, points, model=self.model, compile_kwargs=options)
         return keywords
 
-    def _keywords_for(self, effort: Effort) -> dict[str, Any]:
+    def _keywords_for(self, effort: ChainEffort) -> dict[str, Any]:
         """The user's, with the rest from `effort`."""
         keywords: dict[str, Any] = {"tune": effort.tune} if effort.tune else {}
         keywords |= self._keywords
@@ -98,14 +98,14 @@ class Sampler:
             options["target_accept"] = target_accept
         return keywords | {"nuts": options | keywords.get("nuts", {})}
 
-    def is_same(self, one: Effort, other: Effort) -> bool:
+    def is_same(self, one: ChainEffort, other: ChainEffort) -> bool:
         """As they are if the user has fixed whatever they differ in."""
         return one.thinning == other.thinning and self._keywords_for(one) == self._keywords_for(
             other
         )
 
     def chains(
-        self, draws: int, starts: np.ndarray, rng: np.random.Generator, effort: Effort
+        self, draws: int, starts: np.ndarray, rng: np.random.Generator, effort: ChainEffort
     ) -> xr.DataTree:
         """Those that the user asked for, from among the points `starts`."""
         fit = self._run(effort.thinning * draws, starts, rng, self._keywords_for(effort))

@@ -22,7 +22,7 @@ from .mixture import Run, mixed
 from .modes import Modes, modes_of
 from .progress import OutOfTimeError, Progress
 from .sampler import Sampler
-from .space import Space
+from .space import PointLayout
 
 _LEVELS = 5
 _CHECKED = 40  # draws, unless the case is close
@@ -34,7 +34,7 @@ _UNCONFIRMED = (
 
 
 @dataclass(frozen=True)
-class Outcome:
+class JudgedFit:
     """A fit, and what is known of it. `cause` is as a `SolverCheck`'s: None if it is reliable."""
 
     fit: xr.DataTree
@@ -42,14 +42,14 @@ class Outcome:
     verdict: str = ""
     cause: str | None = "budget"
 
-    def repeats(self, earlier: "Outcome | None") -> bool:
+    def repeats(self, earlier: "JudgedFit | None") -> bool:
         """Whether a fault that is not the solver's error has outlasted a change of solver."""
         if earlier is None or earlier is self:
             return False
         return self.cause == earlier.cause != "solver"
 
 
-class Search:
+class PosteriorSearch:
     """For the posterior of the equations in the model of `space`.
 
     No choice depends on a timing, so a seed fixes the result unless the budget ends first.
@@ -60,7 +60,7 @@ class Search:
 
     def __init__(
         self,
-        space: Space,
+        space: PointLayout,
         learnt: Sequence[Apply] | None,
         keywords: Mapping[str, Any],
         progress: Progress,
@@ -71,10 +71,10 @@ class Search:
         self.reference = Reference(space.model)
         self.solver = AccurateSolver(space, self.reference, learnt or (), progress)
         self._level = cache(self._build)
-        self._latest: Outcome | None = None
+        self._latest: JudgedFit | None = None
         self._lead: tuple[Modes, np.ndarray] | None = None  # the draws at which learning stopped
 
-    def run(self, draws: int) -> Outcome:
+    def run(self, draws: int) -> JudgedFit:
         self._draws, outcome = draws, None
         try:
             for depth in range(_LEVELS):
@@ -112,7 +112,7 @@ class Search:
                 return None
             raise
 
-    def _at(self, level: Level, depth: int) -> Outcome | None:
+    def _at(self, level: Level, depth: int) -> JudgedFit | None:
         """The best that one level can do; None if it is given up before the chains are run."""
         if self._lead:
             modes = self._lead[0]
@@ -143,12 +143,12 @@ class Search:
             solver = None if self._learnt is None else self.solver
             fit, is_sound, remark = mixed(runs, modes, level, solver, self._rng)
             verdict = f"{outcome.verdict} {remark}" if is_sound else f"Not reliable. {remark}"
-            outcome = Outcome(fit, level, verdict, None if is_sound else "modes")
+            outcome = JudgedFit(fit, level, verdict, None if is_sound else "modes")
         if not modes.is_confirmed and not outcome.cause:
             return replace(outcome, verdict=_UNCONFIRMED, cause="modes")
         return outcome
 
-    def _in_mode(self, sampler: Sampler, modes: Modes, mode: Any, depth: int) -> Outcome | None:
+    def _in_mode(self, sampler: Sampler, modes: Modes, mode: Any, depth: int) -> JudgedFit | None:
         level, starts = sampler.level, modes.starts(mode)
         pilot = partial(self._pilot, sampler)
         try:
@@ -174,7 +174,7 @@ class Search:
                 pilot(self._draws, starts)
             raise
 
-    def _by_learning(self, sampler: Sampler, learner: Learner, depth: int) -> Outcome | None:
+    def _by_learning(self, sampler: Sampler, learner: Learner, depth: int) -> JudgedFit | None:
         outcome = None
         for tolerance in self.solver.tolerance, self.solver.tolerance / 3:
             gap = learner.until(tolerance)
@@ -190,11 +190,11 @@ class Search:
         fit = sampler.pilot(draws, starts, self._rng)
         # Whole chains are worth more than a pilot, but not if they are of a coarser level.
         if not (self._latest and self._latest.verdict and self._latest.level is sampler.level):
-            self._latest = Outcome(fit, sampler.level)
+            self._latest = JudgedFit(fit, sampler.level)
         self._progress.require_time()
         return self._space.points(fit)
 
-    def _checked(self, sampler: Sampler, starts: np.ndarray) -> Outcome:
+    def _checked(self, sampler: Sampler, starts: np.ndarray) -> JudgedFit:
         level = sampler.level
         fit, trouble = self._mixed_well(sampler, starts)
         self._progress.say("Checking against the converged solver.")
@@ -212,10 +212,10 @@ class Search:
         cause = None if check.reliable else check.cause
         if cause == "chains" and trouble and trouble.kind == "frozen":
             cause = "gradient"  # which a finer solver may cure
-        self._latest = Outcome(fit, level, check.verdict)
+        self._latest = JudgedFit(fit, level, check.verdict)
         if cause:
             self._progress.say(check.verdict)
-        return Outcome(fit, level, check.verdict, cause)
+        return JudgedFit(fit, level, check.verdict, cause)
 
     def _mixed_well(
         self, sampler: Sampler, starts: np.ndarray
@@ -231,7 +231,7 @@ class Search:
             if not level.is_own:
                 level.record_density(fit)
             if not (trouble and self._progress.is_over):
-                self._latest = Outcome(fit, level)
+                self._latest = JudgedFit(fit, level)
             self._progress.require_time()
             if not (trouble := chain_trouble(level.model, fit)):
                 return fit, None

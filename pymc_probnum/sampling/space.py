@@ -15,7 +15,7 @@ from pymc_probnum.model_graph.labels import posterior_of, stacked
 type OfPoints = Callable[[np.ndarray], list[np.ndarray]]
 
 
-class Space:
+class PointLayout:
     """Rows of unconstrained values, laid out as nutpie lays them out."""
 
     def __init__(self, model: pm.Model) -> None:

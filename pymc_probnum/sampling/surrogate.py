@@ -29,7 +29,7 @@ _GROWTH = 0.6  # of the grid, from one comparison with the probes to the next
 _PATIENCE, _GAIN = 4, 0.7  # give up once this many rounds leave more than this share of the miss
 
 
-class Surrogate:
+class BoxSurrogate:
     """Outputs of this `shape`, as a polynomial in the vector `x`.
 
     Attributes:

@@ -47,6 +47,7 @@ def test_check_solver_measures_the_shift(steps, is_reliable):
     assert abs(row["refined_mean"] - exact) < 0.2 * row["sd"]
 
 
+@pytest.mark.slow
 def test_an_interrupted_fit_resumes_and_is_the_equations_own():
     model = decay_model(function := Recorded(patience=40))
     with pytest.raises(KeyboardInterrupt):

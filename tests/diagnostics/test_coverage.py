@@ -62,6 +62,7 @@ def test_an_executor_changes_nothing(conjugate, kind):
     xr.testing.assert_allclose(fits, run(None))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "sigma"), [(pmp.ImplicitEuler(0.05), 0.005), (pmp.RK4(1 / 3), 0.005)]
 )
@@ -94,6 +95,7 @@ def test_a_labelled_truth_is_aligned_and_the_others_are_drawn_anew():
     assert len(set(fits["truth"].sel(parameter="sigma").values)) == 3
 
 
+@pytest.mark.slow
 def test_an_ordered_prior_is_drawn_in_order():
     study = pmp.coverage_study(MODELS["in_order"](TIGHT), n_datasets=200, mode=PYTHON, **QUIET)
     # The mean of the larger of two standard normal variables is 1 / sqrt(pi).

@@ -50,6 +50,7 @@ def test_a_stopped_problem_keeps_its_solves():
     assert kept + result.evaluations == len(f.solved) == len(set(f.solved))
 
 
+@pytest.mark.slow
 def test_dask_gives_the_serial_answer_even_if_a_worker_dies(tmp_path):
     distributed = pytest.importorskip("distributed")
     marker = tmp_path / "died"

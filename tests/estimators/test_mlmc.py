@@ -88,6 +88,7 @@ def test_the_average_is_not_the_joint_posterior():
     )
 
 
+@pytest.mark.slow
 def test_a_million_measurements_need_little_memory():
     data = measured(1_000_000)
     tracemalloc.start()

@@ -47,6 +47,7 @@ def mean_and_sd(model, **options):
     return float(a.posterior.a.mean()), float(a.posterior.a.std())
 
 
+@pytest.mark.slow
 def test_threads_sample_the_same_posterior_with_the_noise_integrated_out_or_sampled():
     mean, sd = mean_and_sd(model_of(inflated), nuts_sampler="nutpie")
     assert abs(mean - 1.5) < sd < 0.02

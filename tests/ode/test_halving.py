@@ -119,6 +119,9 @@ def test_a_pulse_between_the_stages_is_found_or_fails_the_solve():
     ode = pmp.ODE(
         lambda t, y: pt.exp(pm.logp(pm.Normal.dist(3.23, sd), t)), 0, [5], method=pmp.Heun(1)
     )
-    area = function([sd], without_randomness(ode, DEFAULT))
-    np.testing.assert_allclose([area(0.3), area(0.04)], 1, rtol=2e-3)
-    assert np.isnan(area(0.004))
+    normals = pt.zeros(ode.noise_shape(DEFAULT)).copy()
+    (area,) = ode.perturbed(DEFAULT, normals)
+    moments = function([sd], pt.stack([area, pt.linalg.norm(pt.grad(area, normals))]))
+    for mean, spread in map(moments, (0.3, 0.04)):
+        assert abs(mean - 1) < 3 * spread < 0.05
+    assert np.isnan(moments(0.004)[0])

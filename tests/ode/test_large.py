@@ -28,6 +28,7 @@ def test_larger_systems_match_scipy(problem):
     assert_gradient_matches_differences(solve, problem.theta, rtol=1e-5, step=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [pmp.Euler(0.5), pmp.ImplicitEuler(0.5)], ids=repr)
 def test_the_filter_of_a_larger_system_has_exact_gradients(method):
     def logp(theta):
@@ -38,6 +39,7 @@ def test_the_filter_of_a_larger_system_has_exact_gradients(method):
     assert_gradient_matches_differences(logp, SEIR.theta, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_stiff_method_of_lines():
     n = 100
     x = np.arange(1, n + 1) / (n + 1)
@@ -98,6 +100,7 @@ print(after_many - before, peak() - after_many, gradient)
 """
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_a_million_calls_and_ten_million_steps(pytestconfig):
     printed = subprocess.check_output([sys.executable, "-c", MEMORY], cwd=pytestconfig.rootpath)
     many_calls, many_steps, gradient = map(float, printed.split())

@@ -66,6 +66,7 @@ def test_boarding_school_influenza_matches_its_reference(shared_data):
         assert posterior[name].std() == pytest.approx(sd, rel=0.1)
 
 
+@pytest.mark.slow
 def test_hierarchical_theophylline_matches_its_closed_form(shared_data):
     table = pd.read_csv(shared_data / "theophylline" / "data.csv").sample(120, random_state=0)
     subject, names = pd.factorize(table["subject"])
@@ -190,6 +191,7 @@ print(pytensor.function([k], solution)(1)[0], "jax" in sys.modules)
 """
 
 
+@pytest.mark.slow
 def test_processes_share_a_cold_cache_and_an_edit_is_never_stale(tmp_path):
     environment = os.environ | {"PYTENSOR_FLAGS": f"base_compiledir={tmp_path.as_posix()}"}
     for factors in (["2", "2"], ["3"]):

@@ -6,7 +6,7 @@ import pytensor.tensor as pt
 import pytest
 
 from pymc_probnum.inputs import INTERPRETED
-from pymc_probnum.sampling.surrogate import TOLERANCE, Surrogate
+from pymc_probnum.sampling.surrogate import TOLERANCE, BoxSurrogate
 
 TIMES = np.linspace(0.1, 3, 12)
 
@@ -17,7 +17,7 @@ class StandIn:
     def __init__(self, function, d):
         self.function, self.n_solves = function, 0
         x = pt.tensor("x", shape=(d,))
-        self.surrogate = Surrogate(np.shape(function(np.zeros(d))), x, "box")
+        self.surrogate = BoxSurrogate(np.shape(function(np.zeros(d))), x, "box")
         solution = self.surrogate.solution
         self.value = pytensor.function([x], solution, mode=INTERPRETED)
         self.gradient = pytensor.function([x], pt.grad(solution.sum(), x), mode=INTERPRETED)

@@ -14,12 +14,12 @@ from pymc_probnum.model_graph.swap import Swap
 from pymc_probnum.workers import solving_on
 
 from . import verdicts
+from .examination import MAX_DRAWS, MAX_SECONDS, Examination
 from .fit import MIN_DRAWS, Fit
 from .other_modes import other_mass
 from .reference import Reference
 from .report import SolverCheck
 from .solver_error import solver_errors
-from .trial import MAX_DRAWS, MAX_SECONDS, Trial
 
 _SEARCH_SECONDS = 3, 20  # the least and the most to spend on other modes
 _SOLVES_PER_CLIMB = 500
@@ -73,7 +73,7 @@ def check_solver(
         reference = Reference(model, refine)
         sampling_time = fit.chains.posterior.attrs.get("sampling_time", 0)
         seconds = max_seconds or max(MAX_SECONDS, sampling_time)
-        report = Trial(fit, reference, draws, max(draws, MAX_DRAWS), True, seconds).report()
+        report = Examination(fit, reference, draws, max(draws, MAX_DRAWS), True, seconds).report()
         if report.table["shift"].isna().all():
             return report
         if report.reliable and fit.is_own and sampling_time:
@@ -123,4 +123,4 @@ def judge(
         random_seed: For the choice of draws.
     """
     fit = Fit(reference.model, idata, sampled, np.random.default_rng(random_seed))
-    return Trial(fit, reference, draws, max_draws, move, seconds).report()
+    return Examination(fit, reference, draws, max_draws, move, seconds).report()

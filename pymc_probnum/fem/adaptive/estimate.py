@@ -18,8 +18,8 @@ from pymc_probnum.remainder import (
 )
 
 from .jumps import SEARCHED_DRAWS
-from .level import MAX_DEGREE, Errors, Level, Problem
-from .refinement import Budget, Refined, excess, refined
+from .level import MAX_DEGREE, Discretisation, Errors, Problem
+from .refinement import Refined, RefinementLimit, excess, refined
 
 # By dimension: the unknowns to which a mesh may be refined, and those of all checks together.
 MAX_UNKNOWNS = {1: 4_000, 2: 12_000, 3: 8_000}
@@ -71,7 +71,7 @@ def _allowed(problem: Problem, tighter: Any, errors: Errors) -> tuple[np.ndarray
     return in_space, allowed_of_steps(errors.outputs, errors.change / tighter[1], problem.weights)
 
 
-def _checked(level: Level, draws: PriorDraws) -> Errors | None:
+def _checked(level: Discretisation, draws: PriorDraws) -> Errors | None:
     """None if the level is too large to check, or cannot be solved at any draw."""
     if not draws.points or _affordable(level) < MIN_DRAWS:
         return None
@@ -97,7 +97,7 @@ def _measured(
     return remainder, remainder.about(deeper, level.change).with_loading(direction)
 
 
-def _affordable(level: Level) -> int:
+def _affordable(level: Discretisation) -> int:
     """At how many draws the level can be checked."""
     unknowns, steps = level.unknowns(1), max(level.problem.time.steps * level.substeps, 1)
     return level.can_be_checked * min(
@@ -105,7 +105,7 @@ def _affordable(level: Level) -> int:
     )
 
 
-def _budget(level: Level) -> Budget:
+def _budget(level: Discretisation) -> RefinementLimit:
     unknowns = MAX_GROWTH * level.unknowns()
     values = max(MAX_VALUES, unknowns * level.problem.time.steps)
-    return Budget(max(MAX_UNKNOWNS[level.problem.dim], unknowns), values)
+    return RefinementLimit(max(MAX_UNKNOWNS[level.problem.dim], unknowns), values)

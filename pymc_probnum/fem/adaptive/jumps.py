@@ -33,7 +33,7 @@ type Term = Callable[[np.ndarray], TensorVariable]
 
 
 @dataclass(frozen=True, eq=False)
-class Jumps:
+class Interfaces:
     """Those of some terms of an equation, at the parameter points of `sample`.
 
     Both methods return the cut simplices, and the parent of each.

@@ -14,7 +14,7 @@ from pymc_probnum.linalg.sparse_ops import product
 from pymc_probnum.prior_draws import Sample
 
 from ..equation import Equation
-from .jumps import PRECISION, Jumps, Term
+from .jumps import PRECISION, Interfaces, Term
 from .simplices import Simplices
 from .split_space import prolongation, split_space
 
@@ -101,14 +101,16 @@ class Problem:
         weights[self.infinite_outputs] = 0
         return np.outer(self.time.has_data, weights)
 
-    def first_level(self, sample: Sample) -> "Level":
+    def first_level(self, sample: Sample) -> "Discretisation":
         """The user's mesh, graded towards the wells and cut along the jumps that `sample` shows."""
         simplices = Simplices.of(self.equation.space.basis.mesh)
         nearest = np.fmin.reduce(self._distances, axis=1, initial=np.inf)
         simplices = simplices.graded_towards(self.wells, WELL_GRADING * nearest)
-        jumps = Jumps(self.terms if self.refines_mesh else [], sample)
+        jumps = Interfaces(self.terms if self.refines_mesh else [], sample)
         cut = jumps.followed(simplices)[0]
-        return Level(self, jumps, cut, max(PRECISION * (len(cut) > len(simplices)), cut.shortest))
+        return Discretisation(
+            self, jumps, cut, max(PRECISION * (len(cut) > len(simplices)), cut.shortest)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,11 +140,11 @@ class Errors:
 
 
 @dataclass(frozen=True, eq=False)
-class Level:
+class Discretisation:
     """A mesh and a step, on which the problem is solved `gain` orders higher than the user's."""
 
     problem: Problem
-    jumps: Jumps
+    jumps: Interfaces
     simplices: Simplices
     shortest: float  # edges are not halved below this share of the domain
     substeps: int = 1
@@ -157,7 +159,7 @@ class Level:
         """Tetrahedra of a still higher degree would take too much memory."""
         return self.problem.dim < 3 or self.degree < MAX_DEGREE
 
-    def on(self, simplices: Simplices) -> "Level":
+    def on(self, simplices: Simplices) -> "Discretisation":
         """This level on a refinement of its mesh, whose new edges may cross jumps."""
         return replace(self, simplices=self.jumps.followed(simplices, self.simplices.n_vertices)[0])
 
@@ -166,7 +168,7 @@ class Level:
         """Whether each vertex has an edge that is longer than `shortest`."""
         return self.simplices.at_vertices(self.simplices.lengths) > self.shortest
 
-    def halved_at(self, vertices: np.ndarray, halvings: np.ndarray | int) -> "Level":
+    def halved_at(self, vertices: np.ndarray, halvings: np.ndarray | int) -> "Discretisation":
         """With the edges at each of `vertices` halved so many times."""
         simplices, halvings = self.simplices, np.broadcast_to(halvings, len(vertices))
         for depth in range(halvings.max(initial=0)):
@@ -211,7 +213,7 @@ class Level:
         return self.jumps.followed_closely(self.simplices)
 
     @cached_property
-    def followed_closely(self) -> "Level":
+    def followed_closely(self) -> "Discretisation":
         return replace(self, simplices=self._check_mesh[0])
 
     @cached_property

@@ -8,7 +8,7 @@ import numpy as np
 from pymc_probnum.prior_draws import Sample
 from pymc_probnum.remainder import size
 
-from .level import Errors, Level
+from .level import Discretisation, Errors
 
 MAX_ROUNDS = 20
 PATIENCE = 4  # rounds in which the error must fall
@@ -22,7 +22,7 @@ USUALLY = 0.9
 
 
 @dataclass(frozen=True)
-class Budget:
+class RefinementLimit:
     """Where refinement ends, though the target is not met.
 
     Attributes:
@@ -33,7 +33,7 @@ class Budget:
     unknowns: float
     values: float
 
-    def allows(self, level: Level) -> bool:
+    def allows(self, level: Discretisation) -> bool:
         unknowns, steps = level.unknowns(), level.problem.time.steps * level.substeps
         fits = unknowns <= self.unknowns and unknowns * steps <= self.values
         return fits and level.substeps <= MAX_SUBSTEPS
@@ -43,7 +43,7 @@ class Budget:
 class Refined:
     """A level, its errors, and the vertices at which the solution was found to be singular."""
 
-    level: Level
+    level: Discretisation
     errors: Errors
     corners: np.ndarray
 
@@ -52,20 +52,22 @@ class Refined:
 type Target = Callable[[Errors], tuple[np.ndarray, np.ndarray]]
 
 
-def excess(level: Level, errors: Errors, target: Target) -> np.ndarray:
+def excess(level: Discretisation, errors: Errors, target: Target) -> np.ndarray:
     """How many times too large the errors in space and in time are."""
     in_space, in_time = _excess_at_points(level, errors, target)
     return np.array([np.quantile(in_space, USUALLY), np.median(in_time)])
 
 
-def _excess_at_points(level: Level, errors: Errors, target: Target) -> np.ndarray:
+def _excess_at_points(level: Discretisation, errors: Errors, target: Target) -> np.ndarray:
     """It leaves out what arises where the edges cannot be halved."""
     sizes = [size(x, level.problem.weights) for x in (errors.in_space, errors.in_time)]
     sizes[0] *= 1 - errors.shares @ ~level.can_halve
     return np.divide(sizes, target(errors))
 
 
-def refined(level: Level, sample: Sample, target: Target, budget: Budget) -> Refined:
+def refined(
+    level: Discretisation, sample: Sample, target: Target, budget: RefinementLimit
+) -> Refined:
     weights, streaks, corners = level.problem.weights, np.zeros(0, int), np.zeros(0, int)
     errors, history, tries_chords = level.errors(sample, locate=True), [], True
     for _ in range(MAX_ROUNDS if len(errors.outputs) else 0):
@@ -99,7 +101,7 @@ def refined(level: Level, sample: Sample, target: Target, budget: Budget) -> Ref
     return Refined(level, errors, corners)
 
 
-def _indicators(level: Level, errors: Errors, target: Target) -> np.ndarray:
+def _indicators(level: Discretisation, errors: Errors, target: Target) -> np.ndarray:
     """Of each vertex. No parameter point outweighs the others, however badly it is resolved."""
     shares = errors.shares * level.can_halve
     urgency = np.minimum(_excess_at_points(level, errors, target)[0], 1) ** 2
@@ -107,7 +109,7 @@ def _indicators(level: Level, errors: Errors, target: Target) -> np.ndarray:
 
 
 def _marked(
-    level: Level, indicators: np.ndarray, streaks: np.ndarray
+    level: Discretisation, indicators: np.ndarray, streaks: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The fewest vertices that hold most of the error, and for how many rounds each has peaked."""
     order = np.argsort(-indicators, kind="stable")

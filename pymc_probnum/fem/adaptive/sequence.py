@@ -7,8 +7,8 @@ import numpy as np
 from pymc_probnum.prior_draws import Sample
 from pymc_probnum.remainder import size
 
-from .level import MAX_DEGREE, Errors, Level, Problem
-from .refinement import Budget, refined
+from .level import MAX_DEGREE, Discretisation, Errors, Problem
+from .refinement import RefinementLimit, refined
 
 GAIN = 3  # how many times smaller each member's measured error is
 FIRST_GAIN = 10  # the first member's, against one order lower
@@ -25,7 +25,7 @@ UNCHECKED_GROWTH = 4  # a member may be this many times larger than those that a
 class Member:
     """A level, the size of its measured error, and its singular vertices."""
 
-    level: Level
+    level: Discretisation
     error: float
     corners: np.ndarray
     is_last: bool = False  # whether much of the error lies where rounding allows no smaller edge
@@ -62,7 +62,7 @@ class Member:
             self._adapted(level, sample) if _budget(level, UNCHECKED_GROWTH).allows(level) else self
         )
 
-    def _adapted(self, level: Level, sample: Sample) -> "Member":
+    def _adapted(self, level: Discretisation, sample: Sample) -> "Member":
         weights, budget = level.problem.weights, _budget(level)
         if not (budget.allows(level) and level.can_be_checked):
             return Member(level, self.error / GAIN, self.corners)
@@ -83,5 +83,5 @@ class Member:
         return Member(found.level, errors[0], corners, bool(is_last and found.errors.shares.any()))
 
 
-def _budget(level: Level, growth: int = 1) -> Budget:
-    return Budget(growth * MAX_UNKNOWNS[level.problem.dim], growth * MAX_VALUES)
+def _budget(level: Discretisation, growth: int = 1) -> RefinementLimit:
+    return RefinementLimit(growth * MAX_UNKNOWNS[level.problem.dim], growth * MAX_VALUES)

@@ -13,7 +13,7 @@ from ..coefficient import Coefficient
 from ..equation import Equation
 from ..geometry import corners, facet_middles
 from ..theta_method import TimeGrid
-from .jumps import Jumps, Term
+from .jumps import Interfaces, Term
 from .simplices import Simplices
 
 MAX_PLACES = 256  # at which a source is watched
@@ -34,7 +34,7 @@ def switches(equation: Equation, grid: TimeGrid, sample: Sample) -> tuple[float,
     n = INTERVALS_PER_STEP * grid.steps
     nodes = np.r_[0, np.arange(n) + np.pi - 3, n] * grid.h * grid.steps / n
     whole = Simplices.of(skfem.MeshLine(nodes))
-    cut = Jumps(terms, sample).followed(whole)[0]
+    cut = Interfaces(terms, sample).followed(whole)[0]
     return tuple(np.sort(grid.t0 + cut.mesh.p[0, whole.n_vertices :]))
 
 

@@ -37,7 +37,7 @@ _STEPS = (1e-2, 1e-5, 0.2)  # of finite differences, in sds
 type Finding = tuple[Cause | None, str]
 
 
-class Trial:
+class Examination:
     """The arguments are those of `judge`."""
 
     def __init__(
