@@ -130,7 +130,8 @@ class Climber:
         x = np.where(self.is_spread, self.entries.initial, x)
         for _ in range(_DISCRETE_ROUNDS):
             if self.is_hierarchy:
-                for axes in (self._lower, self._upper, self._lower):
+                # Only the spreads have a funnel, so all else may then move together.
+                for axes in (self._lower, self._upper, self.entries.scales * ~self.is_spread):
                     optimum = self.surface.ascend(x, axes, Effort(200, 0.01, has_arrived))
                     x = optimum.x
             else:

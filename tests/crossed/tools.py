@@ -96,8 +96,12 @@ def from_model(kind, use, fit):
 
 
 def do(kind, use, fit):
-    changed, fresh = pm.do(model_of(kind, use), {"k": 0.6}), build(kind, use, k=0.6)
-    assert density(changed) == pytest.approx(density(fresh), rel=1e-9)
+    model = model_of(kind, use)
+    changed = density(pm.do(model, {"k": 0.6}))
+    assert changed == pytest.approx(density(model, given_k=0.6), rel=1e-9)
+    # On a mesh or a simulator the noise is sized at the prior's draws, which a fresh build lacks.
+    if use == "solve" or kind not in ("Diffusion", "Heat", "Simulator"):
+        assert changed == pytest.approx(density(build(kind, use, k=0.6)), rel=1e-9)
 
 
 def pickle(kind, use, fit):
@@ -105,9 +109,12 @@ def pickle(kind, use, fit):
     assert density(cloudpickle.loads(cloudpickle.dumps(model))) == density(model)
 
 
-def density(model):
+def density(model, given_k=None):
     point = {var.name: np.full(var.type.shape, -0.4) for var in model.value_vars}
-    return model.compile_logp(mode=PYTHON)(point)
+    if given_k is None:
+        return model.compile_logp(mode=PYTHON)(point)
+    others = [rv for rv in model.basic_RVs if rv.name != "k"]
+    return model.compile_logp(others, mode=PYTHON)(point | {"k_log__": np.log(given_k)})
 
 
 def calibrate_noise(kind):
@@ -120,7 +127,8 @@ def calibrate_noise(kind):
 
 
 def convergence_study(kind):
-    study = pmp.convergence_study(KINDS[kind].forward(TRUTH), [1 / 2, 1 / 4], random_seed=0)
+    forward, noise = KINDS[kind].forward(TRUTH), pmp.LocalErrorNoise(centred=False)
+    study = pmp.convergence_study(forward, [1 / 2, 1 / 4], noise=noise, random_seed=0)
     assert study.rates["L2"] == pytest.approx(1, abs=0.25)
 
 

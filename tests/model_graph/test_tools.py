@@ -13,8 +13,9 @@ from tests.support import PYTHON, TIGHT
 
 QUICK = ["discrete", "imputed_counts", "labelled", "minibatch"]
 NAMES = [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in MODELS]
-# Where a narrow prior, correlated errors or a latent state move the mode.
-MODES = {"discrete": 0.476, "imputed_jointly": 0.476, "latent": 0.493}
+# The default noise corrects the solver. A narrow prior or correlated errors move the mode a little.
+CORRECTED = [x for x in MODELS if "inflated" in x or "replicated" in x] + ["nested", "chained"]
+MODES = dict.fromkeys(CORRECTED, 0.5) | {"discrete": 0.476, "imputed_jointly": 0.476}
 CANNOT_SIMULATE = {
     "discrete": "discrete variables",
     "indexed": "discrete variables",
