@@ -139,12 +139,14 @@ def test_draws_have_the_variance_that_the_density_implies():
     assert draws.std() == pytest.approx(np.sqrt(np.cov(grid, aweights=density)), rel=0.15)
 
 
-def test_an_ensemble_keeps_linear_invariants():
+@pytest.mark.parametrize(("centred", "spread"), [(False, 0.01), (True, 0.004)])
+def test_an_ensemble_keeps_linear_invariants(centred, spread):
     forward = pmp.ODE(
         sir, [0.99, 0.01, 0], np.arange(15), args=(1.7, 0.5), method=pmp.Euler(step=0.5)
     )
-    paths = pm.draw(pmp.RandomSolution.dist(forward), draws=50, random_seed=1, mode=PYTHON)
-    assert paths[:, 5, 1].std() > 0.001
+    law = pmp.RandomSolution.dist(forward, noise=pmp.LocalErrorNoise(centred=centred))
+    paths = pm.draw(law, draws=50, random_seed=1, mode=PYTHON)
+    assert paths[:, 5, 1].std() > spread
     np.testing.assert_allclose(paths.sum(-1), 1, rtol=1e-13)
 
 

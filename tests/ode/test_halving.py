@@ -48,7 +48,7 @@ def test_a_step_is_halved_until_it_is_safe(n_states):
     ode = pmp.ODE(decay, np.ones(n_states), [1.0], args=(k,), method=pmp.Euler(1.0))
     path = function([k], without_randomness(ode, ZERO_MEAN))
     for parts in (1, 2, 4, 8, 16):
-        np.testing.assert_allclose(path(0.45 * parts), 0.55**parts, rtol=0.02 * parts)
+        np.testing.assert_allclose(path(0.45 * parts), 0.55**parts)
 
 
 def test_scale_zero_splits_nothing():
