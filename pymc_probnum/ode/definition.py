@@ -6,18 +6,22 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import pytensor
+import pytensor.tensor as pt
 from pytensor.graph.fg import FrozenFunctionGraph
 from pytensor.tensor import TensorVariable
 
+from pymc_probnum.forward import Observe
 from pymc_probnum.inputs import current_shape
 from pymc_probnum.ode.methods import Method
 from pymc_probnum.ode.methods.controls import FixedGrid
+from pymc_probnum.per_row import RowFunction
 
 from . import simd  # noqa: F401 (registers a rewrite)
 from .ops import Integrate
 from .program import INPUTS, EquationGraph, Input, NoiseGraph, Program
 from .queue import Queue
 from .schedule import Jumps, Schedule
+from .steady import SteadyRows, settling_method
 
 # By their kind in `INPUTS`. A kind that has several is a list.
 type Inputs = Mapping[str, TensorVariable | list[TensorVariable]]
@@ -52,6 +56,7 @@ class Definition:
 
     Attributes:
         per_subject: Those of `y0`, `t0` and the `parameters` that have an axis of subjects.
+        schedule: Of the rows at finite times.
     """
 
     method: Method
@@ -63,6 +68,7 @@ class Definition:
     schedule: Schedule
     jumps: Jumps | None
     accumulators: tuple[int, ...]
+    steady: SteadyRows | None = None
 
     @property
     def n_states(self) -> int:
@@ -77,6 +83,28 @@ class Definition:
         """How many subjects a batch has today, if that is known."""
         return (current_shape(self.y0) or (None,))[0]
 
+    def measured(self, solution: TensorVariable, observe: Observe | None) -> TensorVariable:
+        if observe is None:
+            return solution
+        return RowFunction.of(observe)(pt.specify_shape(solution, (None, *self.state_shape)))
+
+    def solve(self, transient: list[TensorVariable] | None = None) -> list[TensorVariable]:
+        """All the outputs and the report, from those at finite times."""
+        if self.steady is None:
+            return transient or self.integrate()
+        steady, steady_report = settled = self.settle(self.steady)
+        if self.steady.are_all and transient is None:
+            return settled
+        values, report = transient or self.integrate()
+        report = pt.switch(report[..., :1] > 0, report, steady_report)
+        return [self.steady.merged(steady, values), report]
+
+    def settle(self, rows: SteadyRows) -> list[TensorVariable]:
+        """The outputs and the report of the solve that gives these rows."""
+        problem = replace(self, method=settling_method(self.method))
+        require_fit(problem.method, self.n_states)
+        return problem.integrate(rows.schedule, settles=True)
+
     def integrate(
         self,
         rows: Schedule | None = None,
@@ -84,6 +112,7 @@ class Definition:
         noise: NoiseGraph | None = None,
         observe: FrozenFunctionGraph | None = None,
         smooth: bool = False,
+        settles: bool = False,
     ) -> list[TensorVariable]:
         """The outputs and the report of one program, with further `inputs`."""
         rows = rows or self.schedule
@@ -108,6 +137,7 @@ class Definition:
             noise=noise,
             observe=observe,
             smooth=smooth,
+            settles=settles,
         )
         return Integrate(program)(*described.values())
 

@@ -22,7 +22,6 @@ from pymc_probnum.forward import (
 from pymc_probnum.inputs import as_tensor, current_shape, current_value
 from pymc_probnum.noise import Noise
 from pymc_probnum.ode.methods import Auto, FixedStep, Method
-from pymc_probnum.per_row import RowFunction
 
 from .definition import Definition, require_fit
 from .diagnosis import diagnosed
@@ -31,6 +30,7 @@ from .program import INPUTS, EquationGraph
 from .randomised import Randomised
 from .schedule import Schedule, as_accumulators, as_subjects, as_vector, gather_jumps
 from .status import SolveReport
+from .steady import SteadyRows, split_off_steady
 from .tracing import as_argument, in_float64, state_length, trace_equation
 
 _DEFAULT_METHOD = Auto()
@@ -46,7 +46,8 @@ class ODE(Randomisable):
         rhs: As in SciPy's `solve_ivp`, written with operators, `pt.*` or `pm.math.*`. It may
             close over variables of the model.
         y0: The initial state, of any shape.
-        times: The output times, in any order, none before `t0`.
+        times: The output times, in any order, none before `t0`. At `np.inf` stands the steady
+            state that is reached from `y0`.
         args: Further arguments for `rhs`.
         t0: The time at which `y0` holds.
         method: How to step. By default a solve is adaptive, and copes with stiffness.
@@ -155,6 +156,8 @@ class ODE(Randomisable):
     ) -> None:
         """`stand_ins` maps what `rhs` saw of one subject to the values of all."""
         doses, stops = gather_jumps(jumps, breakpoints, y0, shape)
+        self._times = schedule.times
+        schedule, steady = split_off_steady(schedule)
         schedule.check(method.control, doses)
         graph, parameters = equation
         per_subject = {"y0"} if y0.ndim > len(shape) else set()
@@ -175,6 +178,7 @@ class ODE(Randomisable):
             schedule=schedule,
             jumps=stops,
             accumulators=as_accumulators(accumulators, math.prod(shape)),
+            steady=steady,
         )
 
     def __repr__(self) -> str:
@@ -190,7 +194,7 @@ class ODE(Randomisable):
 
     @property
     def times(self) -> TensorVariable:
-        return self._problem.schedule.times
+        return self._times
 
     def with_method(self, method: Method) -> Self:
         """The same problem, solved by another method."""
@@ -222,11 +226,11 @@ class ODE(Randomisable):
         return self.with_method(method)
 
     def solution(self) -> TensorVariable:
-        return self._problem.integrate()[0]
+        return self._problem.solve()[0]
 
     def status(self) -> TensorVariable:
         """0 if the solve succeeds and a positive code if not; for a batch, one for each subject."""
-        return self._problem.integrate()[1][..., 0].astype("int64")
+        return self._problem.solve()[1][..., 0].astype("int64")
 
     def diagnose(self, point: Mapping[str, Any] | None = None) -> SolveReport | list[SolveReport]:
         """Solve once, and say whether that failed, at what time, and why.
@@ -277,10 +281,7 @@ class ODE(Randomisable):
 
     @in_float64
     def measured(self, solution: TensorVariable, observe: Observe | None) -> TensorVariable:
-        if observe is None:
-            return solution
-        rows = pt.specify_shape(solution, (None, *self.state_shape))
-        return RowFunction.of(observe)(rows)
+        return self._problem.measured(solution, observe)
 
     def marginal_logp(
         self, noise: Noise, data: TensorVariable, sigma: TensorVariable, observe: Observe | None
@@ -310,10 +311,12 @@ class ODE(Randomisable):
         observe: Observe | None,
         times: Any = None,
     ) -> TensorVariable:
-        asked = self._problem.schedule if times is None else self._at(times)
-        return self._with(noise).conditioned(data, sigma, observe, asked)
+        own = self._problem.schedule, self._problem.steady
+        asked, steady = own if times is None else self._at(times)
+        path = self._with(noise).conditioned(data, sigma, observe, asked)
+        return path if steady is None else steady.merged(self._problem.settle(steady)[0], path)
 
-    def _at(self, times: Any) -> Schedule:
+    def _at(self, times: Any) -> tuple[Schedule, SteadyRows | None]:
         if not self._problem.is_batch:
             vector = as_vector(times, "times")
             subjects = pt.zeros_like(vector)
@@ -323,8 +326,9 @@ class ODE(Randomisable):
         else:
             raise TypeError("For a batch, `times` must be a tuple (times, subject).")
         asked = replace(self._problem.schedule, times=vector, subjects=subjects)
+        asked, steady = split_off_steady(asked)
         asked.check(self.method.control)
-        return asked
+        return asked, steady
 
 
 def _as_tuple(args: Any) -> tuple[Any, ...]:

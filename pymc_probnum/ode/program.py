@@ -160,6 +160,7 @@ class Program:
         tape_size: How many doubles to set aside for the gradient.
         observe: Given only for the filter.
         smooth: Whether the filter has further rows that read the smoothed state.
+        settles: Whether every output is the steady state.
     """
 
     formula: Formula
@@ -174,6 +175,7 @@ class Program:
     noise: NoiseGraph | None = None
     observe: ObserveGraph | None = None
     smooth: bool = False
+    settles: bool = False
 
     @property
     def n_states(self) -> int:

@@ -16,12 +16,14 @@ from pymc_probnum.inputs import as_tensor, current_value, frozen
 from pymc_probnum.noise import Noise
 from pymc_probnum.noise.process import DEFAULT_MEMORY, Process
 from pymc_probnum.ode.methods.named import Adaptive, FixedStep
+from pymc_probnum.per_row import RowFunction
 
 from .definition import Definition, Inputs
 from .program import NoiseGraph, ObserveGraph
 from .schedule import NO_SUBJECT, Schedule
 from .status import REPORT_COLUMNS
-from .tracing import trace_noise, trace_observe
+from .steady import SteadyRows
+from .tracing import in_float64, trace_noise, trace_observe
 
 MAX_FILTER_STATES = 200
 _LONGEST_MEMORY = 1e100  # in spans; it stays finite where all data lie at t0
@@ -140,7 +142,7 @@ class Randomised:
 
     def perturbed(self, normals: TensorVariable) -> TensorVariable:
         graph, inputs = self._as_built._noise(self.process(), normals)
-        return self._solved.integrate(inputs=inputs, noise=graph)[0]
+        return self.problem.solve(self._solved.integrate(inputs=inputs, noise=graph))[0]
 
     def report(self) -> TensorVariable:
         """That of the solve with the noise at zero."""
@@ -174,7 +176,26 @@ class Randomised:
         """`sigma` of each entry's prediction from the data before it."""
         entries = self._entries(data, sigma, observe)
         entries = replace(entries, observe=replace(entries.observe, reads_sigma=True))
-        return self._filter(self._noise(), entries).reshape(data.shape)
+        found = self._filter(self._noise(), entries).reshape(data.shape)
+        if (steady := self.problem.steady) is None:
+            return found
+        return steady.merged(self._steady_law(steady, data, sigma, observe)[1], found)
+
+    @in_float64
+    def _steady_law(
+        self,
+        steady: SteadyRows,
+        data: TensorVariable,
+        sigma: TensorVariable | SigmaFunction,
+        observe: Observe | None,
+    ) -> tuple[TensorVariable, TensorVariable]:
+        """The mean and sd of the data, in the rows at infinity. Those have no solver noise."""
+        states = self.problem.settle(steady)[0]
+        # The other rows are NaN, which would reach the gradient through `observe`.
+        states = steady.merged(states, pt.ones_like(states))
+        mean = self.problem.measured(states, observe)
+        sd = RowFunction.of(sigma)(mean) if callable(sigma) else sigma
+        return mean.reshape(data.shape), sd
 
     def marginal_logp(
         self,
@@ -184,7 +205,12 @@ class Randomised:
         smooth: bool = False,
     ) -> TensorVariable:
         terms = self._filter(self._noise(), self._entries(data, sigma, observe), smooth)
-        terms = pt.switch(pt.isnan(terms), -np.inf, terms).reshape(data.shape)
+        terms = terms.reshape(data.shape)
+        if (steady := self.problem.steady) is not None:
+            mean, sd = self._steady_law(steady, data, sigma, observe)
+            misfit = pt.switch(pt.isnan(data), 0.0, data - mean) / sd
+            terms = steady.merged(-(misfit**2 + np.log(2 * np.pi)) / 2 - pt.log(sd), terms)
+        terms = pt.switch(pt.isnan(terms), -np.inf, terms)
         return pt.switch(pt.isnan(data), 0.0, terms)
 
     def conditioned(
@@ -208,7 +234,7 @@ class Randomised:
         entries = self._entries(blurred, sigma, observe).with_probes(asked, tilts)
         values = self._filter(self._as_built._noise(process, normals, rows), entries, smooth=True)
         logp, filtered = values[: data.size], values[data.size :].reshape(tilts.shape)
-        total = pt.switch(pt.isnan(data).ravel(), 0.0, logp).sum()
+        total = pt.switch(pt.eq(entries.rows.subjects[: data.size], NO_SUBJECT), 0.0, logp).sum()
         return (filtered + pt.grad(total, tilts)).reshape((-1, *self.problem.state_shape))
 
 

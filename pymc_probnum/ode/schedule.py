@@ -229,7 +229,7 @@ def _require_ordered(known: tuple[np.ndarray, np.ndarray] | None, name: str) -> 
         position = np.flatnonzero(~np.isfinite(times))[0]
         raise ValueError(
             f"`{name}` holds the time {times[position]} at position {position}, but every time "
-            "must be finite. Drop that row."
+            "must be finite, or np.inf for a steady state among the outputs. Drop that row."
         )
     if (is_early := times < starts - TIME_RESOLUTION * abs(starts)).any():
         raise ValueError(

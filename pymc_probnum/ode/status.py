@@ -22,6 +22,7 @@ class Status(IntEnum):
     EVENTS_PILE_UP = 7
     REGROWTH = 8
     TOO_MANY_AT_ONCE = 9
+    NO_STEADY_STATE = 10
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,15 @@ def _reason(status: Status, method: Method, index: float, length: float) -> str:
         case Status.SOLVED:
             return ""
         case Status.BAD_TIME:
-            return "A time is NaN, lies before t0 or beyond the grid, or is too large for the step."
+            return (
+                "A time is NaN, lies before t0 or beyond the grid, or is too large for the step. "
+                "One can be infinite only if one was when the ODE was built."
+            )
+        case Status.NO_STEADY_STATE:
+            return (
+                "No steady state was reached: the solution keeps growing, oscillates, or settles "
+                "too slowly to be followed. Leave out any state that only accumulates."
+            )
         case Status.TOO_MANY_STEPS:
             return f"It ran out of steps.{stiff} For a long solve, raise `max_steps`."
         case Status.STEP_UNDERFLOW:

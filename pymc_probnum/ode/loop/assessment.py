@@ -104,7 +104,7 @@ class StepAssessment:
         of_state = mean_square(self.trial.error, self.allowed)
         of_probe = mean_square(self.trial.probe_error, self.probe_allowed)
         has_say = self.h > larger(_PROBE_LIMIT * sweep.span, _ROUNDING_STEP * sweep["age"])
-        squared = select(has_say, larger(of_state, of_probe), of_state)
+        squared = select(has_say & sweep.heeds_probe, larger(of_state, of_probe), of_state)
         if sweep.equation.is_singular:
             squared *= select(sweep["is_fresh"] > 0, _SINGULAR_START**2, 1)
         return squared

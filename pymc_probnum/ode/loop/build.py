@@ -25,6 +25,7 @@ from .adaptive_adjoint import AdaptiveReverse
 from .fixed import FixedSweep
 from .fixed_adjoint import FixedReverse
 from .paced import PacedReverse, PacedSweep
+from .settling import SettlingSweep
 from .stiffness import STIFF
 
 # Without a whole tape, the gradient repeats the sweep in pieces of about this many doubles.
@@ -68,7 +69,7 @@ def _parts(program: Program) -> tuple[Any, Any, Any]:
         return graphs, FixedSweep, FixedReverse
     if program.noise is not None:
         return graphs, PacedSweep, PacedReverse
-    return AdaptiveStepGraphs, AdaptiveSweep, AdaptiveReverse
+    return AdaptiveStepGraphs, SettlingSweep if program.settles else AdaptiveSweep, AdaptiveReverse
 
 
 def graphs_for(program: Program, input_layouts: Sequence[Layout]) -> StepGraphs:

@@ -67,6 +67,23 @@ class ControlledSweep(CrossingSweep):
     def span(self) -> Any:
         return self["last_time"] - self.view.t0
 
+    @property
+    def first_step(self) -> Any:
+        return self.longest_step / 16
+
+    @property
+    def longest_step(self) -> Any:
+        return self.span / self.control.min_steps
+
+    @property
+    def heeds_probe(self) -> Any:
+        return True
+
+    @property
+    def peak(self) -> Array:
+        """Each state's largest size so far, if a steady state is sought."""
+        return np.zeros(self.z.shape)
+
     # A subject's beginning and end.
 
     def _enter_subject(self) -> None:
@@ -81,7 +98,7 @@ class ControlledSweep(CrossingSweep):
             leave_if(~(time < math.inf))
             self["last_time"] = time
             place.value += 1
-        self["proposal"], self["last_error"] = self.span / (16 * self.control.min_steps), 0.0
+        self["proposal"], self["last_error"] = self.first_step, 0.0
         self["stiff_steps"] = 0
         self.tolerance.begin(is_first_pass=compare("eq", self["passes"], 0))
         self.after_jump()
@@ -158,10 +175,11 @@ class ControlledSweep(CrossingSweep):
         ends_at_stop = arrives & (stop <= end + self.view.slack(end))
 
         probe = [self.probe.value, self.probe.slope, *self._directions]
-        given = [*self.point, arrays.settled(h), self.slope, *probe, self.tolerance.dormant(self.z)]
+        sizes = [self.tolerance.dormant(self.z), self.peak]
+        given = [*self.point, arrays.settled(h), self.slope, *probe, *sizes]
         step = StepAssessment(self, self.trials.attempt(given, record), h)
         with when(step.is_accepted):
-            longest = smaller(larger(10 * h, proposal), self.span / self.control.min_steps)
+            longest = smaller(larger(10 * h, proposal), self.longest_step)
             grown = smaller(h * step.growth(self["last_error"]), longest)
             # A sliver that a stop left over says nothing about the steps to come.
             grown = select(h < proposal / 4, larger(grown, smaller(proposal, longest)), grown)

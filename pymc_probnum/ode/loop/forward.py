@@ -174,6 +174,8 @@ class Sweep(ABC):
 
     def _finish_subject(self) -> None:
         found: dict[str, Any] = {"index": flow.Variable(math.nan), "length": flow.Variable(0.0)}
+        is_unread = compare("eq", self.peek("row", self["row"], SUBJECT), self["subject"])
+        self.fail_unless(~is_unread, Status.BAD_TIME)  # its time is infinite
         with when(compare("ne", self["status"], 0)):
             self.log(Record.FAIL, self["row"])
             if (stray_index := self.equation.stray_index) is not None:

@@ -17,6 +17,7 @@ from pymc_probnum.ode.methods.formula import Attempt, EmbeddedFormula, stage_tim
 from pymc_probnum.ode.program import Program
 
 from .graphs import StepGraphs
+from .pushforward import pushforward
 from .tangent import Dual, TangentField
 
 _TAPE_STAGES_UP_TO = {"explicit": 1000, "implicit": 12}  # states
@@ -36,6 +37,7 @@ class Trial(NamedTuple):
         probe, probe_slope, probe_error: Likewise for the probe.
         rounding: The part of `error` that no step can avoid, if the tolerance allows for that.
         response: What an implicit step makes of a push on the `dormant` states, along that push.
+        blur: If a steady state is sought, the share by which rounding can move each entry.
         inside: The dense output's control points between its ends.
         secant: The formula's, for the state and then for the probe, if stiffness is watched.
         stages: Those that the tape still needs.
@@ -49,6 +51,7 @@ class Trial(NamedTuple):
     probe_error: Any
     rounding: Any
     response: Any
+    blur: Any
     inside: list[Any]
     secant: list[Any]
     stages: list[Any]
@@ -67,6 +70,7 @@ class AdaptiveStepGraphs(StepGraphs):
         assert isinstance(program.control, ErrorControl)
         self.formula, self.control = program.formula, program.control
         self.slope, self.probe, self.probe_slope, self.dormant = (like(self.z) for _ in range(4))
+        self.peak = like(self.z)
         self.directions = [like(var) for var in self.own("equation")]
         self.tangent_field = TangentField(self.field, self.directions)
         self.inputs = [self.t, self.z, *self.field.parameters, self.h, self.slope]
@@ -97,10 +101,20 @@ class AdaptiveStepGraphs(StepGraphs):
             probe_error=sum(abs(error.tangent) for error in attempt.errors),
             rounding=rounding,
             response=response,
+            blur=self._blur(attempt) if self.program.settles else pt.zeros(()),
             inside=[point.value for point in attempt.path[1:-1]],
             secant=[*(x.value for x in secant), *(x.tangent for x in secant)],
             stages=self._stages_of(attempt) if is_taped else [],
         )
+
+    def _blur(self, attempt: Attempt) -> TensorVariable:
+        """Rounding in the slope is damped, except along a conserved total, where it builds up."""
+        shape, time = self.z.type.shape, stage_time(self.t, self.h, 0)
+        shift = (self.peak + 1e-100) * scatter(shape)
+        flux = pushforward(self.field.function, [1])(time, self.z, *self.field.parameters, shift)[1]
+        rounding = attempt.response(2.0**-52 * abs(flux * scatter(shape, seed=1)))
+        share = rounding / (abs(shift) + abs(attempt.response(flux)))
+        return pt.switch(abs(share) < np.inf, share, 0.0)
 
     @property
     def tapes_in_place(self) -> bool:
@@ -108,7 +122,7 @@ class AdaptiveStepGraphs(StepGraphs):
         return len(self.stages) > 1 and not is_small(self.z.type.shape)
 
     def attempt(self, arguments: Sequence[Array], record: Sequence[Block]) -> Trial:
-        """Write an attempt, from `inputs`, the probe, its slope, the directions and `dormant`.
+        """Write an attempt, from `inputs`, the probe, its slope, the directions, `dormant`, `peak`.
 
         `record` has a block for each of `stages`, or none if there is no tape.
         """
@@ -117,7 +131,8 @@ class AdaptiveStepGraphs(StepGraphs):
             dict(zip(graphs.stages, record[1:], strict=True)) if self.tapes_in_place else {}
         )
         outputs = [x for part in graphs for x in (part if isinstance(part, list) else [part])]
-        inputs = [*self.inputs, self.probe, self.probe_slope, *self.directions, self.dormant]
+        probe = [self.probe, self.probe_slope, *self.directions]
+        inputs = [*self.inputs, *probe, self.dormant, self.peak]
         results = iter(Function(inputs, outputs).inline(arguments, destinations=destinations))
         trial = Trial._make(
             [next(results) for _ in part] if isinstance(part, list) else next(results)
