@@ -31,7 +31,7 @@ def settled(rhs, n_states, n_parameters, **options):
 
 def test_random_closed_networks_keep_their_total():
     def rhs(t, y, *rates):
-        flows = pt.stack(rates).reshape((4, 4))
+        flows = pt.stack(rates).reshape((4, 4)) * (1 - np.eye(4))
         return flows @ y - flows.sum(axis=0) * y
 
     def exact(rates, y0):

@@ -101,20 +101,23 @@ class AdaptiveStepGraphs(StepGraphs):
             probe_error=sum(abs(error.tangent) for error in attempt.errors),
             rounding=rounding,
             response=response,
-            blur=self._blur(attempt) if self.program.settles else pt.zeros(()),
+            blur=self._blur(attempt, rounding) if self.program.settles else pt.zeros(()),
             inside=[point.value for point in attempt.path[1:-1]],
             secant=[*(x.value for x in secant), *(x.tangent for x in secant)],
             stages=self._stages_of(attempt) if is_taped else [],
         )
 
-    def _blur(self, attempt: Attempt) -> TensorVariable:
-        """Rounding in the slope is damped, except along a conserved total, where it builds up."""
+    def _blur(self, attempt: Attempt, sampled: TensorVariable) -> TensorVariable:
+        """Rounding in the slope is damped, except along a conserved total, where it builds up.
+
+        The `sampled` rounding may vanish by luck, so that of the fluxes' size is added.
+        """
         shape, time = self.z.type.shape, stage_time(self.t, self.h, 0)
         shift = (self.peak + 1e-100) * scatter(shape)
         flux = pushforward(self.field.function, [1])(time, self.z, *self.field.parameters, shift)[1]
-        rounding = attempt.response(2.0**-52 * abs(flux * scatter(shape, seed=1)))
+        rounding = sampled + abs(attempt.response(2.0**-52 * abs(flux * scatter(shape, seed=1))))
         share = rounding / (abs(shift) + abs(attempt.response(flux)))
-        return pt.switch(abs(share) < np.inf, share, 0.0)
+        return pt.switch(share < np.inf, share, 0.0)
 
     @property
     def tapes_in_place(self) -> bool:
