@@ -12,11 +12,12 @@ from pytensor.tensor import TensorVariable
 
 from pymc_probnum.forward import Observe
 from pymc_probnum.inputs import current_shape
-from pymc_probnum.ode.methods import Method
+from pymc_probnum.ode.methods import Method, Rosenbrock
 from pymc_probnum.ode.methods.controls import FixedGrid
 from pymc_probnum.per_row import RowFunction
 
 from . import simd  # noqa: F401 (registers a rewrite)
+from .mass import takes_mass
 from .ops import Integrate
 from .program import INPUTS, EquationGraph, Input, NoiseGraph, Program
 from .queue import Queue
@@ -70,6 +71,13 @@ class Definition:
     accumulators: tuple[int, ...]
     steady: SteadyRows | None = None
 
+    def __post_init__(self) -> None:
+        if self.equation.has_mass and not takes_mass(self.method):
+            raise ValueError(
+                f"`mass` is {'singular' if self.equation.constraints else 'large'}, which "
+                f"{self.method} cannot take. Use the default method, or pmp.Rosenbrock()."
+            )
+
     @property
     def n_states(self) -> int:
         return math.prod(self.state_shape)
@@ -122,11 +130,10 @@ class Definition:
         if self.accumulators:
             given |= _queued("restart", self.schedule.restarts_for(rows))
         described = dict(self._described({**given, "equation": self.parameters, **(inputs or {})}))
+        method = Rosenbrock if self.equation.has_mass else self.method
         program = Program(
-            formula=self.method.formula,
-            stiff_formula=self.method.stiff_formula
-            if self.n_states <= MAX_IMPLICIT_STATES
-            else None,
+            formula=method.formula,
+            stiff_formula=method.stiff_formula if self.n_states <= MAX_IMPLICIT_STATES else None,
             control=self.method.control,
             equation=self.equation,
             state_shape=self.state_shape,

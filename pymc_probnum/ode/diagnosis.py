@@ -20,8 +20,9 @@ def diagnosed(problem: Definition, evaluate: Evaluate, is_split: bool) -> list[S
 
     def reports(method: Method, is_noisy: bool = False) -> list[SolveReport]:
         solved = replace(problem, method=method)
-        noisy = Randomised(solved, LocalErrorNoise(), problem.schedule.whole_span)
-        rows = evaluate(noisy.report() if is_noisy else solved.solve()[1])
+        if is_noisy:
+            report = Randomised(solved, LocalErrorNoise(), problem.schedule.whole_span).report()
+        rows = evaluate(report if is_noisy else solved.solve()[1])
         return [explain(row, method) for row in np.atleast_2d(rows)]
 
     method = problem.method

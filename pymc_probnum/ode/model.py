@@ -26,6 +26,7 @@ from pymc_probnum.ode.methods import Auto, FixedStep, Method
 from .definition import Definition, require_fit
 from .diagnosis import diagnosed
 from .event import Event
+from .mass import as_mass
 from .program import INPUTS, EquationGraph
 from .randomised import Randomised
 from .schedule import Schedule, as_accumulators, as_subjects, as_vector, gather_jumps
@@ -58,6 +59,9 @@ class ODE(Randomisable):
         events: Resets of the state, each set off when a condition crosses zero.
         accumulators: The positions of entries that restart from 0 after each output time, such as
             the day's new cases. An output then holds what has built up since the one before.
+        mass: `M` in `M y' = rhs`: a matrix, dense or sparse, or its diagonal. If it is singular,
+            the equation has algebraic constraints, whose index must be 1. The entries of `y0` that
+            those determine are only guesses.
     """
 
     look_ahead = 3  # whose steps are at most a 32,768th of the span
@@ -75,6 +79,7 @@ class ODE(Randomisable):
         jumps: Any = None,
         events: Event | Sequence[Event] = (),
         accumulators: Any = (),
+        mass: Any = None,
     ) -> None:
         arguments, y0 = [*map(as_argument, _as_tuple(args))], as_tensor(y0, "y0")
         if (shape := current_shape(y0)) is None:
@@ -86,7 +91,7 @@ class ODE(Randomisable):
             raise ValueError(f"`t0` has shape {t0.type.shape}, but must be one number.")
         schedule = Schedule(t0, times, pt.zeros_like(times), None)
         require_fit(method, math.prod(shape))
-        equation = trace_equation(rhs, events, shape, arguments)
+        equation = trace_equation(rhs, events, shape, arguments, as_mass(mass, shape, method))
         self._define(equation, y0, shape, schedule, {}, method, breakpoints, jumps, accumulators)
 
     @classmethod
@@ -105,6 +110,7 @@ class ODE(Randomisable):
         jumps: Any = None,
         events: Event | Sequence[Event] = (),
         accumulators: Any = (),
+        mass: Any = None,
     ) -> Self:
         """Many subjects in long format, solved by one Op. Each has its own solver noise.
 
@@ -123,6 +129,7 @@ class ODE(Randomisable):
             jumps: `(times, increments, subject)`, or `(times, increments)` for every subject.
             events: As for one subject. Their functions take the same arguments as `rhs`.
             accumulators: As for one subject. They restart at that subject's own times.
+            mass: As for one subject, and the same for all.
         """
         self, y0, t0 = cls.__new__(cls), as_tensor(y0, "y0"), as_tensor(t0, "t0")
         shape = current_shape(y0) or y0.type.shape
@@ -136,7 +143,8 @@ class ODE(Randomisable):
         own = dict(_per_subject(x, f"args[{i}]", shape[0]) for i, x in enumerate(_as_tuple(args)))
         arguments = [*own, *map(as_argument, _as_tuple(shared))]
         require_fit(method, math.prod(shape[1:]))
-        equation = trace_equation(rhs, events, shape[1:], arguments)
+        mass = as_mass(mass, shape[1:], method)
+        equation = trace_equation(rhs, events, shape[1:], arguments, mass)
         self._define(
             equation, y0, shape[1:], schedule, own, method, breakpoints, jumps, accumulators
         )
@@ -268,9 +276,10 @@ class ODE(Randomisable):
         return other
 
     def _with(self, noise: Noise) -> Randomised:
-        self._splits.add(noise.splitting is not None)
         span = self._problem.schedule.whole_span if self._fitted_span is None else self._fitted_span
-        return Randomised(self._problem, noise, span)
+        randomised = Randomised(self._problem, noise, span)
+        self._splits.add(noise.splitting is not None)
+        return randomised
 
     def noise_shape(self, noise: Noise) -> tuple[int, ...]:
         randomised = self._with(noise)

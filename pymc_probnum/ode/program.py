@@ -89,14 +89,18 @@ class EquationGraph:
 
     Attributes:
         graph: From `t`, a flat state and parameters, to the flat derivative, each event's
-            condition, and the flat resets of those that have one.
+            condition, the flat resets of those that have one, and if it `has_mass`, the mass
+            matrix times the state.
         directions: Each event's.
         has_reset: Likewise.
+        constraints: The rows in which the mass matrix is zero.
     """
 
     graph: FrozenFunctionGraph
     directions: tuple[int, ...]
     has_reset: tuple[bool, ...]
+    has_mass: bool = False
+    constraints: tuple[int, ...] = ()
 
     def split(self, outputs: Sequence[Any]) -> tuple[Any, list[Any], list[Any]]:
         """The graph's outputs as the derivative, the conditions, and each reset or None."""

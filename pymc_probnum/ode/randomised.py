@@ -44,6 +44,12 @@ class Randomised:
     span: TensorVariable
 
     def __post_init__(self) -> None:
+        if (equation := self.problem.equation).has_mass:
+            other = "" if equation.constraints else ", or pass a fixed-step method"
+            raise ValueError(
+                f"This ODE's `mass` is {'singular' if equation.constraints else 'large'}, so it "
+                f"takes no solver noise. Use solve() with pmp.sample{other}."
+            )
         if self.noise.is_diffusion and not isinstance(method := self.problem.method, FixedStep):
             suggestion = "ImplicitEuler" if method.formula.is_implicit else "Euler"
             raise ValueError(

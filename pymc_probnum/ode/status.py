@@ -23,6 +23,7 @@ class Status(IntEnum):
     REGROWTH = 8
     TOO_MANY_AT_ONCE = 9
     NO_STEADY_STATE = 10
+    INCONSISTENT = 11
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,11 @@ def _reason(status: Status, method: Method, index: float, length: float) -> str:
             return (
                 "No steady state was reached: the solution keeps growing, oscillates, or settles "
                 "too slowly to be followed. Leave out any state that only accumulates."
+            )
+        case Status.INCONSISTENT:
+            return (
+                "The algebraic constraints could not be met. Guess their states better in `y0`. If "
+                "a constraint holds none of those, its index is above 1: differentiate it in time."
             )
         case Status.TOO_MANY_STEPS:
             return f"It ran out of steps.{stiff} For a long solve, raise `max_steps`."

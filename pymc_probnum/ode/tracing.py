@@ -30,6 +30,7 @@ from pymc_probnum.ode.rhs.indices import without_padding
 from pymc_probnum.per_row import RowFunction, one_row
 
 from .event import Event
+from .mass import NO_MASS, Mass
 from .program import EquationGraph
 
 _STATE_NAMES, _TIME_NAMES = {"y", "z", "u", "x", "state", "states"}, {"t", "time"}
@@ -124,7 +125,7 @@ def state_length(rhs: Callable, args: Sequence[Any]) -> int:
 
 @in_float64
 def trace_equation(
-    rhs: Callable, events: Any, shape: tuple[int, ...], args: Sequence[Any]
+    rhs: Callable, events: Any, shape: tuple[int, ...], args: Sequence[Any], mass: Mass = NO_MASS
 ) -> tuple[EquationGraph, list[TensorVariable]]:
     """The graph of the right-hand side and the events, and its parameters."""
     events = [events] if isinstance(events, Event) else events or []
@@ -133,15 +134,18 @@ def trace_equation(
             f"`events` is {events!r}, but must be a list of pmp.Event(condition, reset, direction)."
         )
     tracer = _Tracer(shape, args)
-    outputs = [tracer.state_like(rhs, "rhs")]
+    outputs = [mass.combined(tracer.state_like(rhs, "rhs"))]
     outputs += [tracer.number(event.condition, "condition") for event in events]
     outputs += [tracer.state_like(event.reset, "reset") for event in events if event.reset]
+    if has_mass := mass.matrix is not None:
+        outputs.append(mass.times(tracer.z))
     if replacements := without_padding(outputs):
         outputs = graph_replace(outputs, replacements)
     captured = capture([tracer.t, tracer.z], outputs)
     directions = tuple(int(np.sign(event.direction)) for event in events)
     has_reset = tuple(event.reset is not None for event in events)
-    return EquationGraph(captured.graph, directions, has_reset), captured.parameters
+    graph = EquationGraph(captured.graph, directions, has_reset, has_mass, mass.constraints)
+    return graph, captured.parameters
 
 
 class _Tracer:

@@ -105,6 +105,9 @@ class AdaptiveSweep(ControlledSweep):
             with when(flow.rarely(crosses)):
                 inside = self.tolerance.output(path.at(elapsed), path.points[-1])
                 arrays.update([reached, velocity], [inside, path.velocity(elapsed)])
+                if self.program.equation.constraints:  # their dense output has a rough slope
+                    there = self.view.point(time, reached, self.modes)
+                    arrays.assign(velocity, self.equation.velocity.evaluate(*there))
             end = select(crosses, smaller(time, end), end)
             self._move(trial, path, elapsed, end, reached, crosses & self.equation.has_events)
             self.spend_grace(elapsed)

@@ -30,7 +30,30 @@ class AdaptiveReverse(Reverse):
 
     def _other_records(self) -> dict[Record, Any]:
         records = super()._other_records()
-        return records | ({Record.JUMP: self._jump} if "jump_queue" in self.inputs else {})
+        if "jump_queue" in self.inputs:
+            records[Record.JUMP] = self._jump
+        if self.program.equation.constraints:
+            records[Record.PROJECT] = self._project
+        return records
+
+    def _point(self, time: Any) -> list[Array]:
+        return self.view.point(time, self.blocks("state")[0], self.blocks("modes")[0])
+
+    def _velocity(self) -> Array:
+        """At the start of this record."""
+        if self.equation.mass is None:
+            return self.blocks("stages")[0]
+        time = select(self["is_fresh"] > 0, self["slope_time"], self["t"])
+        return self.equation.velocity.evaluate(*self._point(time))
+
+    def _project(self) -> None:
+        with when(self.is_live.value):
+            arguments = [*self._point(self["slope_time"]), self.z_bar]
+            t_bar, z_bar, _ = self.pull_point(
+                self.equation.constraint.consistent.adjoint, arguments
+            )
+            arrays.update([self.z_bar], [z_bar])
+            self.clock_bar.value += t_bar
 
     def _step(self, kind: Value) -> None:
         self.is_live.value |= self["row"] > self["index"]
@@ -51,11 +74,11 @@ class AdaptiveReverse(Reverse):
                     self._pull(self.graphs.step_vjp, step, [self.z_bar])
             self.clock_bar.value = 0.0
             with when(flow.rarely(self["is_fresh"] > 0)):
-                point = self.view.point(self["slope_time"], z, modes)
+                point = self._point(self["slope_time"])
                 _, z_bar, _ = self.pull_point(self.equation.field.adjoint, [*point, self.slope_bar])
                 arrays.assign(self.z_bar, arrays.snapshot(z_bar), accumulate=True)
                 arrays.assign(self.slope_bar, np.zeros(()))
-                self.clock_bar.value = -inner(self.z_bar, slope)
+                self.clock_bar.value = -inner(self.z_bar, self._velocity())
 
     def _pull(self, vjp: Function, step: Sequence[Array], points_bar: Sequence[Array]) -> None:
         wanted = [name in self.gradients for name in self.equation_names]
@@ -101,7 +124,7 @@ class AdaptiveReverse(Reverse):
 
     def _along_slope(self, cotangent: Array) -> Any:
         """A slope that no step went on from may not be finite, and then counts for nothing."""
-        rate = inner(cotangent, self.blocks("stages")[0])
+        rate = inner(cotangent, self._velocity())
         return select(compare("eq", rate, rate), rate, 0.0)
 
     def _stop(self, queue: str) -> None:

@@ -168,7 +168,7 @@ class Reverse(ABC):
 
     def arrival(self, point: Sequence[Array]) -> Any:
         """What a later crossing would change by the motion before it."""
-        return inner(self.state_bar[0], self.equation.field.evaluate(*point))
+        return inner(self.state_bar[0], self.equation.velocity.evaluate(*point))
 
     def _saltation(self, point: Sequence[Array]) -> None:
         """The gap `g` is zero at the crossing, so its time moves by `-dg / (dg/dt)`.

@@ -26,7 +26,7 @@ from .tolerance import tolerance_class
 from .vectors import all_finite, apply_masks
 
 _SHORTEST = 2.0**-60  # of the time since the last discontinuity
-_MAX_PASSES = 4
+_MAX_PASSES = _MODE_ROUNDS = 4
 
 
 class ControlledSweep(CrossingSweep):
@@ -124,6 +124,11 @@ class ControlledSweep(CrossingSweep):
 
     def after_jump(self) -> None:
         super().after_jump()
+        if self.program.equation.constraints:
+            # The algebraic states follow, and may change the modes that their constraints read.
+            for _ in flow.count(_MODE_ROUNDS if self.equation.watches_state else 1):
+                self._project(self["t"])
+                self.settle()
         self.tolerance.after_jump(self.z)
         self.probe.excite(self.z, self.tolerance.typical_size())
         self._outdate_slope()
@@ -134,9 +139,9 @@ class ControlledSweep(CrossingSweep):
         self._outdate_slope()
 
     def cross(self, time: Any, is_timed: bool, **approach: Any) -> None:
-        before = arrays.copied(self.equation.field.evaluate(*self.point))
+        before = arrays.copied(self.equation.velocity.evaluate(*self.point))
         super().cross(time, is_timed, **approach)
-        after = self.equation.field.evaluate(*self.point)
+        after = self.equation.velocity.evaluate(*self.point)
         self.probe.shift_switch(before, after, self["t"] - self.view.t0)
         self._outdate_slope()
 
@@ -146,14 +151,27 @@ class ControlledSweep(CrossingSweep):
     def _renew_slope(self) -> None:
         now = [arrays.settled(self[name]) for name in ("t", "proposal")]
         self["slope_time"] = time = arrays.scalar(self.trials.start_time.evaluate(*now))
-        arguments = [
-            *self.view.point(time, self.z, self.modes),
-            self.probe.value,
-            *self._directions,
-        ]
+        if self.program.equation.constraints:
+            with when(self["is_fresh"] > 0):
+                self._project(time)
+                self.log(Record.PROJECT)
+            self._evaluate_slopes(time)
+            point = self.view.point(time, self.z, self.modes)
+            correction = self.equation.constraint.correction.evaluate(*point, self.probe.slope)
+            arrays.assign(self.probe.value, correction, accumulate=True)
+        self._evaluate_slopes(time)
+        self["is_outdated"] = 0
+
+    def _evaluate_slopes(self, time: Any) -> None:
+        point = self.view.point(time, self.z, self.modes)
+        arguments = [*point, self.probe.value, *self._directions]
         slopes = self.trials.tangent_field.function.lower(arguments, [True, True])
         arrays.update([self.slope, self.probe.slope], slopes)
-        self["is_outdated"] = 0
+
+    def _project(self, time: Any) -> None:
+        point = self.view.point(time, self.z, self.modes)
+        arrays.update([self.z], [self.equation.constraint.consistent.evaluate(*point)])
+        self.fail_unless(all_finite(self.z), Status.INCONSISTENT)
 
     # One step.
 
@@ -199,7 +217,7 @@ class ControlledSweep(CrossingSweep):
         """Of a step that stands, before the state moves. Returns whether the probe is in range."""
 
         def slope(z: Array) -> Array:
-            return self.equation.field.evaluate(*self.view.point(end, z, self.modes))
+            return self.equation.velocity.evaluate(*self.view.point(end, z, self.modes))
 
         has_regrown = self.tolerance.accept(self.z, reached, trial.error, trial.rounding, slope)
         self.fail_unless(ir.negate(has_regrown), Status.REGROWTH)

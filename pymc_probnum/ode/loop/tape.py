@@ -30,6 +30,7 @@ class Record(IntEnum):
     START = 9
     FAIL = 10
     ABANDON = 11  # the records back to the last START are void
+    PROJECT = 12  # onto the algebraic constraints
 
 
 def _aligned(start: int, size: int) -> int:

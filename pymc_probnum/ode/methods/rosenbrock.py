@@ -18,6 +18,7 @@ class Rodas5P(EmbeddedFormula):
         resolvent, drift = f.resolvent(start, z, gamma * h), f.time_derivative(start, z)
         points: list[State] = []
         changes: list[State] = []
+        momenta: list[State] = []
         for a, coupling, c, d in zip(
             tableaus.RODAS_A,
             tableaus.RODAS_COUPLING,
@@ -27,8 +28,9 @@ class Rodas5P(EmbeddedFormula):
         ):
             points.append(combine(z, 1, a, changes))
             here = f(stage_time(t, h, c), points[-1]) if changes else slope
-            earlier = combine(drift * (gamma * d * h * h), gamma, coupling, changes)
+            earlier = combine(drift * (gamma * d * h * h), gamma, coupling, momenta)
             changes.append(resolvent(earlier + here * (gamma * h)))
+            momenta.append(f.times_mass(changes[-1]))
         result = points[-1] + changes[-1]
 
         degree, chord = len(tableaus.RODAS_DENSE) + 1, result - z
@@ -40,7 +42,7 @@ class Rodas5P(EmbeddedFormula):
         # There its error is the interpolant's defect, passed through the resolvent.
         inside = combine(z, 1, bezier.point(degree, _CHECKED_SHARE)[1:], [*offsets, chord])
         motion = combine(None, 1, bezier.velocity(degree, _CHECKED_SHARE)[1:], [*offsets, chord])
-        defect = f(stage_time(t, h, _CHECKED_SHARE), inside) * h - motion
+        defect = f(stage_time(t, h, _CHECKED_SHARE), inside) * h - f.times_mass(motion)
         return Attempt(
             path=[z, *(z + offset for offset in offsets), result],
             slope=f(stage_time(t, h, 1), result),

@@ -89,7 +89,7 @@ class AdaptiveStepGraphs(StepGraphs):
             time = stage_time(self.t, self.h, 0)
             jiggled = time * (1 + 2.0**-50), self.z * (1 + 2.0**-46 * scatter(self.z.type.shape))
             rounding = abs(attempt.response(self.field(*jiggled) - self.field(time, self.z)))
-            if self.formula.is_implicit:
+            if self.formula.is_implicit and self.field.mass is None:
                 response = attempt.response(self.dormant) * pt.sign(self.dormant)
         secant = attempt.secant if attempt.secant and self.program.stiff_formula else ()
         return Trial(

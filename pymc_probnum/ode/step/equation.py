@@ -25,6 +25,8 @@ from pymc_probnum.ode.rhs.indices import stray_index
 from pymc_probnum.ode.rhs.modes import Staircase, piecewise
 from pymc_probnum.ode.rhs.powers import regularised
 
+from .constraint import Constraint
+
 _ROUNDING = 2.0**-49  # a level must pass its bound by this share of its terms' size
 
 
@@ -41,6 +43,8 @@ class HybridEquation:
     Attributes:
         n_modes: How many levels are watched. The events' conditions come last.
         field: The right-hand side, with the modes held.
+        mass: The mass matrix times the state, unless that matrix is the identity.
+        constraint: With a mass, the algebraic part, which may have no rows.
     """
 
     def __init__(
@@ -49,7 +53,8 @@ class HybridEquation:
         """`arguments` give the shapes of `t`, the state and the parameters."""
         self.t, self.z, *self.parameters = inputs = [like(var) for var in arguments]
         self.directions = graph.directions
-        derivative, conditions, self._resets = graph.split(stabilised(graph.graph, inputs))
+        outputs = stabilised(graph.graph, inputs)
+        derivative, conditions, self._resets = graph.split(outputs)
         self._pieces = piecewise(self.t, self.z, derivative, conditions)
         self._staircases = self._pieces.staircases
         self._magnitude = Magnitude(Moving(self.t, self.z))
@@ -59,6 +64,13 @@ class HybridEquation:
         self.point = [self.t, self.z, self.modes, *self.parameters]
         self._regular = regularised(self._pieces.steppable, self.t, self.z, excuses_stages)
         self.field = self._function([shaped(self._regular.derivative, self.z.type.shape)])
+        self.mass = Function(self.point, outputs[-1:]) if graph.has_mass else None
+        self.constraint = self.mass and Constraint(self.field, self.mass, graph.constraints)
+
+    @property
+    def velocity(self) -> Function:
+        """The state's derivative in time."""
+        return self.field if self.constraint is None else self.constraint.velocity
 
     @property
     def is_singular(self) -> bool:

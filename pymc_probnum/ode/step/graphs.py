@@ -30,7 +30,8 @@ class StepGraphs(ABC):
         excuses_stages = isinstance(program.control, ErrorControl)
         self.equation = HybridEquation(program.equation, arguments, excuses_stages)
         self.modes = like(self.equation.modes)
-        self.field = VectorField(self.equation.field, [self.modes, *self.own("equation")])
+        parameters = [self.modes, *self.own("equation")]
+        self.field = VectorField(self.equation.field, parameters, self.equation.mass)
         self.state = [self.z, *(placeholder(*part.shape) for part in self.initial_extras)]
 
     def own(self, kind: str) -> list[TensorVariable]:

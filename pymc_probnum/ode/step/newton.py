@@ -20,15 +20,16 @@ _NEWTON_TOLERANCE = 1e-7  # on the last correction, which leaves an error of abo
 
 
 class ImplicitStage(GeneratedOp):
-    """The solution of `z = base + weight * function(t, z)`, or NaN if Newton's method fails.
+    """The solution of `M (z - base) = weight * function(t, z)`, or NaN if Newton's method fails.
 
-    It is differentiated by the implicit function theorem, not through the iterations.
+    `M` is the identity unless `mass` gives its product with a state. The solution is
+    differentiated by the implicit function theorem, not through the iterations.
     """
 
-    __props__ = ("function",)
+    __props__ = ("function", "mass")
 
-    def __init__(self, function: Function) -> None:
-        self.function = function
+    def __init__(self, function: Function, mass: Function | None = None) -> None:
+        self.function, self.mass = function, mass
 
     def make_node(self, t: Any, base: Any, weight: Any, *parameters: Variable) -> Apply:
         state = like(self.function.inputs[1])
@@ -36,26 +37,34 @@ class ImplicitStage(GeneratedOp):
         return Apply(self, inputs, [state])
 
     def pullback(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
-        (t, _, weight, *parameters), (z,) = inputs, outputs
+        (t, base, weight, *parameters), (z,) = inputs, outputs
         point = (t, z, *parameters)
-        adjoint = Resolvent(self.function, point, weight).transposed(cotangents[0])
+        adjoint = Resolvent(self.function, point, weight, self.mass).transposed(cotangents[0])
         t_bar, _, *parameters_bar = self.function.adjoint(*point, weight * adjoint)
-        return [t_bar, adjoint, (adjoint * self.function(*point)).sum(), *parameters_bar]
+        base_bar = adjoint
+        if self.mass is not None:
+            _, base_bar, *of_mass = self.mass.adjoint(t, base - z, *parameters, adjoint)
+            parameters_bar = [a + b for a, b in zip(parameters_bar, of_mass, strict=True)]
+        return [t_bar, base_bar, (adjoint * self.function(*point)).sum(), *parameters_bar]
 
     def lower(self, arguments: Sequence[Array], used: Sequence[bool]) -> list[Array]:
         t, base, weight, *parameters = map(arrays.snapshot, arguments)
         (n,) = base.shape
         z, previous = arrays.copied(base), arrays.copied(np.zeros(n))
         converged = flow.Variable(False, wide=z.lanes is not None)
-        iterations = flow.Variable(0)
+        iterations, least_misfit = flow.Variable(0), flow.Variable(np.inf)
         with flow.loop() as leave_if:
             point = (t, arrays.snapshot(z), *parameters)
             slope, jacobian = (
                 self.function.evaluate(*point),
                 self.function.jacobian(1).evaluate(*point),
             )
-            matrix = elementwise(lambda i, w, j: i - w * j, np.eye(n), weight, jacobian)
-            residual = elementwise(lambda b, x, w, f: b - x + w * f, base, z, weight, slope)
+            inertia, lag = np.eye(n), elementwise(lambda b, x: b - x, base, z)
+            if self.mass is not None:
+                inertia = self.mass.jacobian(1).evaluate(*point)
+                lag = self.mass.evaluate(t, lag, *parameters)
+            matrix = elementwise(lambda i, w, j: i - w * j, inertia, weight, jacobian)
+            residual = elementwise(lambda x, w, f: x + w * f, lag, weight, slope)
             change = arrays.snapshot(dense_lu.solve(*dense_lu.factor(matrix), residual))
 
             # An entry near zero inherits rounding from the rest; allow for more if we stall.
@@ -71,6 +80,11 @@ class ImplicitStage(GeneratedOp):
             # If the last correction left the function's domain, take half of it back.
             total = arrays.total(change)
             lost = ir.compare("ne", total, total)
+            if self.mass is not None:
+                # Likewise if it overshot: a constraint's solution may be far from the guess.
+                misfit = arrays.total(elementwise(absolute, residual))
+                lost |= ~converged.value & ~(misfit <= least_misfit.value)
+                least_misfit.value = ir.select(lost, least_misfit.value, misfit)
             move = elementwise(lambda dx, last: ir.select(lost, -last / 2, dx), change, previous)
             arrays.assign(z, move, accumulate=True)
             kept = elementwise(lambda dx, last: ir.select(lost, last / 2, dx), change, previous)

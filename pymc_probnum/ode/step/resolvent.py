@@ -11,11 +11,21 @@ from pymc_probnum.linalg.dense_lu import Factor, Solve
 
 
 class Resolvent:
-    """Applies the inverse of `I - weight * J`, where J is the Jacobian of `function` at `point`."""
+    """Applies the inverse of `M - weight * J`, the Jacobians of `mass` and `function` at `point`.
 
-    def __init__(self, function: Function, point: Sequence[Any], weight: TensorVariable) -> None:
+    Without a `mass`, `M` is the identity.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        point: Sequence[Any],
+        weight: TensorVariable,
+        mass: Function | None = None,
+    ) -> None:
         jacobian = function.jacobian(1)(*point)
-        self.factors = Factor()(np.eye(jacobian.type.shape[0]) - weight * jacobian)
+        inertia = np.eye(jacobian.type.shape[0]) if mass is None else mass.jacobian(1)(*point)
+        self.factors = Factor()(inertia - weight * jacobian)
 
     def __call__(self, b: TensorVariable) -> TensorVariable:
         return Solve()(*self.factors, b)

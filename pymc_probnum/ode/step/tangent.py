@@ -45,6 +45,9 @@ class TangentField:
     def __call__(self, t: Any, z: Dual) -> Dual:
         return Dual(*self.function(*self._arguments(t, z)))
 
+    def times_mass(self, z: Dual) -> Dual:
+        return Dual(*map(self.field.times_mass, (z.value, z.tangent)))
+
     @cached_property
     def _second_derivative(self) -> Function:
         """The tangent's slope, and its change with `t` and the state."""

@@ -17,13 +17,20 @@ from .resolvent import Resolvent
 
 @dataclass(frozen=True)
 class VectorField:
-    """`function(t, z, *parameters)`, for a flat state `z`. The first parameter is the modes."""
+    """`function(t, z, *parameters)`, for a flat state `z`. The first parameter is the modes.
+
+    If there is a `mass`, that takes the same arguments and gives `M z`, and `M z'` is the function.
+    """
 
     function: Function
     parameters: Sequence[TensorVariable]
+    mass: Function | None = None
 
     def __call__(self, t: Any, z: TensorVariable) -> TensorVariable:
         return self.function(t, z, *self.parameters)
+
+    def times_mass(self, z: TensorVariable) -> TensorVariable:
+        return z if self.mass is None else self.mass(0.0, z, *self.parameters)
 
     @cached_property
     def _in_time(self) -> Function:
@@ -35,8 +42,8 @@ class VectorField:
         return self._in_time(t, z, *self.parameters, 1.0)[1]
 
     def resolvent(self, t: Any, z: TensorVariable, weight: TensorVariable) -> Resolvent:
-        return Resolvent(self.function, (t, z, *self.parameters), weight)
+        return Resolvent(self.function, (t, z, *self.parameters), weight, self.mass)
 
-    def implicit(self, t: Any, base: TensorVariable, weight: TensorVariable) -> TensorVariable:
-        """The solution of `z = base + weight * f(t, z)`."""
-        return ImplicitStage(self.function)(t, base, weight, *self.parameters)
+    def implicit(self, t: Any, base: TensorVariable, weight: Any) -> TensorVariable:
+        """The solution of `M (z - base) = weight * f(t, z)`."""
+        return ImplicitStage(self.function, self.mass)(t, base, weight, *self.parameters)
