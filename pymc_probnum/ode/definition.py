@@ -20,7 +20,7 @@ from . import simd  # noqa: F401 (registers a rewrite)
 from .mass import takes_mass
 from .ops import Integrate
 from .program import INPUTS, EquationGraph, Input, NoiseGraph, Program
-from .queue import Queue
+from .queue import queue_of
 from .schedule import Jumps, Schedule
 from .steady import SteadyRows, settling_method
 
@@ -58,6 +58,7 @@ class Definition:
     Attributes:
         per_subject: Those of `y0`, `t0` and the `parameters` that have an axis of subjects.
         schedule: Of the rows at finite times.
+        per_jump: Those of the `parameters` that have an axis of jumps.
     """
 
     method: Method
@@ -70,6 +71,7 @@ class Definition:
     jumps: Jumps | None
     accumulators: tuple[int, ...]
     steady: SteadyRows | None = None
+    per_jump: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         if self.equation.has_mass and not takes_mass(self.method):
@@ -156,7 +158,8 @@ class Definition:
                 # Each subject has its own noise process, unless a time scale is one number.
                 is_own_noise = self.is_batch and kind in _OF_NOISE and tensor.ndim
                 per_subject = entry.name in self.per_subject or bool(is_own_noise)
-                yield replace(entry, per_subject=per_subject), tensor
+                per_jump = entry.name in self.per_jump
+                yield replace(entry, per_subject=per_subject, per_jump=per_jump), tensor
 
     def _may_fall_between(self, rows: Schedule) -> bool:
         """Whether an output can ever lie between two nodes of a fixed grid."""
@@ -179,7 +182,5 @@ class Definition:
 
 
 def _queued(name: str, entries: Schedule | Jumps) -> dict[str, TensorVariable]:
-    return {
-        f"{name}_times": entries.times,
-        f"{name}_queue": Queue()(entries.times, entries.subjects),
-    }
+    ranks = {} if entries.ranks is None else {f"{name}_ranks": entries.ranks}
+    return {f"{name}_times": entries.times, f"{name}_queue": queue_of(entries), **ranks}

@@ -35,6 +35,8 @@ class Input:
             every length that has no name. "state" stands for `y0`'s axes, "flat" for their product.
         position: Which one it is, of a kind that has several.
         per_subject: Whether an axis of subjects comes first.
+        per_jump: Whether an axis of jumps does. Each entry of such a parameter holds until its
+            jump, so every subject needs a last jump at infinity.
     """
 
     kind: str
@@ -43,6 +45,11 @@ class Input:
     differentiable: bool = True
     position: int | None = None
     per_subject: bool = False
+    per_jump: bool = False
+
+    @property
+    def leading_axes(self) -> list[str]:
+        return ["subjects"] * self.per_subject + ["jumps"] * self.per_jump
 
     @property
     def name(self) -> str:
@@ -62,6 +69,9 @@ INPUTS = {
         Input("jump_times", Use.LOOP, ("jumps",)),
         Input("jump_queue", Use.LOOP, ("jumps", 3), differentiable=False),
         Input("increments", Use.LOOP, ("jumps", "flat")),
+        # At one time, an output is read before a jump of higher rank. Without ranks, after it.
+        Input("row_ranks", Use.LOOP, ("rows",), differentiable=False),
+        Input("jump_ranks", Use.LOOP, ("jumps",), differentiable=False),
         # When the accumulators restart.
         Input("restart_times", Use.LOOP, ("restarts",)),
         Input("restart_queue", Use.LOOP, ("restarts", 3), differentiable=False),
@@ -198,6 +208,11 @@ class Program:
         return [entry for entry in self.inputs if entry.use is Use.STEP]
 
     @cached_property
+    def held(self) -> list[Input]:
+        """The parameters that change at each jump."""
+        return [entry for entry in self.inputs if entry.per_jump]
+
+    @cached_property
     def row_inputs(self) -> list[Input]:
         return [entry for entry in self.inputs if entry.use is Use.ROW]
 
@@ -209,7 +224,7 @@ class Program:
         known: dict[Any, Layout] = {"state": self.state_shape, "flat": (self.n_states,)}
         layouts = []
         for entry, shape in zip(self.inputs, shapes, strict=False):
-            axes = ["subjects"] if entry.per_subject else []
+            axes = entry.leading_axes
             if entry.layout is None:
                 layouts.append((*axes, *shape[len(axes) :]))
             else:

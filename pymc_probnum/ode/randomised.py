@@ -285,5 +285,7 @@ def _by_entry(
     entries = replace(
         rows, times=times, subjects=pt.switch(pt.isnan(data.ravel()), NO_SUBJECT, subjects)
     )
+    if rows.ranks is not None:
+        entries = replace(entries, ranks=pt.broadcast_to(rows.ranks[:, None], shape).ravel())
     columns = {"data": data.ravel(), "sigma": sigma.ravel(), "component": component}
     return entries, columns | {"per_row": per_row}

@@ -78,6 +78,7 @@ class Jumps:
     times: TensorVariable
     increments: TensorVariable
     subjects: TensorVariable
+    ranks: TensorVariable | None = None
 
 
 def _as_increments(value: Any, times: TensorVariable, shape: tuple[int, ...]) -> TensorVariable:
@@ -150,6 +151,7 @@ class Schedule:
     Attributes:
         n_subjects: None unless this is a batch.
         forecast: If the outputs are a fit's data and then further times, those further times.
+        ranks: If the jumps have them too, these order the outputs and jumps at one time.
     """
 
     t0: TensorVariable
@@ -157,6 +159,7 @@ class Schedule:
     subjects: TensorVariable
     n_subjects: TensorVariable | None
     forecast: "Schedule | None" = None
+    ranks: TensorVariable | None = None
 
     @cached_property
     def today(self) -> tuple[np.ndarray, np.ndarray] | None:
@@ -199,7 +202,10 @@ class Schedule:
 
     def joined(self, other: "Schedule") -> "Schedule":
         times, subjects = [self.times, other.times], [self.subjects, other.subjects]
-        return replace(self, times=pt.concatenate(times), subjects=pt.concatenate(subjects))
+        ranks = None if self.ranks is None else pt.concatenate([self.ranks, other.ranks])
+        return replace(
+            self, times=pt.concatenate(times), subjects=pt.concatenate(subjects), ranks=ranks
+        )
 
     @cached_property
     def whole_span(self) -> TensorVariable:

@@ -58,7 +58,10 @@ def _kernel(op: "Ensemble", inputs: tuple[Layout, ...]) -> int:
             }
             cursor = ir.allocate(FixedSweep.cursor_layout(graphs).size)
             FixedSweep.rewind(graphs, cursor, named, capacity=0)
-            outputs = _group(values, group * lanes), shared_block(len(REPORT_COLUMNS))
+            report = shared_block(len(REPORT_COLUMNS))
+            if program.is_batch:  # nothing reads it, so all subjects write to one row
+                report = Block(report.pointer, (None, *report.shape), (0, 1))
+            outputs = _group(values, group * lanes), report
             FixedSweep(graphs, named, outputs, cursor, None).write()
 
     try:

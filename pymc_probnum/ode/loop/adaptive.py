@@ -44,7 +44,8 @@ class AdaptiveSweep(ControlledSweep):
             self._renew_slope()
         now = self["t"] + self.view.slack(self["t"])
         is_idle: Any = True
-        actions = {"jump": self._jump, "row": self._read, "restart": self._restart}
+        jump = self._jump_or_read if self.has_ranks else self._jump
+        actions = {"jump": jump, "row": self._read, "restart": self._restart}
         times = {queue: self[f"{queue}_time"] for queue in actions if self.has(queue)}
         for queue, time in times.items():
             with when(flow.rarely(is_idle & (time <= now))):
@@ -57,6 +58,13 @@ class AdaptiveSweep(ControlledSweep):
             layout = self.records.record
             record = [] if self.tape is None else layout.blocks(self.next_record, "stages")
             self._attempt(stop, self._accept, record)
+
+    def _jump_or_read(self) -> None:
+        reads = self.row_precedes_jump()
+        with when(reads):
+            self._read()
+        with when(~reads):
+            self._jump()
 
     def _jump(self) -> None:
         self.log(Record.JUMP, self["jump"], stages=[self.slope])

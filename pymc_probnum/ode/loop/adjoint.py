@@ -75,12 +75,20 @@ class Reverse(ABC):
                 remaining.value -= 1
                 self.pointer = ir.offset(tape, remaining.value * self.records.size)
                 kind = self["kind"]
+                self._hold_parameters()
                 with when(~self.is_void.value):
                     self._undo(kind)
                 with when(flow.rarely(compare("eq", kind, Record.START))):
                     self._start()
                 remaining.value = select(interrupted(), 0, remaining.value)
                 change_subject_if(compare("eq", kind, Record.START) | (remaining.value <= 0))
+
+    def _hold_parameters(self) -> None:
+        if self.program.held:
+            self.view.hold_until(self["jump"])
+            position = self.view.position("jump", self["jump"])
+            for name in (x.name for x in self.program.held if x.name in self.gradients):
+                self.gradients[name] = self.all_gradients[name][position]
 
     def _undo(self, kind: Value) -> None:
         with when(kind < Record.READ):

@@ -74,7 +74,7 @@ def _parts(program: Program) -> tuple[Any, Any, Any]:
 
 def graphs_for(program: Program, input_layouts: Sequence[Layout]) -> StepGraphs:
     shapes: dict[str, Any] = {
-        entry.name: layout[1:] if entry.per_subject else layout
+        entry.name: layout[len(entry.leading_axes) :]
         for entry, layout in zip(program.inputs, input_layouts, strict=True)
     }
     return _parts(program)[0](program, shapes)

@@ -12,13 +12,14 @@ from pymc_probnum.compiler.flow import Variable, when
 from pymc_probnum.compiler.ir import compare, select
 from pymc_probnum.compiler.memory import Block
 from pymc_probnum.compiler.scalars import is_finite, larger, smaller
+from pymc_probnum.ode.program import Input
 from pymc_probnum.ode.status import Status
 from pymc_probnum.ode.step.adaptive import AdaptiveStepGraphs, Trial
 from pymc_probnum.ode.step.graphs import Shapes
 
 from .assessment import StepAssessment
 from .crossing import CrossingSweep
-from .probe import Probe, directions
+from .probe import Probe, directions, perturbation
 from .stiffness import watch_stiffness
 from .subject import flat
 from .tape import Record
@@ -88,7 +89,19 @@ class ControlledSweep(CrossingSweep):
 
     def _enter_subject(self) -> None:
         super()._enter_subject()
-        self._directions = directions(self.view.equation_parameters)
+        found = zip(self._equation_inputs, directions(self.view.equation_parameters), strict=True)
+        self._directions: list[Any] = [Block.new(v.shape) if x.per_jump else v for x, v in found]
+
+    @property
+    def _equation_inputs(self) -> list[Input]:
+        return [x for x in self.program.parameters if x.kind == "equation"]
+
+    def hold_parameters(self) -> None:
+        super().hold_parameters()
+        for seed, entry in enumerate(self._equation_inputs, 1):
+            if entry.per_jump:  # while an infusion is off, nothing depends on its rate
+                change = perturbation(self.view.parameters[entry], np.zeros(()), seed)
+                arrays.assign(self._directions[seed - 1], change)
 
     def _start(self) -> None:
         super()._start()

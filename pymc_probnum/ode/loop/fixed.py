@@ -84,6 +84,9 @@ class FixedSweep(CrossingSweep):
                 time = self[f"{queue}_time"]
                 is_first = time <= end + self.view.slack(end)
                 end, kind = select(is_first, time, end), select(is_first, stop, kind)
+        if self.has_ranks:  # a step of length zero makes the jump, once the output has been read
+            waits = compare("eq", kind, Record.TO_JUMP) & self.row_precedes_jump()
+            kind = select(waits, Record.TO_TOLERANCE, kind)
         return end, kind
 
     def _proceed(self) -> None:

@@ -99,6 +99,10 @@ class Sweep(ABC):
         return f"{queue}_queue" in self.inputs
 
     @property
+    def has_ranks(self) -> bool:
+        return "jump_ranks" in self.inputs
+
+    @property
     def point(self) -> list[Array]:
         return self.view.point(self["t"], self.state[0], self.modes)
 
@@ -107,6 +111,7 @@ class Sweep(ABC):
             leave_if(self["subject"] >= self.sizes["n_subjects"])
             self._pause_if_full()
             self._enter_subject()
+            self.hold_parameters()
             with when(compare("eq", self["started"], 0)):
                 self._start()
             with flow.loop() as finish_if:
@@ -171,6 +176,7 @@ class Sweep(ABC):
         self._check_row()
         if self.has("jump"):
             self._skip_early_breakpoints()
+            self.hold_parameters()
 
     def _finish_subject(self) -> None:
         found: dict[str, Any] = {"index": flow.Variable(math.nan), "length": flow.Variable(0.0)}
@@ -244,6 +250,19 @@ class Sweep(ABC):
         increment = self.inputs["increments"][self.position("jump")]
         arrays.assign(self.state[0], increment, accumulate=True)
         self.pop("jump")
+        self.hold_parameters()
+
+    def hold_parameters(self) -> None:
+        self.view.hold_until(self["jump"])
+
+    def row_precedes_jump(self) -> Any:
+        """Whether the next output shares its time with the next jump, and ranks before it."""
+        time, precedes = self["jump_time"], flow.Variable(False)
+        is_tie = absolute(self["row_time"] - time) <= 2 * self.view.slack(time)
+        with when(flow.rarely(is_tie & (time < math.inf))):
+            row, jump = (self.inputs[f"{x}_ranks"].at(self.position(x)) for x in ("row", "jump"))
+            precedes.value = row < jump
+        return precedes.value
 
     def restart_accumulators(self) -> None:
         apply_masks(self.state, self.graphs.restart_masks)

@@ -24,7 +24,7 @@ _NUDGE = 2.0**-40  # of its peak
 _LARGEST = 1e100
 
 
-def _perturbation(values: Array, if_zero: Array, seed: int) -> Array:
+def perturbation(values: Array, if_zero: Array, seed: int) -> Array:
     def entry(x: Any, size: Any, factor: Any) -> Any:
         return select(is_finite(x), factor * select(absolute(x) > 0, absolute(x), size), 0.0)
 
@@ -34,7 +34,7 @@ def _perturbation(values: Array, if_zero: Array, seed: int) -> Array:
 def directions(parameters: Sequence[Array]) -> list[Array]:
     """The change of each parameter."""
     return [
-        arrays.snapshot(_perturbation(x, arrays.settled(1.0), seed))
+        arrays.snapshot(perturbation(x, arrays.settled(1.0), seed))
         for seed, x in enumerate(parameters, 1)
     ]
 
@@ -49,7 +49,7 @@ class Probe:
 
     def excite(self, z: Array, typical_size: Array) -> None:
         """Start afresh, as the sensitivity to a new dose would."""
-        arrays.assign(self.value, _perturbation(z, typical_size, seed=0))
+        arrays.assign(self.value, perturbation(z, typical_size, seed=0))
         arrays.assign(self.peak, elementwise(absolute, self.value))
 
     def shift_switch(self, before: Array, after: Array, delay: Any) -> None:

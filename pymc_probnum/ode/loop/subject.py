@@ -11,6 +11,7 @@ from pymc_probnum.compiler.arrays import Array
 from pymc_probnum.compiler.memory import Block, table
 from pymc_probnum.compiler.scalars import absolute
 from pymc_probnum.ode.methods.controls import MAX_STEPS, TIME_RESOLUTION, FixedGrid
+from pymc_probnum.ode.program import Input
 from pymc_probnum.ode.step.fixed import FixedStepGraphs
 from pymc_probnum.ode.step.graphs import StepGraphs
 
@@ -29,7 +30,11 @@ class SubjectView:
         self.program, self.subject = graphs.program, subject
         self.inputs = self.share(inputs)
         self.t0 = self.inputs["t0"].at()
-        self.parameters = {x: arrays.snapshot(self.inputs[x.name]) for x in self.program.parameters}
+        self.parameters: dict[Input, Any] = {
+            x: Block.new(block.shape[1:]) if x.per_jump else arrays.snapshot(block)
+            for x in self.program.parameters
+            for block in [self.inputs[x.name]]
+        }
         self.equation_parameters = [v for x, v in self.parameters.items() if x.kind == "equation"]
 
     def share(self, blocks: Mapping[str, Block]) -> dict[str, Block]:
@@ -38,6 +43,11 @@ class SubjectView:
             name: block[self.subject] if self.program.by_name[name].per_subject else block
             for name, block in blocks.items()
         }
+
+    def hold_until(self, jump: Any) -> None:
+        """Give the parameters the values that they have until this place in the jumps' queue."""
+        for x in self.program.held:
+            arrays.assign(self.parameters[x], self.inputs[x.name][self.position("jump", jump)])
 
     def point(self, t: Any, z: Array, modes: Array) -> list[Array]:
         """What the equation's functions take."""

@@ -89,6 +89,7 @@ class TapeLayout:
     ) -> None:
         n_modes = graphs.equation.n_modes
         integers, reals = ("kind", "subject", "index", *integers), ("t", "h", *reals)
+        integers += ("jump",) if graphs.program.held else ()
         before: dict[str, Shapes] = {"state": graphs.state_shapes, "modes": [(n_modes,)]}
         stages = [stage.type.shape for stage in graphs.stages]
         self.record = Struct(integers, reals, {**before, "stages": stages})
