@@ -1,0 +1,72 @@
+"""From what the user has, a path or one of the `petab` library's problems, to a checked problem."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import petab
+import petab.v1
+from petab.versions import get_major_version
+
+from .mathematics import unsupported
+from .problem import PetabProblem
+from .sbml import read_sbml
+from .version1 import read_version1
+from .version2 import read_version2
+
+
+def read_problem(source: Any) -> PetabProblem:
+    problem = _loaded(Path(source)) if isinstance(source, str | os.PathLike) else source
+    if isinstance(problem, petab.v1.Problem):
+        _refuse_extensions(problem.extensions_config)
+        if problem.mapping_df is not None:
+            raise unsupported("The problem has a mapping table in version 1", "Use version 2.")
+        return read_version1(problem, read_sbml(_sbml([problem.model] * bool(problem.model)), {}))
+    if isinstance(problem, petab.v2.Problem):
+        _refuse_extensions(problem.config and problem.config.extensions)
+        aliases = {
+            x.model_id: x.petab_id for x in problem.mappings if x.model_id not in (None, x.petab_id)
+        }
+        return read_version2(problem, read_sbml(_sbml(problem.models), aliases))
+    raise TypeError(
+        f"`problem` is a {type(problem).__name__}, but the path of a PEtab YAML file is needed, or "
+        "a petab.v1.Problem or petab.v2.Problem."
+    )
+
+
+def _loaded(path: Path) -> Any:
+    if path.is_dir():
+        files = sorted([*path.glob("*.yaml"), *path.glob("*.yml")])
+        if len(files) != 1:
+            raise ValueError(
+                f"The folder {path} has the YAML files {[x.name for x in files]}. Pass the path of "
+                "the one that lists the problem's files."
+            )
+        path = files[0]
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {path}.")
+    is_yaml = path.suffix.lower() in (".yaml", ".yml")
+    config = petab.v1.yaml.load_yaml(path) if is_yaml else None
+    if not isinstance(config, dict) or "format_version" not in config:
+        raise ValueError(
+            f"{path} is no PEtab problem. Pass the YAML file that has a format_version and lists "
+            "the model and the tables."
+        )
+    _refuse_extensions(config.get("extensions"))
+    version = petab.v1 if get_major_version(config) == 1 else petab.v2
+    return version.Problem.from_yaml(config, base_path=str(path.parent))
+
+
+def _refuse_extensions(extensions: Any) -> None:
+    for name in extensions or ():
+        raise unsupported(f"The problem uses the PEtab extension `{name}`")
+
+
+def _sbml(models: list[Any]) -> Any:
+    if not models:
+        raise ValueError("The problem has no model.")
+    if len(models) > 1:
+        raise unsupported(f"The problem has {len(models)} models", "Make a problem for each.")
+    if models[0].type_id != "sbml":
+        raise unsupported(f"The model is written in {models[0].type_id}", "Export it as SBML.")
+    return models[0].sbml_model
