@@ -106,7 +106,8 @@ class Definition:
         if self.steady.are_all and transient is None:
             return settled
         values, report = transient or self.integrate()
-        report = pt.switch(report[..., :1] > 0, report, steady_report)
+        has_failed, has_run = report[..., :1] > 0, steady_report[..., :3:2].any(-1, keepdims=True)
+        report = pt.switch(has_run & ~has_failed, steady_report, report)
         return [self.steady.merged(steady, values), report]
 
     def settle(self, rows: SteadyRows) -> list[TensorVariable]:
