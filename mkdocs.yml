@@ -11,6 +11,7 @@ nav:
   - How to:
       - sampling.md
       - odes.md
+      - steady-states.md
       - from-pymc-ode.md
       - randomised.md
       - sdes.md
