@@ -21,7 +21,7 @@ TIME = "<time>"
 COMPARISONS = ("less", "less_equal", "equal")
 ROUNDINGS = ("floor", "ceil", "trunc", "sign")
 _TRIGONOMETRIC = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
-_ELEMENTARY = ("exp", "log", "log1p", "sqrt", "abs", *_TRIGONOMETRIC)
+_ELEMENTARY = ("exp", "log", "log1p", "abs", *_TRIGONOMETRIC)
 
 # Each operation has NumPy's name. `add` and `multiply` take any number of operands.
 OPERATIONS: dict[str, Callable[..., TensorVariable]] = {

@@ -9,14 +9,15 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_parameters
 from pymc.distributions.distribution import SymbolicRandomVariable, _support_point
-from pymc.distributions.transforms import Interval
 from pymc.logprob.abstract import _logprob
+from pymc.logprob.transforms import Transform
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.utils import normalize_size_param
 
 from pymc_probnum.backends.native_op import NativeOp
 
-from .formula import call, tensor_evaluator
+from .formula import call, negative
+from .gathering import function_of
 from .priors import VALUE, ParameterPrior
 
 
@@ -71,9 +72,7 @@ def _parameter_logp(op: ParameterRV, values: Any, *inputs: Any, **_: Any) -> Ten
     is_inside = call(
         "multiply", call("less_equal", prior.lower, VALUE), call("less_equal", VALUE, prior.upper)
     )
-    return tensor_evaluator(lambda _: values[0])(
-        call("where", is_inside, prior.log_density(), -math.inf)
-    )
+    return function_of(values[0], call("where", is_inside, prior.log_density(), -math.inf))
 
 
 @_support_point.register(ParameterRV)
@@ -82,12 +81,47 @@ def _parameter_start(op: ParameterRV, rv: TensorVariable, *inputs: Any) -> Tenso
     return pt.full(inputs[1], start) if rv.ndim else start
 
 
+class RangeTransform(Transform):
+    """PyMC's interval transform, with one node for each direction and one for the Jacobian."""
+
+    name = "interval"
+    ndim_supp = 0
+
+    def __init__(self, lower: float, upper: float) -> None:
+        above, below = call("subtract", VALUE, lower), call("subtract", upper, VALUE)
+        growth = call("exp", VALUE)
+        if upper == math.inf:
+            self.formulas = call("log", above), call("add", lower, growth), VALUE
+        elif lower == -math.inf:
+            self.formulas = call("log", below), call("subtract", upper, growth), VALUE
+        else:
+            # From the nearer end, so that nothing overflows and rounding never passes a bound.
+            is_low = call("less", VALUE, 0.0)
+            odds = call("exp", closeness := call("where", is_low, VALUE, negative(VALUE)))
+            inset = call("divide", call("multiply", upper - lower, odds), call("add", 1.0, odds))
+            inside = call("add", lower, inset), call("subtract", upper, inset)
+            log_slope = closeness, call("multiply", -2.0, call("log1p", odds))
+            self.formulas = (
+                call("subtract", call("log", above), call("log", below)),
+                call("where", is_low, *inside),
+                call("add", math.log(upper - lower), *log_slope),
+            )
+
+    def forward(self, value: Any, *inputs: Any) -> TensorVariable:
+        return function_of(value, self.formulas[0])
+
+    def backward(self, value: Any, *inputs: Any) -> TensorVariable:
+        return function_of(value, self.formulas[1])
+
+    def log_jac_det(self, value: Any, *inputs: Any) -> TensorVariable:
+        return function_of(value, self.formulas[2])
+
+
 def parameter_variable(name: str, prior: ParameterPrior) -> TensorVariable:
-    ends = [x if math.isfinite(x) else None for x in (prior.lower, prior.upper)]
-    transform = None if ends == [None, None] else Interval(*ends)
-    return pm.modelcontext(None).register_rv(
-        ParameterRV.of(prior), name, default_transform=transform
-    )
+    is_bounded = math.isfinite(prior.lower) or math.isfinite(prior.upper)
+    transform = RangeTransform(prior.lower, prior.upper) if is_bounded else None
+    model = pm.modelcontext(None)
+    return model.register_rv(ParameterRV.of(prior), name, default_transform=transform)
 
 
 def measured_variable(

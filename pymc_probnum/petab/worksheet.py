@@ -63,7 +63,7 @@ class Worksheet:
         return self._inputs[tensor]
 
     def apply(self, operation: str, *operands: Cells) -> Cells:
-        if operation in IDENTITIES and len(operands) > 2:
+        if operation in IDENTITIES and len(operands) != 2:
             return reduce(partial(self.apply, operation), operands)
         row = (_NAMES.index(operation), *operands, *[operands[0]] * (_WIDTH - len(operands)))
         if not any(isinstance(x, np.ndarray) for x in operands):
