@@ -48,6 +48,7 @@ from .ode.methods import Rosenbrock as Rosenbrock
 from .ode.methods import Tsit5 as Tsit5
 from .ode.model import ODE as ODE
 from .petab.model import from_petab as from_petab
+from .petab.plot import plot_petab as plot_petab
 from .sampling.learn_error import learn_error as learn_error
 from .sampling.sample import sample as sample
 from .simulator import Simulator as Simulator

@@ -18,8 +18,7 @@ from .formula import (
     negation,
     substitution,
 )
-from .mathematics import unsupported
-from .network import Network, NetworkEvent
+from .network import Network, NetworkEvent, unsupported
 
 _MAX_ROUNDS = 4  # of events that set off earlier ones at the same instant; then the solve fails
 _STEPS = {*COMPARISONS, *ROUNDINGS}

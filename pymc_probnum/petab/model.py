@@ -1,7 +1,7 @@
 """A PEtab problem as a PyMC model."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,9 @@ from pytensor.tensor import TensorVariable
 
 from pymc_probnum.ode.methods import Auto, Method
 
+from .files import read_problem
 from .formula import call
 from .problem import PetabProblem
-from .reading import read_problem
 from .simulation import Simulation
 from .variables import measured_variable, parameter_variable
 from .worksheet import Cells
@@ -64,12 +64,10 @@ def predictions(
 
     Where that noise is on a logarithmic scale, these two are in natural logarithms.
     """
-    simulation, rows_of = Simulation(problem, parameters, method), defaultdict(list)
-    for row, measurement in enumerate(problem.measurements):
-        rows_of[measurement.observable].append(row)
+    simulation = Simulation(problem, parameters, method)
     cells = np.zeros((3, len(problem.measurements)), int)
-    for name, rows in rows_of.items():
-        for whole, part in zip(cells, _observed(simulation, name, np.array(rows)), strict=True):
+    for name, rows in problem.rows_by("observable").items():
+        for whole, part in zip(cells, _observed(simulation, name, rows), strict=True):
             whole[rows] = part
     return simulation.sheet.tensors(*cells)
 

@@ -1,9 +1,10 @@
 """What an SBML model says, as formulas."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Self
 
-from .formula import Formula
+from .formula import Formula, name_finder
 
 
 @dataclass(frozen=True)
@@ -44,3 +45,22 @@ class Network:
     derivatives: Mapping[str, Formula]
     events: tuple[NetworkEvent, ...]
     lasting: frozenset[str]
+
+    def reduced_to(self, formulas: Iterable[Formula]) -> Self:
+        """Without the states that have no bearing on `formulas`.
+
+        Such a state is often a sink, which fills for ever and would prevent a steady state.
+        """
+        names_in, pending = name_finder(self.rules), [*formulas]
+        needed: set[str] = set()
+        for event in self.events:
+            pending += [event.trigger, *event.assignments, *event.assignments.values()]
+        while pending:
+            fresh = (names_in(pending.pop()) & self.derivatives.keys()) - needed
+            needed |= fresh
+            pending += [self.derivatives[name] for name in fresh]
+        return replace(self, derivatives={k: x for k, x in self.derivatives.items() if k in needed})
+
+
+def unsupported(what: str, advice: str = "") -> NotImplementedError:
+    return NotImplementedError(f"{what}, which is not supported. {advice}".strip())

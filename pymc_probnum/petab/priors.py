@@ -12,6 +12,7 @@ from .formula import Formula, call, negative
 
 SCALES = ("lin", "log", "log10")
 VALUE = "<value>"  # what the formulas here are functions of
+_ROUNDING = 1e-15
 _INSET = 1e-3  # the share of the prior that lies beyond a start which was moved off a bound
 
 
@@ -148,7 +149,10 @@ class ParameterPrior:
             )
         distribution, shape, location, width = self._standard
         support = location + width * np.array(distribution.support(*shape))
-        lower, upper = _rescaled(support, self.prior_scale, self.scale).tolist()
+        support = _rescaled(support, self.prior_scale, self.scale)
+        if self.family == "uniform" and not self.is_uniform:  # exp(log(5)) is less than 5
+            support += _ROUNDING * abs(support) * [-1, 1]
+        lower, upper = support.tolist()
         self = replace(self, lower=max(self.lower, lower), upper=min(self.upper, upper))
         if not (0 < width < math.inf and self.lower < self.upper and self._mass() > 0):
             raise ValueError(

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -96,6 +96,13 @@ class PetabProblem:
                 f"{place} has the measurement {x.value:g}, but the noise of {x.observable} is on a "
                 "logarithmic scale, so it must be positive."
             )
+        placeholders, overrides = (sum(y, ()) for y in (observable.placeholders, x.overrides))
+        filled: dict[Formula, Formula] = dict(zip(placeholders, overrides, strict=False))
+        noise = filled.get(observable.noise, observable.noise)
+        if isinstance(noise, float) and not 0 < noise < math.inf:
+            raise ValueError(
+                f"{place}: the noise of {x.observable} is {noise:g}, but must be positive."
+            )
         start = next(y.start for y in self.experiments[x.experiment] if y.start > -math.inf)
         if not x.time >= start:
             raise ValueError(
@@ -145,6 +152,20 @@ class PetabProblem:
                     )
         for name in sorted(parameters & targets):
             raise ValueError(f"Both the parameter table and a condition set {name}. Remove one.")
+
+    def formulas(self) -> set[Formula]:
+        """All those that are read during or after a solve."""
+        observables = [(x.formula, x.noise) for x in self.observables.values()]
+        overrides = {y for x in self.measurements for y in x.overrides}
+        changes = [y.changes.values() for x in self.experiments.values() for y in x[1:]]
+        return {x for group in (*observables, *overrides, *changes) for x in group}
+
+    def rows_by(self, field: str) -> dict[str, np.ndarray]:
+        """The positions of the measurements of each "observable", or of each "experiment"."""
+        rows = defaultdict(list)
+        for row, measurement in enumerate(self.measurements):
+            rows[getattr(measurement, field)].append(row)
+        return {name: np.array(own) for name, own in rows.items()}
 
     def column(self, field: str) -> np.ndarray:
         """That field of each measurement."""

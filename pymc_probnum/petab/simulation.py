@@ -1,9 +1,8 @@
-"""Runs a problem's experiments. All first periods are one batch, and so are all second ones."""
+"""Runs a problem's experiments, one batch for each stage."""
 
 import math
-from collections import ChainMap, defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -15,38 +14,12 @@ from pymc_probnum.ode.model import ODE
 from .equation import NetworkEquation, armed_from
 from .events import EventSystem
 from .formula import TIME, Evaluator, Formula, all_of, call, negation
+from .periods import PeriodRun, Values, stages_of
 from .priors import unscaled
-from .problem import Period, PetabProblem
+from .problem import PetabProblem
 from .worksheet import Cells, Worksheet
 
-type Values = Callable[[Formula], Cells]
-
 _INSTANT = 2.0**-32  # of the problem's longest time
-MAX_PERIODS, MAX_VALUES = 100, 5_000_000
-
-
-@dataclass(eq=False)
-class PeriodRun:
-    """One period of one experiment.
-
-    Attributes:
-        end: When the next period takes over, if one does.
-        rows: The measurements that fall in it.
-        values: The cell of each constant and state, at its start.
-        last_state: The cells of the state at its end.
-    """
-
-    experiment: str
-    period: Period
-    end: float | None
-    rows: np.ndarray
-    before: "PeriodRun | None"
-    values: Values = field(init=False)
-    last_state: np.ndarray = field(init=False)
-
-    @property
-    def start(self) -> float:
-        return self.period.start if self.period.start > -math.inf else 0.0
 
 
 class Simulation:
@@ -59,7 +32,8 @@ class Simulation:
     """
 
     def __init__(self, problem: PetabProblem, parameters: TensorVariable, method: Method) -> None:
-        self.problem, self.network, self.method = problem, problem.network, method
+        self.problem, self.method = problem, method
+        self.network = problem.network.reduced_to(problem.formulas())
         self.sheet, self.times = Worksheet(), problem.column("time")
         self._positions = {name: i for i, name in enumerate(self.network.derivatives)}
         scaled = {name: f"<scaled {name}>" for name in problem.estimated}
@@ -71,7 +45,7 @@ class Simulation:
             **problem.fixed,
             **{name: unscaled(scaled[name], x.scale) for name, x in problem.estimated.items()},
         }
-        stages = self._stages()
+        stages = stages_of(problem, self.network)
         self._runs = [run for stage in stages for run in stage]
         self._run_of_row = np.zeros(len(self.times), int)
         for i, run in enumerate(self._runs):
@@ -98,37 +72,6 @@ class Simulation:
             return cells[0] if len(set(cells)) == 1 else np.array(cells)[run_of_row]
 
         return self.sheet.evaluator(given, self.network.rules)
-
-    def _stages(self) -> list[list[PeriodRun]]:
-        """The pre-equilibrations, then the first periods, and so on."""
-        stages, rows_of = defaultdict(list), defaultdict(list)
-        for row, measurement in enumerate(self.problem.measurements):
-            rows_of[measurement.experiment].append(row)
-        for name, listed in rows_of.items():
-            rows, run = np.array(listed), None
-            periods = [
-                x for x in self.problem.experiments[name] if x.start <= self.times[rows].max()
-            ]
-            own = np.searchsorted([x.start for x in periods], self.times[rows], "right") - 1
-            is_steady = periods[0].start == -math.inf
-            ends: list[float | None] = [*(x.start for x in periods[1:]), None]
-            for i, (period, end) in enumerate(zip(periods, ends, strict=True)):
-                end = math.inf if period.start == -math.inf else end
-                stages[i - is_steady].append(
-                    run := PeriodRun(name, period, end, rows[own == i], run)
-                )
-        n_values = sum(map(len, stages.values())) * len(self.network.initial)
-        if len(stages) > MAX_PERIODS:
-            raise ValueError(
-                f"An experiment has {len(stages)} periods, but the limit is {MAX_PERIODS}. Write "
-                "repeated changes as events of the model."
-            )
-        if n_values > MAX_VALUES:
-            raise ValueError(
-                f"The problem's periods and variables make {n_values:,} pairs, but the limit is "
-                f"{MAX_VALUES:,}. Keep the measurements of fewer experiments."
-            )
-        return [stages[i] for i in sorted(stages)]
 
     def _numbers(self) -> dict[str, float]:
         """The constants that neither a parameter's value nor a condition can change."""
@@ -207,37 +150,52 @@ class Simulation:
 
     # The solves.
 
+    def _subject(self, run: PeriodRun) -> tuple:
+        """Its start, and the cells of its state, constants and doses."""
+        states, values = self._equation.states, run.values
+        amounts = self.sheet.evaluator(values, self.network.rules)
+        doses = [(t, *(amounts(x.get(name, 0.0)) for name in states)) for t, x in run.doses.items()]
+        return (
+            run.start,
+            (*map(values, states),),
+            (*map(values, self._equation.constants),),
+            (*doses,),
+        )
+
     def _solve(self, runs: Sequence[PeriodRun]) -> None:
-        """Periods that start alike are one subject, whatever else their conditions say."""
-        equation, asked = self._equation, []
-        subjects: dict[tuple[float, tuple[int, ...]], int] = {}
+        """Runs that agree in all that the solver reads are one subject."""
+        subjects: dict[tuple, int] = {}
+        asked = []
         for run in runs:
             run.values = self._started(run)
-            cells = tuple(map(run.values, [*equation.states, *equation.constants]))
-            subject = subjects.setdefault((run.start, cells), len(subjects))
+            subject = subjects.setdefault(self._subject(run), len(subjects))
             times = [*self.times[run.rows], *([] if run.end is None else [self._last_time(run)])]
             asked.append(np.column_stack([np.full(len(times), subject), times]))
-        if not (n_states := len(equation.states)):
+        if not self._positions:
             return
         rows, row_of = np.unique(np.concatenate(asked), axis=0, return_inverse=True)
-        starts, values = map(np.array, zip(*subjects, strict=True))
-        y0, constants = np.hsplit(values, [n_states])
-        y0, *args = self.sheet.tensors(y0, *[constants] * bool(constants.size))
-        batch = ODE.batch(
-            equation.rhs,
+        solution = self._batch([*subjects], rows).solve()
+        solved = self.sheet.read(solution, (len(rows), len(self._positions)))[row_of]
+        parts = np.split(solved, np.cumsum([*map(len, asked)])[:-1])
+        for run, own in zip(runs, parts, strict=True):
+            self._states[run.rows], run.last_state = own[: len(run.rows)], own[-1]
+
+    def _batch(self, subjects: Sequence[tuple], rows: np.ndarray) -> ODE:
+        starts, states, constants, own_doses = zip(*subjects, strict=True)
+        doses = np.array([(i, *dose) for i, own in enumerate(own_doses) for dose in own], ndmin=2)
+        cells = np.array(states), np.array(constants), doses[:, 2:]
+        y0, constants, increments = self.sheet.tensors(*cells)
+        return ODE.batch(
+            self._equation.rhs,
             y0,
             rows[:, 1],
-            subject=rows[:, 0].astype(int),
-            args=args,
+            subject=rows[:, 0],
+            args=[constants] if self._equation.constants else [],
             t0=starts,
             method=self.method,
-            events=equation.events,
+            jumps=(doses[:, 1], increments, doses[:, 0]) if doses.size else None,
+            events=self._equation.events,
         )
-        solved = self.sheet.read(batch.solve(), (len(rows), n_states))[row_of]
-        for run, own in zip(
-            runs, np.split(solved, np.cumsum([*map(len, asked)])[:-1]), strict=True
-        ):
-            self._states[run.rows], run.last_state = own[: len(run.rows)], own[-1]
 
 
 def _was_true(position: int) -> str:

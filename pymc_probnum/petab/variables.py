@@ -16,7 +16,7 @@ from pytensor.tensor.random.utils import normalize_size_param
 
 from pymc_probnum.backends.native_op import NativeOp
 
-from .formula import call, negative
+from .formula import Formula, call, negative
 from .gathering import function_of
 from .priors import VALUE, ParameterPrior
 
@@ -90,6 +90,7 @@ class RangeTransform(Transform):
     def __init__(self, lower: float, upper: float) -> None:
         above, below = call("subtract", VALUE, lower), call("subtract", upper, VALUE)
         growth = call("exp", VALUE)
+        self.formulas: tuple[Formula, Formula, Formula]
         if upper == math.inf:
             self.formulas = call("log", above), call("add", lower, growth), VALUE
         elif lower == -math.inf:

@@ -75,6 +75,9 @@ class Worksheet:
 
     def tensors(self, *wanted: np.ndarray) -> list[TensorVariable]:
         """The values of these cells, by one Op that fills only the cells which they need."""
+        if not all(cells.size for cells in wanted):
+            rest = iter(self.tensors(*(cells for cells in wanted if cells.size)))
+            return [next(rest) if cells.size else pt.zeros(cells.shape) for cells in wanted]
         outputs = np.concatenate([cells.ravel() for cells in wanted]).astype(int)
         needed = np.array(self._needed(outputs.tolist()), int)
         rows = np.array([self._rows[cell] for cell in needed], int).reshape(-1, 1 + _WIDTH)

@@ -4,9 +4,18 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from .formula import TIME, Formula, call, name_finder, negative, reciprocal, substitution
-from .mathematics import from_mathml, rate_of, unsupported
-from .network import Network, NetworkEvent
+from pymc_probnum.petab.formula import (
+    TIME,
+    Formula,
+    call,
+    name_finder,
+    negative,
+    reciprocal,
+    substitution,
+)
+from pymc_probnum.petab.network import Network, NetworkEvent, unsupported
+
+from .mathematics import from_mathml, rate_of
 
 _HARMLESS_PACKAGES = {"layout", "render", "groups", "l3v2extendedmath"}
 

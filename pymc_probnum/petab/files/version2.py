@@ -4,10 +4,18 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from pymc_probnum.petab.network import Network
+from pymc_probnum.petab.priors import ParameterPrior, on_scale
+from pymc_probnum.petab.problem import (
+    Measurement,
+    Observable,
+    Period,
+    PetabProblem,
+    require_spelling,
+    require_unique,
+)
+
 from .mathematics import from_table
-from .network import Network
-from .priors import ParameterPrior, on_scale
-from .problem import Measurement, Observable, Period, PetabProblem, require_spelling, require_unique
 
 _OF_VERSION_1 = {
     "observableTransformation",

@@ -1,4 +1,4 @@
-"""From what the user has, a path or one of the `petab` library's problems, to a checked problem."""
+"""Has the `petab` library load a problem's files, and passes them to their version's reader."""
 
 import os
 from pathlib import Path
@@ -8,14 +8,15 @@ import petab
 import petab.v1
 from petab.versions import get_major_version
 
-from .mathematics import unsupported
-from .problem import PetabProblem
+from pymc_probnum.petab.network import unsupported
+from pymc_probnum.petab.problem import PetabProblem
+
 from .sbml import read_sbml
 from .version1 import read_version1
 from .version2 import read_version2
 
 
-def read_problem(source: Any) -> PetabProblem:
+def checked_problem(source: Any) -> PetabProblem:
     problem = _loaded(Path(source)) if isinstance(source, str | os.PathLike) else source
     if isinstance(problem, petab.v1.Problem):
         _refuse_extensions(problem.extensions_config)

@@ -7,11 +7,19 @@ from typing import Any
 
 import pandas as pd
 
-from .formula import Formula, name_finder
+from pymc_probnum.petab.formula import Formula, name_finder
+from pymc_probnum.petab.network import Network
+from pymc_probnum.petab.priors import SCALES, ParameterPrior
+from pymc_probnum.petab.problem import (
+    Measurement,
+    Observable,
+    Period,
+    PetabProblem,
+    require_spelling,
+    require_unique,
+)
+
 from .mathematics import from_table
-from .network import Network
-from .priors import SCALES, ParameterPrior
-from .problem import Measurement, Observable, Period, PetabProblem, require_spelling, require_unique
 
 # The columns that each table must have, and those that it may.
 _COLUMNS = {

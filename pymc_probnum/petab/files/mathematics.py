@@ -11,7 +11,7 @@ import libsbml
 import sympy
 from petab.v1.math import sympify_petab
 
-from .formula import (
+from pymc_probnum.petab.formula import (
     TIME,
     Formula,
     all_of,
@@ -23,6 +23,7 @@ from .formula import (
     reciprocal,
     truth,
 )
+from pymc_probnum.petab.network import unsupported
 
 
 def rate_of(name: str) -> str:
@@ -102,10 +103,6 @@ _MATHML_CONSTANTS: dict[int, Formula] = {
     libsbml.AST_CONSTANT_TRUE: 1.0,
     libsbml.AST_CONSTANT_FALSE: 0.0,
 }
-
-
-def unsupported(what: str, advice: str = "") -> NotImplementedError:
-    return NotImplementedError(f"{what}, which is not supported. {advice}".strip())
 
 
 def from_mathml(
