@@ -26,6 +26,7 @@ from .estimators.results import ConvergenceWarning as ConvergenceWarning
 from .estimators.sparse_grid.smolyak import smolyak as smolyak
 from .fem.diffusion import Diffusion as Diffusion
 from .fem.heat import Heat as Heat
+from .fem.matern import MaternField as MaternField
 from .fem.random_fields import AffineField as AffineField
 from .fem.random_fields import KarhunenLoeve as KarhunenLoeve
 from .inference.noise_scale import calibrate_noise as calibrate_noise

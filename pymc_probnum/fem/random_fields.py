@@ -1,5 +1,6 @@
 """Coefficient fields with few parameters. Each is a function of coordinates, for `Diffusion`."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -23,6 +24,8 @@ from .refine import STRAIGHT_MESHES
 MIN_NODES, NODES_PER_TERM, MAX_NODES = 600, 16, 1500
 MAX_TERMS = MAX_NODES // 3
 ENTRIES_AT_ONCE = 2**20
+
+type FunctionOfX = Callable[[Any], TensorVariable]
 
 
 def _as_weights(weights: Any, n: int) -> TensorVariable:
@@ -60,7 +63,7 @@ class AffineField:
     @classmethod
     def piecewise(
         cls, weights: Any, *, amplitude: float = 0.9, decay: float = 3, mean: Any = 1.0
-    ) -> Callable[[Any], TensorVariable]:
+    ) -> FunctionOfX:
         """Gantner, Schillings and Schwab's field, on as many equal cells of (0, 1) as weights.
 
         On cell `j`, counted from 1, it is `mean + amplitude * weights[j] / j**decay`.
@@ -86,7 +89,36 @@ class AffineField:
         return _shaped_like(mean + self.weights @ modes, x)
 
 
-class KarhunenLoeve:
+class GaussianField(ABC):
+    """A Gaussian field, as a linear map of `terms` standard normal weights."""
+
+    terms: int
+
+    @abstractmethod
+    def _weighted(self, weights: TensorVariable) -> FunctionOfX:
+        """That map, as a function of coordinates `(dim, n)`."""
+
+    def gaussian(self, weights: Any, *, mean: Any = 0.0, sigma: Any = 1.0) -> FunctionOfX:
+        """`mean + sigma * field`, as a function of `x`, given standard normal `weights`.
+
+        `mean` is a scalar or a function of `x`. All three may be random variables.
+        """
+        deviation = self._weighted(as_tensor(sigma, "sigma") * _as_weights(weights, self.terms))
+
+        def field(x: Any) -> TensorVariable:
+            x = x if is_symbolic(x) else as_array(x, "x")
+            columns = _columns(x)
+            return _shaped_like((mean(columns) if callable(mean) else mean) + deviation(columns), x)
+
+        return field
+
+    def log_gaussian(self, weights: Any, *, mean: Any = 0.0, sigma: Any = 1.0) -> FunctionOfX:
+        """The exponential of `gaussian`: a positive field."""
+        logarithm = self.gaussian(weights, mean=mean, sigma=sigma)
+        return lambda x: pt.exp(logarithm(x))
+
+
+class KarhunenLoeve(GaussianField):
     """The leading terms of a Gaussian field's Karhunen-Loeve expansion over a mesh's domain.
 
     The modes are functions of the coordinates, so the field is the same on every mesh.
@@ -163,24 +195,11 @@ class KarhunenLoeve:
         modes = np.hstack([(self._covariance(part) @ self._expansion).T for part in parts])
         return np.ascontiguousarray(modes).reshape(self.terms, *x.shape[1:])
 
-    def log_gaussian(
-        self, weights: Any, *, mean: Any = 0.0, sigma: Any = 1.0
-    ) -> Callable[[Any], TensorVariable]:
-        """`exp(mean + sigma * weights @ modes(x))`, as a function of `x`.
-
-        With standard normal `weights`, its logarithm has covariance `sigma**2 * cov`. `mean` is a
-        scalar or a function of `x`. All three may be random variables.
-        """
-        weights = as_tensor(sigma, "sigma") * _as_weights(weights, self.terms)
-
+    def _weighted(self, weights: TensorVariable) -> FunctionOfX:
         def field(x: Any) -> TensorVariable:
-            x = x if is_symbolic(x) else as_array(x, "x")
-            columns = _columns(x)
             if is_symbolic(x):
-                values = self.cov(columns.T, self._nodes) @ (self._expansion @ weights)
-            else:
-                values = weights @ pt.constant(self.modes(columns))
-            return _shaped_like(pt.exp((mean(columns) if callable(mean) else mean) + values), x)
+                return self.cov(x.T, self._nodes) @ (self._expansion @ weights)
+            return weights @ pt.constant(self.modes(x))
 
         return field
 

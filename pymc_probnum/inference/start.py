@@ -126,7 +126,7 @@ def search_modes(
         if not search.census.peaks:
             raise ValueError(
                 "The log-density or its gradient is not finite at any draw of the prior that was "
-                f"tried. {_why_not_finite(coordinates, entries.initial)}"
+                f"tried. {why_not_finite(coordinates, entries.initial)}"
             )
         modes = _modes(coordinates, search.census, entries.scales.clip(max=1))
     n_major = len(search.census.major)
@@ -158,7 +158,7 @@ def _natural(coordinates: Coordinates, points: np.ndarray) -> Draws:
     return dict(zip(variables, natural({vector: points}), strict=True))
 
 
-def _why_not_finite(coordinates: Coordinates, x: np.ndarray) -> str:
+def why_not_finite(coordinates: Coordinates, x: np.ndarray) -> str:
     density, draw = BatchedDensity(coordinates.model), _natural(coordinates, x[None])
     if density(draw)[1][0]:
         return f"At the initial point: {failure_reason(density, draw)}"
