@@ -72,7 +72,7 @@ class Assembler:
         self, values: TensorVariable, integrand: Callable, slots: np.ndarray, size: int
     ) -> TensorVariable:
         """Adds each element's integral of `values * integrand(k)` into `slots[element, k]`."""
-        (n_elements, n_slots), dx = slots.shape, self.region.dx
+        (n_elements, n_slots), dx = slots.shape, self.space.measure(self.region)
         is_pointwise = values.type.shape[1] not in (1, n_elements)
         if is_pointwise and dx.size * n_slots > MAX_WEIGHTS:
             raise ValueError(

@@ -77,7 +77,11 @@ class Equation:
     def observed(self, fields: TensorVariable) -> TensorVariable:
         if self.sensors.whole_field and self.space.basis is self.sensors.basis:
             return fields
-        return product(fields, self.readout.T)
+        if fields.ndim == 2:
+            return product(fields, self.readout.T)
+        *leading, size = fields.type.shape
+        outputs = product(fields.reshape((int(np.prod(leading)), size)), self.readout.T)
+        return outputs.reshape((*leading, self.readout.shape[0]))
 
     def require_unique_steady_state(self) -> None:
         """Each piece of the user's mesh needs some term that fixes the level of `u`."""

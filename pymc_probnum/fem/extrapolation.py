@@ -1,8 +1,9 @@
-"""Implicit Euler steps, extrapolated to a higher order: the heat equation's reference in time.
+"""Implicit Euler steps, extrapolated to a higher order: an evolving model's reference in time.
 
 Unlike the midpoint rule, they damp what a graded mesh or a rough start excites.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,9 +12,10 @@ from pytensor.tensor import TensorVariable
 
 from pymc_probnum.ode.methods import ImplicitEuler
 
-from .coefficient import Coefficient
-from .equation import Equation
-from .theta_method import Stepper, TimeGrid
+from .time_grid import TimeGrid
+
+# From a method's rule, a grid and `projects`, to the field at each node.
+type States = Callable[[ImplicitEuler, TimeGrid, bool], TensorVariable]
 
 
 @dataclass(frozen=True)
@@ -32,20 +34,12 @@ class Extrapolation:
     projects: bool
     switches: tuple[float, ...]
 
-    def fields(
-        self,
-        equation: Equation,
-        capacity: Coefficient,
-        initial: Coefficient,
-        grid: TimeGrid,
-        times: np.ndarray,
-    ) -> TensorVariable:
+    def fields(self, states_by: States, grid: TimeGrid, times: np.ndarray) -> TensorVariable:
         """The field, with a row for each of `times`."""
         counts, terms = np.arange(1, self.order + 1), []
         for count in counts:
             finer = replace(grid, switches=self.switches).split(self.substeps * int(count))
-            method = ImplicitEuler(step=finer.h)
-            states = Stepper(equation, capacity, initial, method, finer, self.projects).states
+            states = states_by(ImplicitEuler(step=finer.lengths[0]), finer, self.projects)
             others = counts[counts != count]  # Lagrange's polynomial in the step, at 0
             weight = np.prod(count / (count - others))
             terms.append(weight * finer.interpolated(states, times, self.order))

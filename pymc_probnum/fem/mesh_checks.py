@@ -30,6 +30,21 @@ def require_sound(basis: skfem.CellBasis) -> None:
     _require_enough_points(basis)
 
 
+def require_radii(mesh: skfem.Mesh) -> None:
+    """Refuses a mesh that cannot be turned about the axis `x[0] = 0`."""
+    if mesh.dim() > 2:
+        raise ValueError(
+            "`axisymmetric` needs a mesh in (r) or (r, z), but this one has three dimensions."
+        )
+    radii = nodes(mesh)[0]
+    _refuse(
+        mesh,
+        radii.min(axis=0) < -ROUNDING * radii.max(),
+        "has a negative radius. With `axisymmetric`, x[0] is the distance from the axis: mesh only "
+        "the half where it is positive.",
+    )
+
+
 def require_no_seam(mesh: skfem.Mesh, facets: np.ndarray) -> None:
     """Refuses boundary `facets` that have another element just outside them."""
     if (found := _element_near(mesh, facets, PROBE)) is not None:

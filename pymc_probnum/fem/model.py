@@ -17,11 +17,10 @@ from .adaptive.estimate import estimate
 from .adaptive.jumps import SEARCHED_DRAWS
 from .adaptive.level import Discretisation, Problem
 from .adaptive.sequence import Member
+from .arguments import read_equation
 from .assembly import Assembler
-from .boundary import conditions
 from .coefficient import Coefficient
-from .equation import Equation
-from .sensors import Sensors, as_points
+from .sensors import Sensors
 from .space import Space
 
 
@@ -45,15 +44,18 @@ class FiniteElementModel(GaussianErrorModel):
         neumann: Any = None,
         robin: Any = None,
         point_sources: Any = None,
+        axisymmetric: bool = False,
     ) -> None:
-        self.equation = Equation(
-            Space.of(basis),
-            Coefficient("coefficient", coefficient, basis.nelems, positive=True),
-            Coefficient("source", source, basis.nelems),
-            Coefficient("reaction", reaction, basis.nelems),
-            conditions(basis.mesh, dirichlet=dirichlet, neumann=neumann, robin=robin),
-            None if point_sources is None else _as_point_sources(point_sources, basis.mesh.dim()),
+        self.equation = read_equation(
+            Space.of(basis, axisymmetric),
             Sensors(basis, points, functionals),
+            coefficient=coefficient,
+            source=source,
+            reaction=reaction,
+            dirichlet=dirichlet,
+            neumann=neumann,
+            robin=robin,
+            point_sources=point_sources,
         )
         self._discretise()
 
@@ -127,10 +129,3 @@ class FiniteElementModel(GaussianErrorModel):
             "A source, boundary value or initial value is not finite, or the contrast in "
             "`coefficient` is so high that rounding spoils the solve."
         )
-
-
-def _as_point_sources(pair: Any, dim: int) -> tuple[Any, Coefficient]:
-    if not (isinstance(pair, tuple | list) and len(pair) == 2):
-        raise TypeError("`point_sources` must be a pair: (points, strengths).")
-    sites = as_points(pair[0], "point_sources", dim)
-    return sites, Coefficient("point_sources", pair[1], sites.shape[1], "point")

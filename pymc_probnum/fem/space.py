@@ -17,7 +17,7 @@ from pymc_probnum.linalg.sparse_solve import System
 from . import refine
 from .coefficient import Coefficient
 from .geometry import invert, locate, nodes, on_sides, shape_functions, sides
-from .mesh_checks import require_sound
+from .mesh_checks import require_radii, require_sound
 
 MAX_UNKNOWNS = 5_000_000
 DENSE_ORDERS = {1: 39, 2: 13, 3: 7}  # of quadrature rules, by dimension
@@ -35,18 +35,30 @@ class Space:
         root: The user's basis, to which vectors of values and parts of the boundary refer.
         cells: The element of the user's mesh in which each element lies.
         facets: The same for each boundary facet.
+        axisymmetric: Whether the domain is the mesh, turned about the axis `x[0] = 0`.
     """
 
     basis: skfem.CellBasis
     root: skfem.CellBasis
     cells: np.ndarray
     facets: np.ndarray
+    axisymmetric: bool = False
 
     @classmethod
-    def of(cls, basis: Any) -> "Space":
+    def of(cls, basis: Any, axisymmetric: bool = False) -> "Space":
         require_basis(basis)
         require_sound(basis)
-        return cls(basis, basis, np.arange(basis.nelems), np.arange(basis.mesh.facets.shape[1]))
+        if axisymmetric:
+            require_radii(basis.mesh)
+        facets = np.arange(basis.mesh.facets.shape[1])
+        return cls(basis, basis, np.arange(basis.nelems), facets, bool(axisymmetric))
+
+    def measure(self, region: skfem.CellBasis | None = None) -> np.ndarray:
+        """The weight of each quadrature point of the basis, or of `region`: `(element, point)`."""
+        region = region or self.basis
+        if not self.axisymmetric:
+            return region.dx
+        return 2 * np.pi * np.asarray(region.global_coordinates())[0] * region.dx
 
     @cached_property
     def enriched(self) -> "Space":
@@ -68,7 +80,7 @@ class Space:
     def _halved(self, rule: Rule) -> "Space":
         mesh, cells, facets = refine.halved(self.basis.mesh)
         basis = skfem.Basis(mesh, self.basis.elem, quadrature=rule)
-        return Space(basis, self.root, self.cells[cells], self.facets[facets])
+        return replace(self, basis=basis, cells=self.cells[cells], facets=self.facets[facets])
 
     def require_refinable(self, halvings: int) -> None:
         refdom = self.basis.elem.refdom

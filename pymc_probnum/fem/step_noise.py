@@ -32,7 +32,9 @@ class StepNoise:
 
     def __init__(self, noise: Noise, stepper: Stepper, errors: TensorVariable, span: float) -> None:
         self.stepper, grid = stepper, stepper.grid
-        self._process, self._extent, self._memory = _process(noise, grid.steps, grid.h, span)
+        self._process, self._extent, self._memory = _process(
+            noise, grid.steps, grid.lengths[0], span
+        )
         self._shape = self._process.n_knots, noise.size(stepper.size)
         self.n_normals = int(np.prod(self._shape))
         self._traced = trace_noise(noise, stepper.method.order, stepper.size)
@@ -63,7 +65,7 @@ class StepNoise:
 
     def _kick(self, t: TensorVariable, *arguments: TensorVariable) -> TensorVariable:
         """From the placeholders' values and the noise's parameters, to what one step adds."""
-        h = pt.constant(self.stepper.grid.h, dtype="float64")
+        h = pt.constant(self.stepper.grid.lengths[0], dtype="float64")
         state, error, *rest = arguments
         return self._traced.graph.bind([t, h, h, state, error, pt.zeros_like(error), *rest])[1]
 
@@ -72,7 +74,7 @@ class StepNoise:
         grid = self.stepper.grid
         knots = self._process.at_knots(normals.reshape(self._shape), self._memory / self._extent)
         cells = np.arange(grid.steps, dtype=float)
-        progress = (cells + 0.5) * grid.h / self._extent
+        progress = (cells + 0.5) * grid.lengths[0] / self._extent
         knot, left, right = self._process.locate(pt.constant(cells), pt.constant(progress))
         knot = knot.astype("int64")
         return left[:, None] * knots[knot] + right[:, None] * knots[knot + 1]

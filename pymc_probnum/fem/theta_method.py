@@ -1,73 +1,19 @@
 """Implicit steps of one length for `M du/dt + K u = f`, all with one factorisation."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.linalg.sparse_ops import product, spreading
 from pymc_probnum.ode.methods import ImplicitEuler, ImplicitMidpoint
 
 from .assembly import Assembler
 from .coefficient import Coefficient
 from .equation import Equation
-
-MAX_STORED_VALUES = 250_000_000
-INSIDE = 1e-6  # how far before a switch a value is read, as a share of the step
+from .time_grid import TimeGrid, require_storable
 
 type ThetaMethod = ImplicitEuler | ImplicitMidpoint
-
-
-@dataclass(frozen=True)
-class TimeGrid:
-    """`steps` steps of length `h` from `t0`."""
-
-    t0: float
-    h: float
-    steps: int
-    switches: tuple[float, ...] = ()  # at which a source or a boundary value is known to jump
-
-    @property
-    def nodes(self) -> np.ndarray:
-        return self.t0 + self.h * np.arange(self.steps + 1)
-
-    def split(self, parts: int) -> "TimeGrid":
-        return replace(self, h=self.h / parts, steps=parts * self.steps)
-
-    def averaged(self, at: Callable[[np.ndarray], Any]) -> TensorVariable:
-        """A row for each step: the mean, over its parts between switches, of `at` their ends."""
-        nodes, switches = self.nodes, np.array(self.switches)
-        off_grid = np.abs((switches - self.t0) / self.h % 1 - 0.5) < 0.5 - INSIDE
-        ends = np.union1d(nodes, switches[off_grid & (switches < nodes[-1])])
-        lengths = np.diff(ends)
-        values = at(ends[1:] - np.minimum(INSIDE * self.h, lengths / 2))
-        if len(lengths) == self.steps or values.type.shape[0] == 1:
-            return values
-        steps = np.searchsorted(nodes, ends[1:]) - 1
-        return product(values.T, spreading(lengths / self.h, steps[:, None], self.steps)).T
-
-    def interpolated(
-        self, states: TensorVariable, times: np.ndarray, degree: int = 1
-    ) -> TensorVariable:
-        """The rows of `states`, one for each node, at `times`. Lines keep either method's order.
-
-        Each polynomial passes through the next node and those before it.
-        """
-        position = np.round((times - self.t0) / self.h, 9)
-        after = np.ceil(position).astype(int)
-        if np.array_equal(position, after):
-            return states[after]
-        lags, back, terms = np.arange(degree + 1), (after - position)[:, None], []
-        for lag in lags:
-            others = lags[lags != lag]
-            factors = np.where(others <= after[:, None], (back - others) / (lag - others), 1)
-            weights = factors.prod(axis=1) * (lag <= after)
-            terms.append(weights[:, None] * states[np.maximum(after - lag, 0)])
-        return pt.add(*terms)
 
 
 class Stepper:
@@ -90,13 +36,11 @@ class Stepper:
         self.capacity, self.projects = capacity, projects
         self.equation, self.initial, self.method, self.grid = equation, initial, method, grid
         self.size = int(equation.space.basis.N)
-        if grid.steps * self.size > MAX_STORED_VALUES:
-            raise ValueError(
-                f"{grid.steps:,} steps of {self.size:,} unknowns are more than the "
-                f"{MAX_STORED_VALUES:,} values that can be stored. Use a longer step."
-            )
+        require_storable(grid.steps, self.size)
+        if np.ptp(grid.lengths):
+            raise TypeError("The heat equation is factorised once, so its steps must be equal.")
         self.right = Assembler(equation.space).mass(capacity)
-        stiffness = grid.h * equation.operator()
+        stiffness = grid.lengths[0] * equation.operator()
         self.left = self.right + method.theta * stiffness
         if method.theta < 1:
             self.right -= (1 - method.theta) * stiffness
@@ -106,9 +50,8 @@ class Stepper:
     def states(self) -> TensorVariable:
         """The field at every node of the grid."""
         equation, grid = self.equation, self.grid
-        # Just inside the step, so that a source that switches at its end is not felt.
-        stages = grid.nodes[:-1] + grid.h * min(self.method.theta, 1 - 1e-9)
-        loads = grid.h * (grid.averaged(equation.load) if grid.switches else equation.load(stages))
+        stages, h = grid.stages(self.method.theta), grid.lengths[0]
+        loads = h * (grid.averaged(equation.load) if grid.switches else equation.load(stages))
         start = equation.space.at_nodes(self.initial, np.arange(self.size)) * equation.free
         if (prescribed := equation.prescribed(grid.nodes)) is not None:
             steady = prescribed.type.shape[0] == 1

@@ -220,7 +220,7 @@ def test_a_failed_solve_names_its_cause(terms, reason):
     ("arguments", "message"),
     [
         ({"method": pmp.RK4(step=0.1)}, "stiff"),
-        ({"method": pmp.ImplicitEuler(grid=[0, 1])}, "factorised once"),
+        ({"method": pmp.ImplicitEuler(grid=[0, 0.3, 1])}, "factorised once"),
         ({"method": pmp.ImplicitEuler(step=1e-9)}, "longer step"),
         ({"times": [-1, 1]}, "before t0"),
         ({"times": [np.nan]}, "finite"),

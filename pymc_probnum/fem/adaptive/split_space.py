@@ -1,5 +1,7 @@
 """Finite element spaces on locally refined simplices, and the maps between them."""
 
+from dataclasses import replace
+
 import numpy as np
 import skfem
 from scipy import sparse
@@ -13,7 +15,8 @@ def split_space(origin: Space, simplices: Simplices, degree: int) -> Space:
     """Lagrange elements of this degree, on simplices that subdivide the mesh of `origin`."""
     dim = origin.basis.mesh.dim()
     basis = skfem.Basis(simplices.mesh, Lagrange(dim, degree), quadrature=quadrature(dim, degree))
-    return Space(basis, origin.root, origin.cells[simplices.cells], origin.facets[simplices.facets])
+    cells, facets = origin.cells[simplices.cells], origin.facets[simplices.facets]
+    return replace(origin, basis=basis, cells=cells, facets=facets)
 
 
 def prolongation(

@@ -12,7 +12,7 @@ from pymc_probnum.prior_draws import Sample
 from ..coefficient import Coefficient
 from ..equation import Equation
 from ..geometry import corners, facet_middles
-from ..theta_method import TimeGrid
+from ..time_grid import TimeGrid
 from .jumps import Interfaces, Term
 from .simplices import Simplices
 
@@ -31,8 +31,8 @@ def switches(equation: Equation, grid: TimeGrid, sample: Sample) -> tuple[float,
     if not terms:
         return ()
     # Irrational, so that no node of this scan lies where a user would put a switch.
-    n = INTERVALS_PER_STEP * grid.steps
-    nodes = np.r_[0, np.arange(n) + np.pi - 3, n] * grid.h * grid.steps / n
+    scan = grid.split(INTERVALS_PER_STEP)
+    nodes = np.r_[grid.t0, scan.stages(np.pi - 3), grid.nodes[-1]] - grid.t0
     whole = Simplices.of(skfem.MeshLine(nodes))
     cut = Interfaces(terms, sample).followed(whole)[0]
     return tuple(np.sort(grid.t0 + cut.mesh.p[0, whole.n_vertices :]))
