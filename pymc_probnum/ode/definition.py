@@ -21,7 +21,7 @@ from .mass import takes_mass
 from .ops import Integrate
 from .program import INPUTS, EquationGraph, Input, NoiseGraph, Program
 from .queue import queue_of
-from .schedule import Jumps, Schedule
+from .schedule import Jumps, Schedule, as_subjects
 from .steady import SteadyRows, settling_method
 
 # By their kind in `INPUTS`. A kind that has several is a list.
@@ -92,6 +92,11 @@ class Definition:
     def n_subjects(self) -> int | None:
         """How many subjects a batch has today, if that is known."""
         return (current_shape(self.y0) or (None,))[0]
+
+    def rows_at(self, times: TensorVariable, subject: Any) -> Schedule:
+        """Other outputs of a batch."""
+        subjects = as_subjects(subject, "subject", times, self.n_subjects)
+        return replace(self.schedule, times=times, subjects=subjects)
 
     def measured(self, solution: TensorVariable, observe: Observe | None) -> TensorVariable:
         if observe is None:

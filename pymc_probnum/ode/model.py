@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pytensor.tensor as pt
@@ -32,7 +32,8 @@ from .randomised import Randomised
 from .schedule import Schedule, as_accumulators, as_subjects, as_vector, gather_jumps
 from .status import SolveReport
 from .steady import SteadyRows, split_off_steady
-from .tracing import as_argument, in_float64, state_length, trace_equation
+from .table.definition import define_table
+from .tracing import as_argument, as_tuple, in_float64, stand_in, state_length, trace_equation
 
 _DEFAULT_METHOD = Auto()
 
@@ -81,7 +82,7 @@ class ODE(Randomisable):
         accumulators: Any = (),
         mass: Any = None,
     ) -> None:
-        arguments, y0 = [*map(as_argument, _as_tuple(args))], as_tensor(y0, "y0")
+        arguments, y0 = [*map(as_argument, as_tuple(args))], as_tensor(y0, "y0")
         if (shape := current_shape(y0)) is None:
             shape = (state_length(rhs, arguments),)
         if isinstance(y0, Constant) and not np.isfinite(y0.data).all():
@@ -139,15 +140,61 @@ class ODE(Randomisable):
         subjects = as_subjects(subject, "subject", times, shape[0])
         schedule = Schedule(t0, times, subjects, pt.as_tensor(y0.type.shape[0] or y0.shape[0]))
         if t0.ndim:
-            _per_subject(t0, "t0", shape[0])
-        own = dict(_per_subject(x, f"args[{i}]", shape[0]) for i, x in enumerate(_as_tuple(args)))
-        arguments = [*own, *map(as_argument, _as_tuple(shared))]
+            stand_in(t0, "t0", shape[0])
+        own = dict(stand_in(x, f"args[{i}]", shape[0]) for i, x in enumerate(as_tuple(args)))
+        arguments = [*own, *map(as_argument, as_tuple(shared))]
         require_fit(method, math.prod(shape[1:]))
         mass = as_mass(mass, shape[1:], method)
         equation = trace_equation(rhs, events, shape[1:], arguments, mass)
         self._define(
             equation, y0, shape[1:], schedule, own, method, breakpoints, jumps, accumulators
         )
+        return self
+
+    @classmethod
+    def from_table(
+        cls,
+        rhs: Callable[..., Any],
+        table: Any,
+        y0: Any,
+        *,
+        args: Any = (),
+        shared: Any = (),
+        covariates: Any = (),
+        lag: Mapping[int, Any] | None = None,
+        bioavailability: Mapping[int, Any] | None = None,
+        rate: Mapping[int, Any] | None = None,
+        duration: Mapping[int, Any] | None = None,
+        carry: Literal["forward", "backward"] = "forward",
+        unsteady: Sequence[int] = (),
+        method: Method = _DEFAULT_METHOD,
+        events: Event | Sequence[Event] = (),
+    ) -> Self:
+        """A batch from a NONMEM-style event table. `solve()` has one row for each of its rows.
+
+        Subjects are in order of first appearance, and compartments are numbered from 1.
+
+        Args:
+            rhs: `rhs(t, y, *args, *shared, *covariates)` sees one subject, and no infusions.
+            table: With `time`, and any of `id`, `evid`, `amt`, `cmt`, `rate`, `ii`, `addl`, `ss`.
+            y0: The state at a subject's first row and after a reset: one for all, or one each.
+            args: Arguments with a leading subject axis.
+            shared: Arguments that are the same for all.
+            covariates: Each a column's name, or a value for each row.
+            lag: By compartment: a number, one for each subject or row, or a column's name.
+            bioavailability: Likewise. It scales the amount.
+            rate: Likewise, for the doses whose `rate` is -1.
+            duration: Likewise, for those whose `rate` is -2.
+            carry: Whether a row's covariates hold after it or, as in NONMEM, before it.
+            unsteady: Compartments that have no steady state, such as an AUC.
+            method: How to step.
+            events: As for one subject. Their functions take the same arguments as `rhs`.
+        """
+        self = cls.__new__(cls)
+        arguments = [as_tuple(x) for x in (args, shared, covariates)]
+        modelled = dict(lag=lag, bioavailability=bioavailability, rate=rate, duration=duration)
+        problem = define_table(rhs, table, y0, arguments, modelled, carry, unsteady, method, events)
+        self._hold(problem, problem.schedule.times)
         return self
 
     def _define(
@@ -164,7 +211,7 @@ class ODE(Randomisable):
     ) -> None:
         """`stand_ins` maps what `rhs` saw of one subject to the values of all."""
         doses, stops = gather_jumps(jumps, breakpoints, y0, shape)
-        self._times = schedule.times
+        times = schedule.times
         schedule, steady = split_off_steady(schedule)
         schedule.check(method.control, doses)
         graph, parameters = equation
@@ -174,9 +221,7 @@ class ODE(Randomisable):
             if own := {x: stand_ins[x] for x in ancestors([parameter]) if x in stand_ins}:
                 parameters[i] = vectorize_graph(parameter, own)
                 per_subject.add(replace(INPUTS["equation"], position=i).name)
-        self._fitted_span: TensorVariable | None = None
-        self._splits: set[bool] = set()  # for each noise that it or a copy has been given
-        self._problem = Definition(
+        problem = Definition(
             method=method,
             equation=graph,
             parameters=parameters,
@@ -188,6 +233,12 @@ class ODE(Randomisable):
             accumulators=as_accumulators(accumulators, math.prod(shape)),
             steady=steady,
         )
+        self._hold(problem, times)
+
+    def _hold(self, problem: Definition, times: TensorVariable) -> None:
+        self._problem, self._times = problem, times
+        self._fitted_span: TensorVariable | None = None
+        self._splits: set[bool] = set()  # for each noise that it or a copy has been given
 
     def __repr__(self) -> str:
         return f"ODE(state_shape={self.state_shape}, method={self.method})"
@@ -328,36 +379,11 @@ class ODE(Randomisable):
     def _at(self, times: Any) -> tuple[Schedule, SteadyRows | None]:
         if not self._problem.is_batch:
             vector = as_vector(times, "times")
-            subjects = pt.zeros_like(vector)
+            asked = replace(self._problem.schedule, times=vector, subjects=pt.zeros_like(vector))
         elif isinstance(times, tuple) and len(times) == 2:
-            vector = as_vector(times[0], "times")
-            subjects = as_subjects(times[1], "subject", vector, self._problem.n_subjects)
+            asked = self._problem.rows_at(as_vector(times[0], "times"), times[1])
         else:
             raise TypeError("For a batch, `times` must be a tuple (times, subject).")
-        asked = replace(self._problem.schedule, times=vector, subjects=subjects)
         asked, steady = split_off_steady(asked)
         asked.check(self.method.control)
         return asked, steady
-
-
-def _as_tuple(args: Any) -> tuple[Any, ...]:
-    if isinstance(args, Mapping):
-        raise TypeError(
-            "`args` is a mapping, but a tuple is needed: args=(a, b), or args=(mapping,)."
-        )
-    return tuple(args) if isinstance(args, tuple | list) else (args,)
-
-
-def _per_subject(
-    value: Any, name: str, n_subjects: int | None
-) -> tuple[TensorVariable, TensorVariable]:
-    """A stand-in for one subject's value, and all the values."""
-    values = as_argument(value)
-    values = values if isinstance(values, TensorVariable) else as_tensor(values, name)
-    shape = current_shape(values) or values.type.shape
-    if not shape or (None not in (shape[0], n_subjects) and shape[0] != n_subjects):
-        raise ValueError(
-            f"`{name}` has shape {shape}, but needs a leading axis of {n_subjects} subjects, like "
-            "`y0`. Pass what all subjects have in common as `shared`."
-        )
-    return pt.tensor(dtype=values.dtype, shape=shape[1:]), values

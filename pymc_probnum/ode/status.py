@@ -24,6 +24,8 @@ class Status(IntEnum):
     TOO_MANY_AT_ONCE = 9
     NO_STEADY_STATE = 10
     INCONSISTENT = 11
+    NO_PERIODIC_STATE = 12
+    BAD_DOSE = 13
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,18 @@ def _reason(status: Status, method: Method, index: float, length: float) -> str:
             return (
                 "The algebraic constraints could not be met. Guess their states better in `y0`. If "
                 "a constraint holds none of those, its index is above 1: differentiate it in time."
+            )
+        case Status.NO_PERIODIC_STATE:
+            return (
+                f"No steady state was reached under the repeated dose: compartment {index:.0f} "
+                "keeps changing from one interval to the next. Either doses come faster than they "
+                "can be eliminated, or it never settles, as an AUC or collected urine does not. "
+                f"Then pass unsteady=[{index:.0f}]."
+            )
+        case Status.BAD_DOSE:
+            return (
+                "A dose has a lag or a length that is negative or not finite, a rate or a duration "
+                "that is not positive, or at a steady state lasts over 1,000 intervals."
             )
         case Status.TOO_MANY_STEPS:
             return f"It ran out of steps.{stiff} For a long solve, raise `max_steps`."

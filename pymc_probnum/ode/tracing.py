@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -59,6 +59,29 @@ def as_argument(value: Any) -> Any:
     if is_symbolic(value) or (array := as_numbers(value, "args")) is None:
         return value
     return pt.constant(array) if array.ndim or array.dtype.kind == "f" else array.item()
+
+
+def as_tuple(args: Any) -> tuple[Any, ...]:
+    if isinstance(args, Mapping):
+        raise TypeError(
+            "`args` is a mapping, but a tuple is needed: args=(a, b), or args=(mapping,)."
+        )
+    return tuple(args) if isinstance(args, tuple | list) else (args,)
+
+
+def stand_in(
+    value: Any, name: str, n_subjects: int | None
+) -> tuple[TensorVariable, TensorVariable]:
+    """A stand-in for one subject's value, and all the values."""
+    values = as_argument(value)
+    values = values if isinstance(values, TensorVariable) else as_tensor(values, name)
+    shape = current_shape(values) or values.type.shape
+    if not shape or (None not in (shape[0], n_subjects) and shape[0] != n_subjects):
+        raise ValueError(
+            f"`{name}` has shape {shape}, but needs a leading axis of {n_subjects} subjects, like "
+            "`y0`. Pass what all subjects have in common as `shared`."
+        )
+    return pt.tensor(dtype=values.dtype, shape=shape[1:]), values
 
 
 def _with_static_shape(value: Any) -> Any:

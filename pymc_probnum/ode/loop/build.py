@@ -80,7 +80,7 @@ def graphs_for(program: Program, input_layouts: Sequence[Layout]) -> StepGraphs:
     return _parts(program)[0](program, shapes)
 
 
-class _Writer:
+class KernelWriter:
     def __init__(self, program: Program, input_layouts: Sequence[Layout], taped: bool) -> None:
         self.program, self.graphs = program, graphs_for(program, input_layouts)
         _, self.sweep_class, self.reverse_class = _parts(program)
@@ -196,7 +196,7 @@ def compile_kernels(
 
     If `taped`, the first leaves a tape for the second.
     """
-    writer = _Writer(program, inputs, taped=bool(wanted))
+    writer = KernelWriter(program, inputs, taped=bool(wanted))
 
     def when_stiff(entry: str) -> int:
         return compile_kernels(program.when_stiff(), inputs, wanted, taped)[entry]

@@ -165,19 +165,19 @@ class Adaptive(Method):
         return ErrorControl(self.rtol, self.atol, self.max_steps, self.min_steps)
 
     def refined(self) -> Self:
-        return self._tightened(np.minimum(np.divide(self.rtol, 100), 1e-7), more_steps=10)
+        return self.tightened(np.minimum(np.divide(self.rtol, 100), 1e-7), more_steps=10)
 
     def halved(self) -> Self:
-        return self._tightened(np.divide(self.rtol, 2**self.order), more_steps=2)
+        return self.tightened(np.divide(self.rtol, 2**self.order), more_steps=2)
 
     def split(self) -> Self:
         """This method, with steps short enough that their error can be estimated.
 
         That takes a loose tolerance half of the way, in decades, to the default one.
         """
-        return self._tightened(np.minimum(self.rtol, np.sqrt(np.multiply(self.rtol, _RTOL))), 1)
+        return self.tightened(np.minimum(self.rtol, np.sqrt(np.multiply(self.rtol, _RTOL))), 1)
 
-    def _tightened(self, rtol: np.ndarray, more_steps: int) -> Self:
+    def tightened(self, rtol: np.ndarray, more_steps: int) -> Self:
         rtol = np.maximum(rtol, _TIGHTEST_LEVEL)
         atol = None if self.atol is None else np.multiply(self.atol, np.min(rtol / self.rtol))
         max_steps = min(more_steps * self.max_steps, MAX_STEPS)
