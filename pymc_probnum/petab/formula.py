@@ -5,7 +5,7 @@ A formula is a number, a name, or an operation on formulas. True and false are 1
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
@@ -180,3 +180,35 @@ def tensor_evaluator(given: Callable[[str], Any]) -> Callable[[Formula], TensorV
 
 def applied_to_tensors(operation: str, *operands: TensorVariable) -> TensorVariable:
     return OPERATIONS[operation](*operands).astype("float64")
+
+
+def derivative(formula: Formula) -> Formula:
+    """Of a formula that has one name, and only the operations that priors are made of."""
+
+    def chain(operation: str, *pairs: tuple[Formula, Formula]) -> tuple[Formula, Formula]:
+        x, dx = zip(*pairs, strict=True)
+        value = call(operation, *x)
+        if operation in ("add", "subtract"):
+            return value, call(operation, *dx)
+        if operation == "where":
+            return value, call("where", x[0], *dx[1:])
+        slopes = _SLOPES[operation](value, *x)
+        return value, call("add", *map(partial(call, "multiply"), slopes, dx))
+
+    return Evaluator(lambda x: (x, 1.0), None, chain, lambda x: (x, 0.0))(formula)[1]
+
+
+# From the result and the operands, to the slope in each operand.
+_SLOPES: dict[str, Callable[..., list[Formula]]] = {
+    "multiply": lambda _, *x: [call("multiply", *x[:i], *x[i + 1 :]) for i in range(len(x))],
+    "divide": lambda y, _, b: [reciprocal(b), negative(call("divide", y, b))],
+    "power": lambda y, a, b: [
+        call("divide", call("multiply", b, y), a),
+        call("multiply", y, call("log", a)),
+    ],
+    "exp": lambda y, _: [y],
+    "log": lambda _, x: [reciprocal(x)],
+    "log1p": lambda _, x: [reciprocal(call("add", 1.0, x))],
+    "abs": lambda _, x: [call("sign", x)],
+    **dict.fromkeys((*COMPARISONS, "sign"), lambda *_: []),
+}

@@ -22,10 +22,9 @@ from pytensor.tensor.math import Sum
 from pytensor.tensor.shape import Reshape, SpecifyShape
 from pytensor.tensor.subtensor import Subtensor
 
-from pymc_probnum.compiler.functions import pull_back
 from pymc_probnum.ode.rhs.graph import operation
 
-from .formula import Evaluator, Formula, tensor_evaluator
+from .formula import Evaluator, Formula, derivative, tensor_evaluator
 from .worksheet import FillSheet, Worksheet
 
 
@@ -55,7 +54,7 @@ class ScalarFormula(Op):
         outputs[0][0] = np.array(Evaluator(lambda _: float(inputs[0]))(self.formula))
 
     def pullback(self, inputs: list, outputs: list, cotangents: list) -> list[TensorVariable]:
-        return pull_back({_in_tensors(inputs[0], self.formula): cotangents[0]}, inputs)
+        return [cotangents[0] * function_of(inputs[0], derivative(self.formula))]
 
 
 @_vectorize_node.register(ScalarFormula)

@@ -44,7 +44,8 @@ class PriorQuantile(NativeOp):
 
 
 class ParameterRV(SymbolicRandomVariable):
-    extended_signature = "[rng],[size]->[rng],()"
+    """The prior's parameters are among its inputs only so that a model's summary shows them."""
+
     prior: ParameterPrior
 
     @classmethod
@@ -55,14 +56,15 @@ class ParameterRV(SymbolicRandomVariable):
         if not prior.is_uniform:
             numbers = np.array([prior.lower, prior.upper, *prior.parameters])
             draw = PriorQuantile(prior)(draw, numbers)
-        op = cls(inputs=[rng, size], outputs=[next_rng, draw])
-        op.prior, op._print_name = (
-            prior,
-            (prior.family.title(), rf"\operatorname{{{prior.family}}}"),
-        )
-        return op(rng, size)
+        shown = [pt.dscalar() for _ in prior.parameters]
+        signature = f"[rng],[size]{',()' * len(shown)}->[rng],()"
+        op = cls([rng, size, *shown], [next_rng, draw], extended_signature=signature)
+        name = ("" if prior.prior_scale == prior.scale else prior.prior_scale).title()
+        name += prior.family.title()
+        op.prior, op._print_name = prior, (name, rf"\operatorname{{{name}}}")
+        return op(rng, size, *np.array(prior.parameters))
 
-    def rv_op(self, size: Any = None, rng: Any = None) -> TensorVariable:
+    def rv_op(self, *shown: Any, size: Any = None, rng: Any = None) -> TensorVariable:
         return self.of(self.prior, size)
 
 
@@ -146,4 +148,4 @@ def measured_variable(
         density = either(is_laplace, -abs(z) - math.log(2), -(z**2 + math.log(math.tau)) / 2)
         return check_parameters(density - pt.log(width) - logarithm, width > 0, msg="noise > 0")
 
-    return pm.CustomDist(name, centre, width, dist=draw, logp=logp, **options)
+    return pm.CustomDist(name, centre, width, dist=draw, logp=logp, class_name="Noise", **options)

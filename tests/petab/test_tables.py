@@ -58,6 +58,9 @@ def test_a_prior_is_the_librarys_and_its_draws_follow_it(scale):
         cdf = integrate.cumulative_trapezoid(density, grid, initial=0)
         assert cdf[-1] == pytest.approx(1, abs=0.01)
         assert stats.kstest(np.interp(own, grid, cdf), "uniform").pvalue > 1e-3
+        x = pt.dscalar()
+        slope = pt.grad(pm.logp(rv, x), x).eval({x: grid[700]}, mode=PYTHON)
+        assert slope == pytest.approx(np.gradient(np.log(density), grid)[700], rel=1e-4, abs=1e-8)
         assert value(pm.logp(rv, prior.upper + 0.01)) == -np.inf
 
 
@@ -161,6 +164,19 @@ def test_a_mistake_in_a_table_is_named(table, column, cell, message):
     getattr(problem, f"{table}_df")[column] = cell
     with pytest.raises(ValueError, match=message):
         pmp.from_petab(problem)
+
+
+def test_a_file_that_cannot_be_read_is_named(tmp_path):
+    (tmp_path / "problem.yaml").write_text("format_version: 2.0.0\ncondition_files: [doses.tsv]")
+    texts = {
+        "conditionId,targetId\nlow,A": "doses.tsv has the columns .* lacks conditionId",
+        "conditionId\ttargetId\nlow\tA\n\tB": "Row 2 of .*doses.tsv has no conditionId",
+        "": "doses.tsv is no table",
+    }
+    for text, message in texts.items():
+        (tmp_path / "doses.tsv").write_text(text)
+        with pytest.raises(ValueError, match=message):
+            pmp.from_petab(tmp_path)
 
 
 def test_what_is_no_problem_is_refused(tmp_path, monkeypatch):

@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import petab
 import petab.v1
 from petab.versions import get_major_version
@@ -14,6 +16,11 @@ from pymc_probnum.petab.problem import PetabProblem
 from .sbml import read_sbml
 from .version1 import read_version1
 from .version2 import read_version2
+
+_ID_COLUMNS = {
+    "measurement": "observableId",
+    **{table: f"{table}Id" for table in ("parameter", "condition", "experiment", "observable")},
+}
 
 
 def checked_problem(source: Any) -> PetabProblem:
@@ -54,8 +61,30 @@ def _loaded(path: Path) -> Any:
             "the model and the tables."
         )
     _refuse_extensions(config.get("extensions"))
-    version = petab.v1 if get_major_version(config) == 1 else petab.v2
-    return version.Problem.from_yaml(config, base_path=str(path.parent))
+    for part in [config, *(config.get("problems") or ())]:
+        for table in _ID_COLUMNS:
+            for file in np.ravel(part.get(f"{table}_files") or part.get(f"{table}_file") or []):
+                _check_table(path.parent / file, _ID_COLUMNS[table])
+    try:
+        version = petab.v1 if get_major_version(config) == 1 else petab.v2
+        return version.Problem.from_yaml(config, base_path=str(path.parent))
+    except (AssertionError, KeyError, ValueError) as error:
+        raise ValueError(f"The files of {path} are not valid PEtab. {error!r}") from error
+
+
+def _check_table(path: Path, id_column: str) -> None:
+    """The library would not say which file is at fault, and drops some rows that have no id."""
+    try:
+        table = pd.read_csv(path, sep="\t").dropna(how="all")
+    except ValueError as error:
+        raise ValueError(f"{path} is no table of UTF-8 text with tabs. {error}") from None
+    if id_column not in table:
+        raise ValueError(
+            f"{path} has the columns {[*table.columns]}, but lacks {id_column}. Columns are named "
+            "in the first line, with tabs between them."
+        )
+    if len(gaps := table.index[table[id_column].isna()]):
+        raise ValueError(f"Row {gaps[0] + 1} of {path} has no {id_column}.")
 
 
 def _refuse_extensions(extensions: Any) -> None:

@@ -1,5 +1,6 @@
 """Reads an SBML model. Each part of it is either given its meaning or refused by name."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +19,7 @@ from pymc_probnum.petab.network import Network, NetworkEvent, unsupported
 from .mathematics import from_mathml, rate_of
 
 _HARMLESS_PACKAGES = {"layout", "render", "groups", "l3v2extendedmath"}
+_HARMLESS_ERROR = "attribute '(constant|reversible|fast)' is missing"
 
 
 def read_sbml(model: Any, aliases: Mapping[str, str]) -> Network:
@@ -42,8 +44,8 @@ def _refuse_unsupported(model: Any) -> None:
                 f"The model uses the SBML package `{name}`", "Export it as core SBML."
             )
     for error in map(document.getError, range(document.getNumErrors())):
-        if error.isError() or error.isFatal():
-            message = " ".join(error.getMessage().split())
+        message = " ".join(error.getMessage().split())
+        if (error.isError() or error.isFatal()) and not re.search(_HARMLESS_ERROR, message):
             raise ValueError(f"The SBML is not valid, at line {error.getLine()}: {message}")
     if model.getNumConstraints():
         raise unsupported("The model has a constraint", "Remove it; it changes no solution.")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from pymc_probnum.petab.formula import Formula
 from pymc_probnum.petab.network import Network
 from pymc_probnum.petab.priors import ParameterPrior, on_scale
 from pymc_probnum.petab.problem import (
@@ -30,11 +31,16 @@ def read_version2(problem: Any, network: Network) -> PetabProblem:
     _check_tables(problem)
     conditions = {x.id: x.changes for x in problem.conditions}
     experiments = {x.id: _periods(x, conditions) for x in problem.experiments}
+    # Conditions that no experiment uses still make their parameters known.
+    spare = {
+        f"<{name}>": [Period(0.0, _changes(changes, f"The condition {name}"))]
+        for name, changes in conditions.items()
+    }
     return PetabProblem(
         network=network,
         estimated={x.id: _prior(x) for x in problem.parameters if x.estimate},
         fixed={x.id: float(x.nominal_value) for x in problem.parameters if not x.estimate},
-        experiments={"": [Period(0.0, {})], **experiments},
+        experiments={"": [Period(0.0, {})], **experiments, **spare},
         observables={x.id: _observable(x) for x in problem.observables},
         measurements=[_measurement(x) for x in problem.measurements],
     )
@@ -68,15 +74,18 @@ def _periods(experiment: Any, conditions: Mapping[str, Any]) -> list[Period]:
             if name not in conditions:
                 raise ValueError(f"{place} has the condition {name!r}, which is not defined.")
         changes = [x for name in names for x in conditions[name]]
-        require_unique((x.target_id for x in changes), place)
-        values = {
-            x.target_id: from_table(x.target_value, f"The targetValue of {x.target_id}")
-            for x in changes
-        }
-        periods.append(Period(start, values))
+        periods.append(Period(start, _changes(changes, place)))
     if all(period.start == -math.inf for period in periods):
         periods.append(Period(0.0, {}))
     return periods
+
+
+def _changes(changes: list[Any], place: str) -> dict[str, Formula]:
+    require_unique((x.target_id for x in changes), place)
+    return {
+        x.target_id: from_table(x.target_value, f"The targetValue of {x.target_id}")
+        for x in changes
+    }
 
 
 def _prior(x: Any) -> ParameterPrior:
