@@ -115,6 +115,28 @@ def spot(theta):
     return steady("TriP1", 16, waves, theta, source=source)
 
 
+def roaming(theta):
+    """A heater, a quarter of an element wide, whose place is unknown."""
+    centre = 0.5 + 0.3 * pt.tanh(theta[:2, None] / 2)
+    return pmp.Diffusion(
+        basis_of("TriP1", 8),
+        coefficient=pt.exp(theta[2] / 2),
+        source=lambda x: 100 * pt.exp(theta[3] * x[0] / 4 - ((x - centre) ** 2).sum(0) / 0.0018),
+        points=lattice(5),
+    )
+
+
+def reacting(theta):
+    """A boundary layer forms only in the prior's tail."""
+    return pmp.Diffusion(
+        basis_of("LineP1", 8),
+        reaction=10 * pt.exp(1.5 * theta[0]),
+        source=5 * theta[1],
+        dirichlet={"left": 2 + theta[2] / 3, "right": 1 + theta[3] / 3},
+        points=LINE,
+    )
+
+
 def cooling(element, n, method, theta, **terms):
     basis = basis_of(element, n)
     points = LINE[::2] if element == "LineP1" else scattered(8)
@@ -259,5 +281,21 @@ UNKNOWN_SIGMA = _problems(
             8,
             waves,
         ),
+    }
+)
+
+# These are tried at truths all over the prior.
+ANYWHERE = _problems(
+    {
+        "Heat, 16 P1, Euler": (cooling, "LineP1", 16, EULER),
+        "Heat, quenched rod, midpoint": (partial(cooling, initial=1), "LineP1", 16, MIDPOINT),
+        "1-D, smooth, 8 P1": (steady, "LineP1", 8, waves),
+        "1-D, reaction, 8 P1": (reacting,),
+        "Smooth, 4 x 4 P1": (steady, "TriP1", 4, waves),
+        "Smooth, 8 x 8 P1": (steady, "TriP1", 8, waves),
+        "Blocks, 8 x 8 Q1": (by_element, "Quad1", 8, blocks),
+        "A heater anywhere, 8 x 8 P1": (roaming,),
+        "Simulator, 3 cells": (quadrature,),
+        "Simulator, not yet asymptotic": (partial(oscillator, steps=1, order=1),),
     }
 )

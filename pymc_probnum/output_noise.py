@@ -3,7 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self, TypeGuard
 
 import numpy as np
@@ -15,7 +15,10 @@ from pymc_probnum.forward import Observe, Randomisable, require_level
 from pymc_probnum.inputs import as_tensor, current_shape
 from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
 from pymc_probnum.noise.low_rank import LowRankGaussian
-from pymc_probnum.remainder import pooled, smooth_root
+from pymc_probnum.remainder.estimate import Estimate
+from pymc_probnum.remainder.experiment import Experiment, Measurements
+from pymc_probnum.remainder.following import Following
+from pymc_probnum.remainder.sizes import pooled, smooth_root
 
 # The standard deviation of what an error estimate misses, as a share of the estimate's size.
 REMAINDER = 0.2
@@ -48,9 +51,8 @@ def local_error(
     scale = one_scale(noise)
     extra = (EXTRA_REMAINDER**2 * pooled(direction, axis) for direction in extra_directions)
     variance = pt.add(share**2 * pooled(error, axis), *extra)
-    mean = solution + error if noise.centred else solution
     return LowRankGaussian(
-        mean, scale * pt.stack([error, *extra_directions]), scale * smooth_root(variance)
+        solution, scale * pt.stack([error, *extra_directions]), scale * smooth_root(variance)
     )
 
 
@@ -86,8 +88,6 @@ def additive(
 class GaussianErrorModel(Randomisable):
     """A forward model whose randomised outputs are jointly Gaussian, given its parameters."""
 
-    _sigma_is_unknown = False
-
     @abstractmethod
     def _randomise(self, noise: Noise) -> LowRankGaussian:
         """The distribution of the outputs under `noise`."""
@@ -122,22 +122,9 @@ class GaussianErrorModel(Randomisable):
         level = require_level(level)
         return self._once(("level", level), lambda: self._at_level(level)) if level else self
 
-    def _centred_outputs(self) -> LowRankGaussian:
-        """The distribution of the outputs under the centred `LocalErrorNoise`, at a scale of 1."""
-        return self._randomise(LocalErrorNoise(centred=True))
-
-    def for_unknown_sigma(self) -> Self:
-        if self._sigma_is_unknown:
-            return self
-        other = self._once("unknown sigma", self._copy)
-        other._sigma_is_unknown = True
-        return other
-
-    def randomised(self, noise: Noise) -> LowRankGaussian:
-        if not is_correction(noise):
-            return self._once(noise, lambda: self._randomise(noise))
-        outputs, scale = self._once("corrected", self._centred_outputs), one_scale(noise)
-        return LowRankGaussian(outputs.mean, scale * outputs.loadings, scale * outputs.spread)
+    def randomised(self, noise: Noise, data: TensorVariable | None = None) -> LowRankGaussian:
+        """The distribution of the outputs, for a draw or for the density of `data`."""
+        return self._once(noise, lambda: self._randomise(noise))
 
     def unsupported(self, noise: Noise, choices: str) -> TypeError:
         name = type(self).__name__
@@ -153,7 +140,7 @@ class GaussianErrorModel(Randomisable):
     def marginal_logp(
         self, noise: Noise, data: TensorVariable, sigma: TensorVariable, observe: Observe | None
     ) -> TensorVariable:
-        outputs = self.randomised(noise)
+        outputs = self.randomised(noise, data)
         if observe is not None:
             outputs = outputs.mapped(lambda x: self.measured(x, observe))
         return outputs.log_terms(data, sigma)
@@ -168,4 +155,49 @@ class GaussianErrorModel(Randomisable):
     ) -> TensorVariable:
         if times is not None:
             raise ValueError(f"A {type(self).__name__} has no `times`; leave that argument out.")
-        return self.randomised(noise).draw_given(data, sigma, lambda x: self.measured(x, observe))
+        outputs = self.randomised(noise, data)
+        return outputs.draw_given(data, sigma, lambda x: self.measured(x, observe))
+
+
+class MeasuredErrorModel(GaussianErrorModel):
+    """One whose default noise is a corrected solve, plus what that is measured to miss."""
+
+    _sigma_is_unknown = False
+    _data: Measurements | None = None
+
+    @abstractmethod
+    def _estimate(self, experiment: Experiment) -> Estimate:
+        """The exact outputs, for the centred `LocalErrorNoise`."""
+
+    def near(self, data: np.ndarray, sigma: np.ndarray, observe: Observe | None) -> Self:
+        """This model, with its error measured at parameters that explain `data`.
+
+        `sigma` broadcasts against those. If it is unknown, only the ratios of its entries count.
+        """
+        sigma = np.abs(np.broadcast_to(sigma, data.shape))
+        usable = sigma[np.isfinite(sigma) & (sigma > 0)]
+        # Proportional error would give all the weight to a datum near zero.
+        sigma = np.fmax(sigma, np.median(usable) / 10 if usable.size else 1)
+        other = self._copy()
+        other._data = Measurements(data, 1 / sigma, partial(self._predicted, observe))
+        return other
+
+    def _predicted(self, observe: Observe | None, outputs: TensorVariable) -> TensorVariable:
+        return self.measured(outputs, observe)
+
+    def for_unknown_sigma(self) -> Self:
+        if self._sigma_is_unknown:
+            return self
+        other = self._once("unknown sigma", self._copy)
+        other._sigma_is_unknown = True
+        return other
+
+    def _following(self) -> Following:
+        experiment = Experiment(self.solution(), self._data, self._sigma_is_unknown)
+        return Following(self._estimate, experiment)
+
+    def randomised(self, noise: Noise, data: TensorVariable | None = None) -> LowRankGaussian:
+        if not is_correction(noise):
+            return super().randomised(noise)
+        outputs, scale = self._once("corrected", self._following).gaussian(data), one_scale(noise)
+        return LowRankGaussian(outputs.mean, scale * outputs.loadings, scale * outputs.spread)

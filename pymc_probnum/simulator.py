@@ -13,7 +13,9 @@ from pymc_probnum.forward import Evaluate, ForwardModel
 from pymc_probnum.inputs import as_tensor, current_shape, current_value
 from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
 from pymc_probnum.noise.low_rank import LowRankGaussian, with_static_shape
-from pymc_probnum.output_noise import GaussianErrorModel, additive, local_error, richardson
+from pymc_probnum.output_noise import MeasuredErrorModel, additive, local_error, richardson
+from pymc_probnum.remainder.estimate import Estimate
+from pymc_probnum.remainder.experiment import Experiment
 from pymc_probnum.simulator_error import estimate
 
 _MIN_ORDER = 0.4  # any slower, and extrapolation would magnify what it misses too much
@@ -22,7 +24,7 @@ _NEARLY_WHOLE = 0.25
 _MIN_LOOK_AHEAD = 3
 
 
-class Simulator(GaussianErrorModel):
+class Simulator(MeasuredErrorModel):
     """Your own solver, as a forward model. Give either `resolution` or `step`.
 
     With `args` it is a black box: any Python function of NumPy arrays, with no gradient. If it
@@ -174,11 +176,11 @@ class Simulator(GaussianErrorModel):
             self._extrapolated, order=self.order + 1, resolution=self.resolution, step=self.step
         )
 
-    def _centred_outputs(self) -> LowRankGaussian:
+    def _estimate(self, experiment: Experiment) -> Estimate:
         def run(level: int) -> TensorVariable:
             return with_static_shape(self.at_level(level).solution())
 
-        return estimate(run, self.order, self._sigma_is_unknown)
+        return estimate(run, self.order, experiment)
 
     def _randomise(self, noise: Noise) -> LowRankGaussian:
         solution = with_static_shape(self._solution)

@@ -1,108 +1,99 @@
 """The centred `LocalErrorNoise` of a simulator: Richardson's rule, checked on finer runs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.noise.low_rank import LowRankGaussian
 from pymc_probnum.output_noise import richardson
-from pymc_probnum.prior_draws import PriorDraws
-from pymc_probnum.remainder import (
-    SAFETY,
-    Remainder,
-    allowed_of_steps,
-    assumed,
-    multiples,
-    require_resolved,
-    size,
-)
+from pymc_probnum.remainder.draws import Draws
+from pymc_probnum.remainder.estimate import Estimate
+from pymc_probnum.remainder.experiment import Experiment
+from pymc_probnum.remainder.sizes import LARGEST_IN_TIME, allowed, is_finite, multiples, size
 
 MAX_HALVINGS = 5  # of the step, in the finest check; the likelihood's runs have one fewer
 MIN_ORDER, MAX_ORDER = 0.5, 8
 ORDER_TOLERANCE = 0.25
+CHEAP_SECONDS = 0.2  # for a run that only looks ahead
 ROUNDING = 1e-10  # as a share of the outputs
 
+type Run = Callable[[int], TensorVariable]  # the outputs, with the step halved so many times
 
-def estimate(
-    run: Callable[[int], TensorVariable], stated: float | None, sigma_is_unknown: bool
-) -> LowRankGaussian:
-    """The exact outputs. `run` gives the simulator's, with its step halved so many times."""
-    draws, order, fit = PriorDraws.of(run(1)), stated or np.nan, None
-    values = [draws([run(level)])[0] for level in (0, 1)]
-    while draws.points and len(values) <= MAX_HALVINGS:
-        values += draws([run(len(values))])
-        if not (kept := np.all([_is_finite(x) for x in values[-3:]], axis=0)).any():
-            break
+
+def estimate(run: Run, stated: float | None, experiment: Experiment) -> Estimate:
+    run, unknown = cache(run), experiment.sigma_is_unknown
+    found = _chosen(run, stated, experiment.draws(run(1)), unknown)
+    if experiment.data is not None:  # a coarse run fits them with the wrong parameters
+        found = _chosen(run, stated, experiment.draws(found.outputs), unknown)
+    return found.resolved("Check that `function` converges; start finer.")
+
+
+def _chosen(run: Run, stated: float | None, draws: Draws, sigma_is_unknown: bool) -> Estimate:
+    """The coarsest extrapolation that finer runs bear out, or else the finest that has a check."""
+    values, order, found = [draws([run(level)])[0] for level in (0, 1)], stated, None
+    largest = max(LARGEST_IN_TIME, draws.noise / 2)
+    for finest in range(2, MAX_HALVINGS + 1):
+        values += draws([run(finest)])
+        if not (kept := np.all([*map(is_finite, values[-3:])], axis=0)).any():
+            continue
         runs, weights = [x[kept] for x in values], _weights(values[-1][kept])
         earlier, order = order, _observed_order(runs[-3:], weights, stated)
         # A level at which a run fails is of no use, unless the finer ones fail there too.
-        levels = [k for k in range(len(runs) - 2) if all(_is_finite(x).all() for x in runs[k:])]
-        for fit in (_Candidate(runs, weights, order, level, sigma_is_unknown) for level in levels):
-            if is_good := fit.is_good:
+        first = next(k for k in range(finest) if np.isfinite(runs[k:]).all())
+        for level in range(first, finest - 1):
+            outputs, change = _corrected(runs[level], runs[level + 1], order)
+            # The check has an error of its own, of a somewhat higher order.
+            seen = 1 - 2 ** (-(order + 0.5) * (finest - 1 - level))
+            missed = (_corrected(runs[-2], runs[-1], order)[0] - outputs) / seen
+            excess = size(missed, weights) / allowed(outputs, change, weights, largest)
+            best, *changes = _extrapolated(run, level, order, level > first)
+            found = Estimate(best, changes, weights, draws.where(kept), missed, sigma_is_unknown)
+            if np.median(excess) <= 1 and found.is_predictable:
+                # What the check misses must be of no account either, so it is two levels finer.
+                is_final = order == earlier and level < finest - 2
+                if is_final and not _changes_later(run, finest, order, found):
+                    return found
                 break
-        if is_good and order == earlier:
-            break
-    if fit is None:
-        return assumed(*_corrected(run(0), run(1), stated or 1), axis=0)
-    outputs, _, missed = fit.summary
-    require_resolved(outputs, missed, fit.weights, "Check that `function` converges; start finer.")
-    return fit.about(run)
-
-
-@dataclass(frozen=True, eq=False)
-class _Candidate:
-    """The extrapolation of the runs `level` and `level + 1`, judged by that of the last two."""
-
-    runs: list[np.ndarray]
-    weights: np.ndarray
-    order: float
-    level: int
-    sigma_is_unknown: bool
-
-    @cached_property
-    def summary(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The outputs, their last change, and what they still miss."""
-        runs, level = self.runs, self.level
-        outputs, change = _corrected(runs[level], runs[level + 1], self.order)
-        # The check has an error of its own, of a somewhat higher order.
-        seen = 1 - 2 ** (-(self.order + 0.5) * (len(runs) - 2 - level))
-        return outputs, change, (_corrected(runs[-2], runs[-1], self.order)[0] - outputs) / seen
-
-    def _next_term(self, run: Callable[[int], Any]) -> Any:
-        """A coarser run costs little, and shows the next order's error at the point in hand."""
-        coarse, middle, fine = (run(self.level + k) for k in (-1, 0, 1))
-        return _corrected(middle, fine, self.order)[0] - _corrected(coarse, middle, self.order)[0]
-
-    @cached_property
-    def _remainder(self) -> tuple[float, Remainder]:
-        """The multiple of the next term that is missed, and the rest."""
-        (outputs, change, missed), share = self.summary, 0.0
-        if self.level and _is_finite(self.runs[self.level - 1]).all():
-            term = self._next_term(self.runs.__getitem__)
-            share = float(np.median(multiples(missed, term, self.weights)))
-            missed = missed - share * term
-        return share, Remainder.measured(
-            outputs, change, missed, self.weights, self.sigma_is_unknown
+    if found is None:
+        raise ValueError(
+            "The solver's error cannot be measured: `function` gives NaN or infinity when it is "
+            "refined, at all the parameters that were tried. It must work at up to "
+            f"{2**MAX_HALVINGS} times the resolution."
         )
-
-    @property
-    def is_good(self) -> bool:
-        outputs, change, missed = self.summary
-        excess = size(missed, self.weights) / allowed_of_steps(outputs, change, self.weights)
-        return bool(np.median(excess) <= 1) and not self._remainder[1].is_loud
-
-    def about(self, run: Callable[[int], TensorVariable]) -> LowRankGaussian:
-        share, rest = self._remainder
-        outputs = rest.about(*_corrected(run(self.level), run(self.level + 1), self.order))
-        return outputs.with_loading(SAFETY * share * self._next_term(run)) if share else outputs
+    return found
 
 
-def _is_finite(outputs: np.ndarray) -> np.ndarray:
-    return np.isfinite(outputs).reshape(len(outputs), -1).all(axis=1)
+def _changes_later(run: Run, finest: int, order: float, found: Estimate) -> bool:
+    """Whether still finer runs meet something, such as a pulse, that the others all step over.
+
+    They are made at one draw, and only while they are cheap.
+    """
+    draw, weights = found.draws.first(1), found.weights
+    outputs, change = (x[:1] for x in found.values[:2])
+    limit = 2 * size(found.missed[:1], weights) + allowed(outputs, change, weights, LARGEST_IN_TIME)
+    runs: list[np.ndarray] = []
+    for level in range(finest, MAX_HALVINGS + 1):
+        start = perf_counter()
+        runs += draw([run(level)])
+        if (
+            len(runs) > 1
+            and size(_corrected(runs[-2], runs[-1], order)[0] - outputs, weights) > limit
+        ):
+            return True
+        if perf_counter() - start > CHEAP_SECONDS:
+            break
+    return False
+
+
+def _extrapolated(run: Run, level: int, order: float, has_coarser: bool) -> list[TensorVariable]:
+    """The outputs, then their changes. A coarser run costs little, and shows the next order's."""
+    outputs, change = _corrected(run(level), run(level + 1), order)
+    if not has_coarser:
+        return [outputs, change]
+    return [outputs, change, outputs - _corrected(run(level - 1), run(level), order)[0]]
 
 
 def _corrected(coarse: Any, fine: Any, order: float) -> tuple[Any, Any]:

@@ -89,8 +89,8 @@ class _Length:
         return self.source
 
 
-@register_funcify_and_cache_key(NativeOp)
-def _funcify(op: NativeOp, node: Apply, **_: Any) -> tuple[Callable, str]:
+def call_kernel(op: NativeOp, node: Apply, **_: Any) -> tuple[Callable, str]:
+    """A Numba function of the node's inputs, and its cache key."""
     ndims = [var.type.ndim for var in node.inputs]
     shapes = [tuple(_Length(i, axis) for axis in range(n)) for i, n in enumerate(ndims)]
     inputs = [f"x{i}" for i in range(len(ndims))]
@@ -111,3 +111,6 @@ def _funcify(op: NativeOp, node: Apply, **_: Any) -> tuple[Callable, str]:
     scope = {"empty": np.empty, "contiguous": np.ascontiguousarray, "REFUSAL": REFUSAL}
     scope["invoke"] = _invoker(symbol)
     return numba_njit(compile_numba_function_src(f"def {symbol}{source}", symbol, scope)), symbol
+
+
+register_funcify_and_cache_key(NativeOp)(call_kernel)

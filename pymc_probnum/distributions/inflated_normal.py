@@ -21,6 +21,7 @@ from pymc_probnum.inputs import (
     random_variables,
 )
 from pymc_probnum.noise import Noise
+from pymc_probnum.output_noise import MeasuredErrorModel
 
 from .forward_rv import DEFAULT_NOISE, Size, known_length, replicates, require_kinds
 from .inflated_rv import InflatedNormalRV
@@ -97,8 +98,11 @@ class InflatedNormal(pm.Continuous):
             observed = _as_data(observed, mean, size)
             if not size:
                 forward = forward.fitted_to(as_tensor(current_value(observed), "observed"))
+            law = _law(forward, noise, sigma, bound, per_row)
             if callable(sigma):
-                _require_spread(_law(forward, noise, sigma, bound, per_row), observed)
+                _require_spread(law, observed)
+            if isinstance(forward, MeasuredErrorModel):
+                forward = _near(forward, law, observed)
         options |= {"sigma": sigma, "noise": noise, "size": size}
         options |= {"observe": bound, "per_row": per_row if takes_values(sigma, per_row) else None}
         return super().__new__(cls, name, forward, observed=observed, dims=dims, **options)
@@ -132,6 +136,17 @@ def _law(
     if callable(sigma) or random_variables(sigma) or list(explicit_graph_inputs([sigma])):
         forward = forward.for_unknown_sigma()
     return Observation(forward, noise, sigma, observe)
+
+
+def _near(forward: MeasuredErrorModel, law: Observation, data: TensorVariable) -> Randomisable:
+    if (values := current_value(data.astype("float64"))) is None:
+        return forward
+    replicates = np.ma.masked_invalid(
+        values.reshape(-1, *values.shape[data.ndim - law.mean.ndim :])
+    )
+    values = np.ma.filled(replicates.mean(axis=0), np.nan)
+    sigma = current_value(law.sigma_at(pt.constant(np.nan_to_num(values))))
+    return forward.near(values, np.asarray(1 if sigma is None else sigma), law.observe)
 
 
 def _data_ndim(observed: Any, shape: Any) -> int | None:

@@ -12,8 +12,8 @@ from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
 from pymc_probnum.noise.low_rank import LowRankGaussian
 from pymc_probnum.noise.mesh import RandomMesh
 from pymc_probnum.output_noise import additive
-from pymc_probnum.prior_draws import Sample
-from pymc_probnum.remainder import smooth_root
+from pymc_probnum.remainder.draws import Sample
+from pymc_probnum.remainder.sizes import smooth_root
 
 from .adaptive.jumps import Term
 from .adaptive.level import Problem
@@ -79,9 +79,6 @@ class Diffusion(FiniteElementModel):
         terms = equation.coefficient, equation.reaction, equation.source
         functions: list[Term] = [term.at for term in terms if term.function]
         return Problem(equation, _steady_fields, Equation.operator, functions)
-
-    def _centred_outputs(self) -> LowRankGaussian:
-        return super()._centred_outputs().row(0)
 
     def _refined(self) -> Self:
         return self._with(equation=self.equation.enriched)

@@ -16,7 +16,7 @@ from pymc_probnum.inputs import is_symbolic
 from pymc_probnum.noise import Noise
 from pymc_probnum.ode.methods import FixedStep, ImplicitEuler, ImplicitMidpoint
 from pymc_probnum.per_row import RowFunction
-from pymc_probnum.prior_draws import Sample
+from pymc_probnum.remainder.draws import Sample
 
 from .adaptive.jumps import Term
 from .adaptive.level import Discretisation, Problem, Time
@@ -68,8 +68,8 @@ class EvolvingModel(FiniteElementModel):
     def _terms(self) -> list[Term]:
         """The functions of `x` that may jump, with a row for each of `_scanned_times`."""
 
-    def _switches(self, sample: Sample) -> tuple[float, ...]:
-        """The times at which a term jumps."""
+    def _switches(self, sample: Sample) -> tuple[tuple[float, ...], int]:
+        """The times at which a term jumps, and the parts of a step that its pulses need."""
         return switches(self.equation, self.grid, sample)
 
     def _discretise(self) -> None:
@@ -145,7 +145,8 @@ class EvolvingModel(FiniteElementModel):
         rows_per_time = int(np.prod(self._solution.type.shape)) // outputs
         has_data = np.repeat(np.isin(self.times, self.data_times), rows_per_time)
         steps = self.grid.steps_until(self.t0 + self._span)
-        time = Time(has_data, steps, partial(self._scheme, self._switches(sample)))
+        jumps, substeps = self._switches(sample)
+        time = Time(has_data, steps, partial(self._scheme, jumps), substeps)
         return Problem(
             self.equation, self._rows, self._spreading, self._terms(), time, self.randomise_mesh
         )
@@ -164,6 +165,10 @@ class EvolvingModel(FiniteElementModel):
             return solution
         rows = pt.specify_shape(solution, (None, *self._solution.type.shape[1:]))
         return RowFunction.of(observe)(rows)
+
+    def _predicted(self, observe: Observe | None, outputs: TensorVariable) -> TensorVariable:
+        # A copy that also predicts at other times has those after the data's.
+        return self.measured(outputs[: len(self.times)], observe)
 
     def fitted_to(self, data: TensorVariable) -> Self:
         if not isinstance(data, Constant):
@@ -188,7 +193,7 @@ class EvolvingModel(FiniteElementModel):
         n, times = len(self.times), _as_times(times, "times", self.t0)
         longer = self._with(times=np.r_[self.times, np.setdiff1d(times, self.times)])
         rows = np.argmax(times[:, None] == longer.times, axis=1)
-        outputs = longer.randomised(noise)
+        outputs = longer.randomised(noise, data)
         return outputs.draw_given(data, sigma, lambda x: self.measured(x[:n], observe))[rows]
 
 

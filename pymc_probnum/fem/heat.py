@@ -15,7 +15,7 @@ from pymc_probnum.noise.mesh import RandomMesh
 from pymc_probnum.noise.process import DEFAULT_MEMORY
 from pymc_probnum.ode.methods import FixedStep
 from pymc_probnum.output_noise import is_correction, one_scale, richardson
-from pymc_probnum.remainder import pooled, smooth_root
+from pymc_probnum.remainder.sizes import pooled, smooth_root
 
 from .adaptive.jumps import Term
 from .assembly import Assembler

@@ -11,7 +11,7 @@ from pymc_probnum.linalg.sparse_ops import product
 from pymc_probnum.noise import LocalErrorNoise
 from pymc_probnum.noise.low_rank import LowRankGaussian
 from pymc_probnum.output_noise import REMAINDER, local_error, richardson
-from pymc_probnum.remainder import TINY_VARIANCE, smooth_root
+from pymc_probnum.remainder.sizes import TINY_VARIANCE, smooth_root
 
 from .coefficient import Coefficient
 from .equation import Equation

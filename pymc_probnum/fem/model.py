@@ -9,12 +9,12 @@ import skfem
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.forward import Evaluate
-from pymc_probnum.noise.low_rank import LowRankGaussian
-from pymc_probnum.output_noise import GaussianErrorModel
-from pymc_probnum.prior_draws import PriorDraws, Sample, at_one_point
+from pymc_probnum.output_noise import MeasuredErrorModel
+from pymc_probnum.remainder.draws import Sample, at_one_point
+from pymc_probnum.remainder.estimate import Estimate
+from pymc_probnum.remainder.experiment import Experiment
 
 from .adaptive.estimate import estimate
-from .adaptive.jumps import SEARCHED_DRAWS
 from .adaptive.level import Discretisation, Problem
 from .adaptive.sequence import Member
 from .arguments import read_equation
@@ -24,7 +24,7 @@ from .sensors import Sensors
 from .space import Space
 
 
-class FiniteElementModel(GaussianErrorModel):
+class FiniteElementModel(MeasuredErrorModel):
     """An `Equation`, read from the arguments that `Diffusion` documents, and its solution."""
 
     look_ahead = 2
@@ -101,9 +101,8 @@ class FiniteElementModel(GaussianErrorModel):
             return self
         return self._with(_member=member, **self._on(member.level))
 
-    def _centred_outputs(self) -> LowRankGaussian:
-        draws = PriorDraws.of(self._solution)
-        return estimate(self._problem(draws.first(SEARCHED_DRAWS)), draws, self._sigma_is_unknown)
+    def _estimate(self, experiment: Experiment) -> Estimate:
+        return estimate(self._problem, experiment)
 
     def _whole_field(self) -> TensorVariable:
         """The marked solution of this model, observed at its own nodes."""

@@ -73,10 +73,6 @@ class LowRankGaussian:
     def row(self, index: int) -> "LowRankGaussian":
         return LowRankGaussian(self.mean[index], self.loadings[:, index], self.spread[index])
 
-    def with_loading(self, direction: TensorVariable) -> "LowRankGaussian":
-        loadings = pt.concatenate([self.loadings, direction[None]])
-        return LowRankGaussian(self.mean, loadings, self.spread)
-
     def mapped(self, function: TensorFunction) -> "LowRankGaussian":
         """The distribution of `function` of this variable, linearised about the mean."""
         mean, push = _linearise(function, self.mean)

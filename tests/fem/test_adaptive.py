@@ -9,7 +9,6 @@ from scipy import stats
 
 import pymc_probnum as pmp
 from pymc_probnum.fem.adaptive.simplices import Simplices
-from pymc_probnum.prior_draws import PriorDraws
 from tests.fem.helpers import assert_gradient, function, unit_basis, value
 
 POINTS = np.random.default_rng(0).uniform(0.05, 0.95, (3, 12))
@@ -98,6 +97,37 @@ def pulse(size):
     return tank, np.diff(since) / 2
 
 
+def speck(size, centre=0.437):
+    """A smooth heater, a five-hundredth of an element wide."""
+    x = POINTS[0]
+    heater = lambda x: size * (1 + stats.norm.pdf(x[0], centre, 5e-4))  # noqa: E731
+    exact = x * (1 - x) / 2 + np.minimum(x, centre) * (1 - np.maximum(x, centre))
+    return pmp.Diffusion(unit_basis("LineP1", 4), source=heater, points=x), exact
+
+
+def flash(size, width=1.5e-3):
+    """A smooth pulse, between the ends of the steps and of their halves and thirds."""
+    times = np.array([0.1, 0.2, 0.5])
+    terms = {"initial": 0, "neumann": 0, "reaction": 2, "times": times, "points": 0.3}
+    tank = pmp.Heat(
+        unit_basis("LineP1", 2),
+        source=lambda x, t: size * stats.norm.pdf(t, 0.108, width) + 0 * x[0],
+        method=pmp.ImplicitEuler(step=0.1),
+        **terms,
+    )
+    return tank, ((times > 0.108) * np.exp(2 * (0.108 - times + width**2)))[:, None]
+
+
+def stepped_over():
+    """The first four runs of the midpoint rule all miss the pulse."""
+
+    def rule(n):
+        x = (np.arange(n) + 0.5) / n
+        return np.arange(1, 4) * (1 + stats.norm.pdf(x, 0.5, 0.003)).mean()
+
+    return pmp.Simulator(rule, resolution=4, order=2)
+
+
 def integral(size, power=0.0, rate=1.0, **options):
     """By the midpoint rule, which has order 1/2 if the power is -1/2, and 2 if it is 0."""
     ends = np.linspace(0.1, 1, 10)
@@ -120,6 +150,8 @@ MESHES = {
     "layer": layer,
     "quenched": quenched,
     "pulse": pulse,
+    "speck": speck,
+    "flash": pytest.param(flash, marks=pytest.mark.slow),
 }
 SIMULATORS = {
     "order overstated": lambda size: integral(size, -0.5, order=2),
@@ -226,24 +258,12 @@ def test_the_remainder_does_not_take_the_place_of_an_unknown_sigma(n_sensors):
     assert best == pytest.approx(1, abs=1 / np.sqrt(2 * n_sensors))  # one posterior sd
 
 
-def test_draws_skip_failed_solves_and_need_no_proper_prior():
-    a, flat = pm.Normal.dist(), pm.Flat.dist()
-    (values,) = PriorDraws.of(pt.log(a))([a])
-    assert len(values) > 16 and (values > 0).all()
-    assert PriorDraws.of(flat)([flat])[0].std() > 0.3
-    assert not PriorDraws.of(pt.log(-(a**2))).points
-
-
-def test_with_no_draw_to_measure_at_the_noise_is_still_centred():
-    a = pm.Normal.dist(-10)
-    forward = pmp.Diffusion(unit_basis("LineP1", 4), coefficient=a, source=2, points=POINTS[0])
-    mean = function([a], forward.randomised(NOISE).mean)(1.0)
-    np.testing.assert_allclose(mean, POINTS[0] * (1 - POINTS[0]))
-
-
 @pytest.mark.parametrize(
     ("make", "message"),
     [
+        (lambda: flash(1.0, 2e-5)[0], "Make the step \\d+ times shorter"),
+        (lambda: pmp.Diffusion(unit_basis("TetP1", 19), source=1, points=CENTRE), "coarser mesh"),
+        (stepped_over, "start finer"),
         (lambda: well(1.0, gap=0)[0], "Output 12 lies on a point source"),
         (lambda: pmp.Simulator(lambda n: np.arange(3) * np.log(n), resolution=1), "converges"),
     ],

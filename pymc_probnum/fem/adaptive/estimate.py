@@ -1,32 +1,35 @@
 """The centred `LocalErrorNoise` on a mesh: a reference solve, and what that is seen to miss."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+from pytensor.tensor import TensorVariable
 
-from pymc_probnum.noise.low_rank import LowRankGaussian
-from pymc_probnum.prior_draws import DRAWS, PriorDraws
-from pymc_probnum.remainder import (
-    Remainder,
+from pymc_probnum.remainder.draws import Draws, Sample
+from pymc_probnum.remainder.estimate import Estimate
+from pymc_probnum.remainder.experiment import DRAWS, Experiment
+from pymc_probnum.remainder.sizes import (
+    LARGEST_IN_SPACE,
+    LARGEST_IN_TIME,
     allowed,
-    allowed_of_steps,
-    assumed,
     multiples,
-    require_resolved,
 )
 
 from .jumps import SEARCHED_DRAWS
 from .level import MAX_DEGREE, Discretisation, Errors, Problem
-from .refinement import Refined, RefinementLimit, excess, refined
+from .refinement import MAX_SUBSTEPS, RefinementLimit, excess, refined
 
-# By dimension: the unknowns to which a mesh may be refined, and those of all checks together.
+# By dimension, in unknowns: how far a mesh is refined, all checks together, and the largest check.
 MAX_UNKNOWNS = {1: 4_000, 2: 12_000, 3: 8_000}
 CHECKED_UNKNOWNS = {1: 4_000_000, 2: 800_000, 3: 120_000}
+LARGEST_CHECK = {1: 5_000_000, 2: 2_000_000, 3: 150_000}
 MAX_GROWTH = 2  # of a mesh that is large already
-MAX_VALUES, CHECKED_VALUES = 2_000_000, 100_000_000  # the same, times the steps in time
-MIN_DRAWS, ADAPTED_DRAWS = 3, 16
+MAX_VALUES, CHECKED_VALUES = 2_000_000, 100_000_000  # the first two, times the steps in time
+MIN_DRAWS, ADAPTED_DRAWS = 4, 12
+ROUNDS = 4  # of refinement, each at new draws
 TIGHTER = 4  # a mesh or a step that needs refining is made as good as a smooth problem's
 SHORTEST_EDGE = 1e-6  # as a share of the domain
 # The change from this many more halvings at the corners is two thirds of what is left after them,
@@ -34,78 +37,131 @@ SHORTEST_EDGE = 1e-6  # as a share of the domain
 CORNER_DIVE, CORNER_SHARE = 3, 2.0
 
 
-def estimate(problem: Problem, draws: PriorDraws, sigma_is_unknown: bool) -> LowRankGaussian:
-    """The exact outputs, `(row, output)`."""
+def estimate(problem_at: Callable[[Sample], Problem], experiment: Experiment) -> Estimate:
+    searched = experiment.prior.draws(SEARCHED_DRAWS)
+    problem = problem_at(searched)
+    level = _first_level(problem, searched)
+    budget, corners, tighter = _budget(level), np.zeros(0, int), np.ones(2)
+    draws, errors = _checked(level, experiment)
+    # A mesh suits the draws that it was refined at, so it is always judged at new ones.
+    for _ in range(ROUNDS):
+        usual = partial(_allowed, problem, draws.noise, (1, 1))
+        if not (is_poor := excess(level, errors, usual) > 1).any():
+            break
+        tighter[is_poor] = TIGHTER
+        target = partial(_allowed, problem, draws.noise, tighter)
+        found = refined(level, draws.first(ADAPTED_DRAWS), target, budget)
+        if found.level is level:
+            break
+        level, corners = found.level, np.union1d(corners, found.corners)
+        draws, errors = _checked(level, experiment)
+        if excess(level, found.errors, usual).max() > 1:  # it has gone as far as it can
+            break
+    best = _measured(level, corners, draws, errors, experiment)
+    while not best.is_predictable and level.degree < MAX_DEGREE:
+        level = replace(level.followed_closely, gain=level.gain + 1)
+        if not (budget.allows(level) and level.can_be_checked):
+            break
+        best = _measured(level, corners, *_checked(level, experiment), experiment)
+    return best.resolved("Use a finer mesh or a shorter step.")
+
+
+def _first_level(problem: Problem, searched: Draws) -> Discretisation:
     if len(infinite := problem.infinite_outputs):
         raise ValueError(
             f"Output {infinite[0]} lies on a point source, where the exact solution is infinite, "
             "so its error has no size. Pass `points` that keep off the sources, such as at a "
             "well's radius."
         )
-    level = problem.first_level(draws.first(SEARCHED_DRAWS))
-    level = replace(level, shortest=max(SHORTEST_EDGE, 2**CORNER_DIVE * level.shortest))
-    if (errors := _checked(level, draws)) is None:
-        return assumed(level.outputs, level.change, axis=1)
-
-    found, budget = Refined(level, errors, np.zeros(0, int)), _budget(level)
-    if (is_poor := excess(level, errors, partial(_allowed, problem, (1, 1))) > 1).any():
-        target = partial(_allowed, problem, np.where(is_poor, TIGHTER, 1))
-        found = refined(level, draws.first(min(_affordable(level), ADAPTED_DRAWS)), target, budget)
-        found = replace(found, errors=_checked(found.level, draws) or found.errors)
-    outputs, _, missed = found.errors.summary
-    require_resolved(outputs, missed, problem.weights, "Use a finer mesh or a shorter step.")
-    remainder, gaussian = _measured(found, draws, sigma_is_unknown)
-    while remainder.is_loud and found.level.degree < MAX_DEGREE:
-        level = replace(found.level.followed_closely, gain=found.level.gain + 1)
-        if not budget.allows(level) or (errors := _checked(level, draws)) is None:
-            break
-        found = replace(found, level=level, errors=errors)
-        remainder, gaussian = _measured(found, draws, sigma_is_unknown)
-    return gaussian
+    if problem.time.substeps > MAX_SUBSTEPS:
+        raise ValueError(
+            "A source or a boundary value has a pulse that is far shorter than the step, so that "
+            f"no solve would feel it. Make the step {problem.time.substeps} times shorter."
+        )
+    level = problem.first_level(searched)
+    if not level.can_be_checked or level.unknowns(1) > LARGEST_CHECK[problem.dim]:
+        raise ValueError(
+            f"To measure this mesh's error takes a solve of degree {level.degree + 1} with about "
+            f"{level.unknowns(1):,} unknowns, but the limit is {LARGEST_CHECK[problem.dim]:,}, and "
+            f"degree {MAX_DEGREE} in 3-D. Use a coarser mesh, which the noise refines where it "
+            "must; or use solve(), and judge the fit with check_solver."
+        )
+    return replace(level, shortest=max(SHORTEST_EDGE, 2**CORNER_DIVE * level.shortest))
 
 
-def _allowed(problem: Problem, tighter: Any, errors: Errors) -> tuple[np.ndarray, np.ndarray]:
+def _allowed(
+    problem: Problem, noise: float, tighter: Any, errors: Errors
+) -> tuple[np.ndarray, np.ndarray]:
     # From a higher degree, one more gains less, even where the solution is smooth.
-    share = problem.equation.space.degree / tighter[0]
-    in_space = allowed(errors.outputs, share * errors.change, problem.weights)
-    return in_space, allowed_of_steps(errors.outputs, errors.change / tighter[1], problem.weights)
+    shares = np.array([problem.equation.space.degree, 1]) / tighter
+    largest = np.maximum([LARGEST_IN_SPACE, LARGEST_IN_TIME], noise / 2)
+    in_space, in_time = (
+        allowed(errors.outputs, share * errors.change, problem.weights, most)
+        for share, most in zip(shares, largest, strict=True)
+    )
+    return in_space, in_time
 
 
-def _checked(level: Discretisation, draws: PriorDraws) -> Errors | None:
-    """None if the level is too large to check, or cannot be solved at any draw."""
-    if not draws.points or _affordable(level) < MIN_DRAWS:
-        return None
-    errors = level.errors(draws.first(_affordable(level)))
-    return errors if len(errors.outputs) else None
+def _checked(level: Discretisation, experiment: Experiment) -> tuple[Draws, Errors]:
+    """New draws at which the level can be solved, and its errors there."""
+    outputs = _like(experiment.solution, level.outputs)
+    draws = experiment.draws(outputs, int(np.clip(_affordable(level, 1), MIN_DRAWS, DRAWS)))
+    errors = level.errors(draws)
+    if not errors.kept.any():
+        raise ValueError(
+            "The solver's error cannot be measured: a more accurate solve fails at all the "
+            "parameters that were tried. Check that every term is finite, and `coefficient` "
+            "positive, all over the domain; and bound the contrast in `coefficient`."
+        )
+    return draws.where(errors.kept), errors
 
 
 def _measured(
-    found: Refined, draws: PriorDraws, sigma_is_unknown: bool
-) -> tuple[Remainder, LowRankGaussian]:
-    level, errors, weights = found.level, found.errors, found.level.problem.weights
-    if not len(found.corners):
-        remainder = Remainder.measured(*errors.summary, weights, sigma_is_unknown)
-        return remainder, remainder.about(level.outputs, level.change)
-    # A higher degree gains little at a strong singularity, so the check all but misses what is
-    # left there. Further halvings show that, at the parameters in hand.
-    deeper = replace(level, shortest=0).halved_at(found.corners, CORNER_DIVE).outputs
-    direction = CORNER_SHARE * (deeper - level.outputs)
-    seen = np.nan_to_num(draws.first(len(errors.kept))([direction])[0][errors.kept])
-    outputs, change, missed = errors.summary
-    missed = missed - multiples(missed, seen, weights).clip(-1, 1)[:, None, None] * seen
-    remainder = Remainder.measured(outputs, change, missed, weights, sigma_is_unknown)
-    return remainder, remainder.about(deeper, level.change).with_loading(direction)
-
-
-def _affordable(level: Discretisation) -> int:
-    """At how many draws the level can be checked."""
-    unknowns, steps = level.unknowns(1), max(level.problem.time.steps * level.substeps, 1)
-    return level.can_be_checked * min(
-        DRAWS, CHECKED_UNKNOWNS[level.problem.dim] // unknowns, CHECKED_VALUES // (unknowns * steps)
+    level: Discretisation, corners: np.ndarray, draws: Draws, errors: Errors, experiment: Experiment
+) -> Estimate:
+    outputs, missed, weights, unchecked = level.outputs, errors.missed, level.problem.weights, []
+    doubt = None
+    # On a coarse mesh, the check's own error can be a third of what it finds.
+    if level.problem.dim < 3 and _affordable(level, 2) >= 2 * DRAWS:
+        deeper = level.errors(draws, depth=2)
+        if deeper.kept.all():
+            missed, doubt = deeper.missed, deeper.missed - missed
+    if len(corners):
+        # A higher degree gains little at a strong singularity, so the check all but misses what is
+        # left there. Further halvings show that, at the parameters in hand.
+        outputs = replace(level, shortest=0).halved_at(corners, CORNER_DIVE).outputs
+        unchecked = [CORNER_SHARE * (outputs - level.outputs)]
+        seen = np.nan_to_num(draws(unchecked)[0])
+        missed, doubt = (
+            x if x is None else x - multiples(x, seen, weights).clip(-1, 1)[:, None, None] * seen
+            for x in (missed, doubt)
+        )
+    shaped, shape = partial(_like, experiment.solution), experiment.solution.type.shape
+    return Estimate(
+        shaped(outputs),
+        [*map(shaped, level.changes)],
+        weights.reshape(shape),
+        draws,
+        missed.reshape(-1, *shape),
+        experiment.sigma_is_unknown,
+        [*map(shaped, unchecked)],
+        doubt if doubt is None else doubt.reshape(-1, *shape),
     )
 
 
+def _like(solution: TensorVariable, rows: TensorVariable) -> TensorVariable:
+    return rows[0] if solution.ndim == 1 else rows.reshape(solution.type.shape)
+
+
+def _affordable(level: Discretisation, depth: int) -> int:
+    """At how many draws the level can be checked."""
+    unknowns, steps = level.unknowns(depth), max(level.problem.time.steps * level.substeps, 1)
+    return min(CHECKED_UNKNOWNS[level.problem.dim], CHECKED_VALUES // steps) // unknowns
+
+
 def _budget(level: Discretisation) -> RefinementLimit:
-    unknowns = MAX_GROWTH * level.unknowns()
+    dim, unknowns = level.problem.dim, MAX_GROWTH * level.unknowns()
+    # No level may outgrow its check.
+    unknowns = min(unknowns, LARGEST_CHECK[dim] * level.unknowns() // level.unknowns(1))
     values = max(MAX_VALUES, unknowns * level.problem.time.steps)
-    return RefinementLimit(max(MAX_UNKNOWNS[level.problem.dim], unknowns), values)
+    return RefinementLimit(max(MAX_UNKNOWNS[dim], unknowns), values)

@@ -11,7 +11,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.prior_draws import Sample
+from pymc_probnum.remainder.draws import Sample
 
 from .simplices import Segments, Simplices
 
@@ -129,8 +129,6 @@ class Interfaces:
         """
         values = term(x.reshape(len(x), -1))
         (values,) = self.sample([pt.broadcast_to(values, (values.shape[0], x[0].size))])
-        if not len(values):
-            return np.zeros((x.shape[1] - 1, x.shape[2]))
         values = np.nan_to_num(values, posinf=0, neginf=0).reshape(*values.shape[:2], *x.shape[1:])
         changes = np.abs(np.diff(values, axis=2))
         # Neither rounding nor the underflow of a narrow peak's tail is a jump.

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from math import factorial
 from typing import Any
 
@@ -11,9 +12,11 @@ import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.linalg.sparse_ops import product
-from pymc_probnum.prior_draws import Sample
+from pymc_probnum.remainder.draws import Sample
+from pymc_probnum.remainder.sizes import is_finite
 
 from ..equation import Equation
+from .features import uncovered
 from .jumps import PRECISION, Interfaces, Term
 from .simplices import Simplices
 from .split_space import prolongation, split_space
@@ -34,11 +37,13 @@ class Time:
         has_data: Which of its rows count.
         steps: How many the user's model takes.
         scheme: The way to step that gains so many orders, with each step split into so many parts.
+        substeps: The fewest such parts at which every pulse in the data is felt.
     """
 
     has_data: np.ndarray
     steps: int
     scheme: Callable[[int, int], Any]
+    substeps: int = 1
 
 
 STEADY = Time(np.ones(1, bool), 0, lambda gain, substeps: None)
@@ -108,9 +113,9 @@ class Problem:
         simplices = simplices.graded_towards(self.wells, WELL_GRADING * nearest)
         jumps = Interfaces(self.terms if self.refines_mesh else [], sample)
         cut = jumps.followed(simplices)[0]
-        return Discretisation(
-            self, jumps, cut, max(PRECISION * (len(cut) > len(simplices)), cut.shortest)
-        )
+        cut = jumps.followed(uncovered(cut, jumps.terms, sample), cut.n_vertices)[0]
+        shortest = max(PRECISION * (len(cut) > len(simplices)), cut.shortest)
+        return Discretisation(self, jumps, cut, shortest, self.time.substeps)
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,9 +139,8 @@ class Errors:
     kept: np.ndarray
 
     @property
-    def summary(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The outputs, their last change, and what they still miss."""
-        return self.outputs, self.change, self.in_space + self.in_time
+    def missed(self) -> np.ndarray:
+        return self.in_space + self.in_time
 
 
 @dataclass(frozen=True, eq=False)
@@ -202,11 +206,13 @@ class Discretisation:
         return self.equation.observed(self._fields)
 
     @cached_property
-    def change(self) -> TensorVariable:
-        lower = self._equation(self.simplices, -1)
-        return self.outputs - lower.observed(
-            self.problem.fields(lower, self.gain - 1, self.substeps)
-        )
+    def changes(self) -> list[TensorVariable]:
+        """From one order lower, in space and in time. They are kept apart, as they may cancel."""
+        problem, stages = self.problem, [self.outputs]
+        equations = [self.equation] if problem.time.steps else []
+        equations += [self._equation(self.simplices, -1)] if problem.refines_mesh else []
+        stages += [x.observed(problem.fields(x, self.gain - 1, self.substeps)) for x in equations]
+        return [better - worse for better, worse in pairwise(stages)]
 
     @cached_property
     def _check_mesh(self) -> tuple[Simplices, np.ndarray]:
@@ -216,36 +222,39 @@ class Discretisation:
     def followed_closely(self) -> "Discretisation":
         return replace(self, simplices=self._check_mesh[0])
 
-    @cached_property
-    def _check(self) -> tuple[Equation, TensorVariable]:
+    def _check(self, depth: int) -> tuple[Equation, TensorVariable]:
         """A solve that shares neither the degree, the quadrature points nor the chords."""
-        equation = self._equation(self._check_mesh[0], 1)
+        equation = self._equation(self._check_mesh[0], depth)
         return equation, self.problem.fields(equation, self.gain, self.substeps)
 
-    def errors(self, sample: Sample, locate: bool = False) -> Errors:
-        """At the points of `sample`. To `locate` them in the mesh costs further solves."""
-        problem, nothing = self.problem, pt.zeros(self.problem.weights.shape)
-        in_space = in_time = nothing
+    def errors(self, sample: Sample, locate: bool = False, depth: int = 1) -> Errors:
+        """At the points of `sample`, by a check that is `depth` orders higher.
+
+        To `locate` them in the mesh costs further solves.
+        """
+        problem, located = self.problem, []
+        in_space = in_time = pt.zeros(problem.weights.shape)
         if problem.refines_mesh:
-            in_space = self._check[0].observed(self._check[1]) - self.outputs
+            check, better = self._check(depth)
+            in_space = check.observed(better) - self.outputs
+            located = [self._indicators(check, better)] if locate else []
         if problem.time.steps:
-            shorter = problem.fields(self.equation, self.gain, CHECK_SUBSTEPS * self.substeps)
-            in_time = self.equation.observed(shorter) - self.outputs
-        located = [self._indicators()] if locate and problem.refines_mesh else []
-        values = sample([self.outputs, self.change, in_space, in_time, *located])
-        is_finite = np.all([np.isfinite(x).reshape(len(x), -1).all(axis=1) for x in values], axis=0)
-        outputs, change, space, time, *sizes = (x[is_finite] for x in values)
+            scheme = self.gain + depth - 1, CHECK_SUBSTEPS * self.substeps
+            in_time = self.equation.observed(problem.fields(self.equation, *scheme)) - self.outputs
+        values = sample([self.outputs, pt.add(*self.changes), in_space, in_time, *located])
+        kept = np.all([*map(is_finite, values)], axis=0)
+        outputs, change, space, time, *sizes = (x[kept] for x in values)
         shares = sizes[0] if sizes else np.zeros((len(outputs), self.simplices.n_vertices))
         shares = shares / (shares.sum(axis=1, keepdims=True) + 1e-300)
-        return Errors(outputs, change, space, time, shares, is_finite)
+        return Errors(outputs, change, space, time, shares, kept)
 
-    def _indicators(self) -> TensorVariable:
+    def _indicators(self, check: Equation, better: TensorVariable) -> TensorVariable:
         """The size of the outputs' error that arises about each vertex.
 
         With the residual `r` in the check's space and an output's dual solution `z`, the error is
         `r(z)`. The hat functions sum to one, so `r(hat z)` divides it among the vertices.
         """
-        problem, (check, better) = self.problem, self._check
+        problem = self.problem
         (simplices, parents), origin = self._check_mesh, problem.equation.space
         fine = check.space, simplices
         linear = split_space(origin, self.simplices, 1)

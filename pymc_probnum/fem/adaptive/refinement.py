@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pymc_probnum.prior_draws import Sample
-from pymc_probnum.remainder import size
+from pymc_probnum.remainder.draws import Sample
+from pymc_probnum.remainder.sizes import size
 
 from .level import Discretisation, Errors
 
@@ -71,7 +71,7 @@ def refined(
     weights, streaks, corners = level.problem.weights, np.zeros(0, int), np.zeros(0, int)
     errors, history, tries_chords = level.errors(sample, locate=True), [], True
     for _ in range(MAX_ROUNDS if len(errors.outputs) else 0):
-        history.append(np.median(size(errors.summary[2], weights)))
+        history.append(np.median(size(errors.missed, weights)))
         needs_mesh, needs_steps = excess(level, errors, target) > 1
         if len(history) - np.argmin(history) > PATIENCE:
             break

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pymc_probnum.prior_draws import Sample
-from pymc_probnum.remainder import size
+from pymc_probnum.remainder.draws import Sample
+from pymc_probnum.remainder.sizes import size
 
 from .level import MAX_DEGREE, Discretisation, Errors, Problem
 from .refinement import RefinementLimit, refined
@@ -75,7 +75,7 @@ class Member:
             return allowed, allowed
 
         found = refined(level, sample, target, budget)
-        errors = size(found.errors.in_space + found.errors.in_time, weights)
+        errors = size(found.errors.missed, weights)
         corners = np.union1d(self.corners, found.corners)
         if not len(errors):
             return Member(found.level, self.error, corners)

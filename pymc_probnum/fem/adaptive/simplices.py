@@ -192,9 +192,9 @@ class Simplices:
         origin, spans = self.X[:, 0, which], self.X[:, 1:, which] - self.X[:, :1, which]
         return np.linalg.solve(spans.transpose(2, 0, 1), (X - origin).T[..., None])[..., 0].T
 
-    def in_frame(self, Y: np.ndarray) -> np.ndarray:
+    def in_frame(self, Y: np.ndarray, which: np.ndarray | slice = slice(None)) -> np.ndarray:
         """The points `Y` of the reference simplex, `(dim, point, simplex)`, in `frame`'s terms."""
-        return np.einsum("ave,vn->ane", self.X, barycentric(Y))
+        return np.einsum("ave,vn->ane", self.X[..., which], barycentric(Y))
 
     @cached_property
     def mesh(self) -> skfem.Mesh:

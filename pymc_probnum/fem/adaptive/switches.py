@@ -1,4 +1,4 @@
-"""Finds the times at which a source or a boundary value jumps."""
+"""Finds the times at which a source or a boundary value jumps, and pulses between the steps."""
 
 from functools import partial
 
@@ -7,12 +7,13 @@ import pytensor.tensor as pt
 import skfem
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.prior_draws import Sample
+from pymc_probnum.remainder.draws import Sample
 
 from ..coefficient import Coefficient
 from ..equation import Equation
 from ..geometry import corners, facet_middles
 from ..time_grid import TimeGrid
+from .features import uncovered
 from .jumps import Interfaces, Term
 from .simplices import Simplices
 
@@ -20,7 +21,8 @@ MAX_PLACES = 256  # at which a source is watched
 INTERVALS_PER_STEP = 2
 
 
-def switches(equation: Equation, grid: TimeGrid, sample: Sample) -> tuple[float, ...]:
+def switches(equation: Equation, grid: TimeGrid, sample: Sample) -> tuple[tuple[float, ...], int]:
+    """Those times, and into how many parts a step must be split to feel every smooth pulse."""
     mesh = equation.space.root.mesh
     centres = np.random.default_rng(0).permutation(corners(mesh).mean(axis=1), axis=1)
     places = [(equation.source, centres[:, :MAX_PLACES])]
@@ -29,13 +31,22 @@ def switches(equation: Equation, grid: TimeGrid, sample: Sample) -> tuple[float,
         places.append(equation.point_sources[::-1])
     terms: list[Term] = [partial(_watched, f, x, grid.t0) for f, x in places if f.takes_time]
     if not terms:
-        return ()
+        return (), 1
     # Irrational, so that no node of this scan lies where a user would put a switch.
     scan = grid.split(INTERVALS_PER_STEP)
     nodes = np.r_[grid.t0, scan.stages(np.pi - 3), grid.nodes[-1]] - grid.t0
     whole = Simplices.of(skfem.MeshLine(nodes))
-    cut = Interfaces(terms, sample).followed(whole)[0]
-    return tuple(np.sort(grid.t0 + cut.mesh.p[0, whole.n_vertices :]))
+    jumps = Interfaces(terms, sample)
+    cut = jumps.followed(whole)[0]
+    graded = uncovered(cut, terms, sample)
+    later = jumps.followed(graded, cut.n_vertices)[0].mesh.p[0, graded.n_vertices :]
+    times = np.r_[cut.mesh.p[0, whole.n_vertices :], later]
+    # A pulse with sharp ends needs no shorter steps, since a step takes the mean over its parts.
+    ends = graded.mesh.p[0, graded.edges[:, graded.edges[1] >= cut.n_vertices]]
+    steps = grid.lengths[np.searchsorted(grid.nodes[1:-1], grid.t0 + ends.mean(axis=0))]
+    is_smooth = (np.abs(ends[0, :, None] - times) > steps[:, None]).all(axis=1)
+    parts = (steps / np.ptp(ends, axis=0))[is_smooth].max(initial=1)
+    return tuple(np.sort(grid.t0 + times)), int(2 ** np.ceil(np.log2(parts)))
 
 
 def _watched(term: Coefficient, x: np.ndarray, t0: float, elapsed: np.ndarray) -> TensorVariable:
