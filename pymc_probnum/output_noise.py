@@ -15,8 +15,8 @@ from pymc_probnum.forward import Observe, Randomisable, require_level
 from pymc_probnum.inputs import as_tensor, current_shape
 from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
 from pymc_probnum.noise.low_rank import LowRankGaussian
-from pymc_probnum.remainder.estimate import Estimate
-from pymc_probnum.remainder.experiment import Experiment, Measurements
+from pymc_probnum.remainder.estimate import CheckedSolve
+from pymc_probnum.remainder.experiment import Experiment, Readings
 from pymc_probnum.remainder.following import Following
 from pymc_probnum.remainder.sizes import pooled, smooth_root
 
@@ -163,10 +163,10 @@ class MeasuredErrorModel(GaussianErrorModel):
     """One whose default noise is a corrected solve, plus what that is measured to miss."""
 
     _sigma_is_unknown = False
-    _data: Measurements | None = None
+    _data: Readings | None = None
 
     @abstractmethod
-    def _estimate(self, experiment: Experiment) -> Estimate:
+    def _estimate(self, experiment: Experiment) -> CheckedSolve:
         """The exact outputs, for the centred `LocalErrorNoise`."""
 
     def near(self, data: np.ndarray, sigma: np.ndarray, observe: Observe | None) -> Self:
@@ -179,7 +179,7 @@ class MeasuredErrorModel(GaussianErrorModel):
         # Proportional error would give all the weight to a datum near zero.
         sigma = np.fmax(sigma, np.median(usable) / 10 if usable.size else 1)
         other = self._copy()
-        other._data = Measurements(data, 1 / sigma, partial(self._predicted, observe))
+        other._data = Readings(data, 1 / sigma, partial(self._predicted, observe))
         return other
 
     def _predicted(self, observe: Observe | None, outputs: TensorVariable) -> TensorVariable:

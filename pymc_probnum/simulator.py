@@ -14,7 +14,7 @@ from pymc_probnum.inputs import as_tensor, current_shape, current_value
 from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
 from pymc_probnum.noise.low_rank import LowRankGaussian, with_static_shape
 from pymc_probnum.output_noise import MeasuredErrorModel, additive, local_error, richardson
-from pymc_probnum.remainder.estimate import Estimate
+from pymc_probnum.remainder.estimate import CheckedSolve
 from pymc_probnum.remainder.experiment import Experiment
 from pymc_probnum.simulator_error import estimate
 
@@ -176,7 +176,7 @@ class Simulator(MeasuredErrorModel):
             self._extrapolated, order=self.order + 1, resolution=self.resolution, step=self.step
         )
 
-    def _estimate(self, experiment: Experiment) -> Estimate:
+    def _estimate(self, experiment: Experiment) -> CheckedSolve:
         def run(level: int) -> TensorVariable:
             return with_static_shape(self.at_level(level).solution())
 

@@ -10,7 +10,7 @@ from pytensor.tensor import TensorVariable
 
 from pymc_probnum.output_noise import richardson
 from pymc_probnum.remainder.draws import Draws
-from pymc_probnum.remainder.estimate import Estimate
+from pymc_probnum.remainder.estimate import CheckedSolve
 from pymc_probnum.remainder.experiment import Experiment
 from pymc_probnum.remainder.sizes import LARGEST_IN_TIME, allowed, is_finite, multiples, size
 
@@ -23,7 +23,7 @@ ROUNDING = 1e-10  # as a share of the outputs
 type Run = Callable[[int], TensorVariable]  # the outputs, with the step halved so many times
 
 
-def estimate(run: Run, stated: float | None, experiment: Experiment) -> Estimate:
+def estimate(run: Run, stated: float | None, experiment: Experiment) -> CheckedSolve:
     run, unknown = cache(run), experiment.sigma_is_unknown
     found = _chosen(run, stated, experiment.draws(run(1)), unknown)
     if experiment.data is not None:  # a coarse run fits them with the wrong parameters
@@ -31,7 +31,7 @@ def estimate(run: Run, stated: float | None, experiment: Experiment) -> Estimate
     return found.resolved("Check that `function` converges; start finer.")
 
 
-def _chosen(run: Run, stated: float | None, draws: Draws, sigma_is_unknown: bool) -> Estimate:
+def _chosen(run: Run, stated: float | None, draws: Draws, sigma_is_unknown: bool) -> CheckedSolve:
     """The coarsest extrapolation that finer runs bear out, or else the finest that has a check."""
     values, order, found = [draws([run(level)])[0] for level in (0, 1)], stated, None
     largest = max(LARGEST_IN_TIME, draws.noise / 2)
@@ -50,7 +50,9 @@ def _chosen(run: Run, stated: float | None, draws: Draws, sigma_is_unknown: bool
             missed = (_corrected(runs[-2], runs[-1], order)[0] - outputs) / seen
             excess = size(missed, weights) / allowed(outputs, change, weights, largest)
             best, *changes = _extrapolated(run, level, order, level > first)
-            found = Estimate(best, changes, weights, draws.where(kept), missed, sigma_is_unknown)
+            found = CheckedSolve(
+                best, changes, weights, draws.where(kept), missed, sigma_is_unknown
+            )
             if np.median(excess) <= 1 and found.is_predictable:
                 # What the check misses must be of no account either, so it is two levels finer.
                 is_final = order == earlier and level < finest - 2
@@ -66,7 +68,7 @@ def _chosen(run: Run, stated: float | None, draws: Draws, sigma_is_unknown: bool
     return found
 
 
-def _changes_later(run: Run, finest: int, order: float, found: Estimate) -> bool:
+def _changes_later(run: Run, finest: int, order: float, found: CheckedSolve) -> bool:
     """Whether still finer runs meet something, such as a pulse, that the others all step over.
 
     They are made at one draw, and only while they are cheap.

@@ -11,7 +11,7 @@ from pytensor.tensor import TensorVariable
 from pymc_probnum.forward import Evaluate
 from pymc_probnum.output_noise import MeasuredErrorModel
 from pymc_probnum.remainder.draws import Sample, at_one_point
-from pymc_probnum.remainder.estimate import Estimate
+from pymc_probnum.remainder.estimate import CheckedSolve
 from pymc_probnum.remainder.experiment import Experiment
 
 from .adaptive.estimate import estimate
@@ -101,7 +101,7 @@ class FiniteElementModel(MeasuredErrorModel):
             return self
         return self._with(_member=member, **self._on(member.level))
 
-    def _estimate(self, experiment: Experiment) -> Estimate:
+    def _estimate(self, experiment: Experiment) -> CheckedSolve:
         return estimate(self._problem, experiment)
 
     def _whole_field(self) -> TensorVariable:

@@ -54,7 +54,7 @@ class Remainder:
 
 
 @dataclass(frozen=True, eq=False)
-class Estimate:
+class CheckedSolve:
     """The exact outputs of a problem.
 
     Attributes:
@@ -150,7 +150,7 @@ class Estimate:
         spread = np.maximum(signal(outputs, weights), size(outputs, weights) / 4)
         return float(np.quantile(size(self.missed, weights) / (spread + 1e-40), 0.25))
 
-    def resolved(self, advice: str) -> "Estimate":
+    def resolved(self, advice: str) -> "CheckedSolve":
         if self.missed_share > UNRESOLVED:
             raise ValueError(
                 "The solver's error cannot be estimated: after all the refinement that is "
@@ -159,7 +159,7 @@ class Estimate:
             )
         return self
 
-    def judged_by(self, other: "Estimate") -> "Estimate":
+    def judged_by(self, other: "CheckedSolve") -> "CheckedSolve":
         """This solve, with what it misses of the exact outputs that `other` found at its draws."""
         missed = other.values[0] + other.missed - other.draws([self.outputs])[0]
         rank = len(self.remainder.shapes)

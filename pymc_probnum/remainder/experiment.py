@@ -30,7 +30,7 @@ type Residuals = Callable[[np.ndarray, int], np.ndarray]  # from the arguments o
 
 
 @dataclass(frozen=True, eq=False)
-class Measurements:
+class Readings:
     """Data, with NaN in their gaps; one over their `sigma`; and their mean, given a solution."""
 
     values: np.ndarray
@@ -51,7 +51,7 @@ class Measurements:
         return float((self.weights / self.precisions).max())
 
 
-class _Fit(NamedTuple):
+class _BestFit(NamedTuple):
     """A local minimum of the cost. `like` is the pool's draw that lends it its whole numbers."""
 
     cost: float
@@ -75,10 +75,10 @@ class Experiment:
     """
 
     solution: TensorVariable
-    data: Measurements | None
+    data: Readings | None
     sigma_is_unknown: bool
     settings: Mapping[Variable, Variable] = field(default_factory=dict)
-    fits: list[_Fit] = field(default_factory=list)
+    fits: list[_BestFit] = field(default_factory=list)
 
     @cached_property
     def prior(self) -> Prior:
@@ -110,7 +110,7 @@ class Experiment:
         noise = fits[0].misfit if self.sigma_is_unknown else min(fits[0].misfit, self.data.noise)
         return self.prior.as_draws(rows, noise)
 
-    def _residuals(self, data: Measurements, outputs: TensorVariable) -> Residuals:
+    def _residuals(self, data: Readings, outputs: TensorVariable) -> Residuals:
         prior, is_present = self.prior, data.weights > 0
         predict = prior.as_draws([]).function([data.predict(outputs)])
 
@@ -129,7 +129,7 @@ class Experiment:
         count = np.clip(min(SLOPES_PER_STEP // points.shape[1], MAX_STARTS * n // DRAWS), 1, None)
         return [(points[k], int(k)) for k in np.argsort(costs)[:count]]
 
-    def _about(self, fit: _Fit, residuals: Residuals) -> np.ndarray:
+    def _about(self, fit: _BestFit, residuals: Residuals) -> np.ndarray:
         """A draw from Laplace's approximation, for data so noisy that it holds the posterior."""
         reach = max(REACH, fit.misfit)
         precision = _precision(fit.slopes, len(fit.residuals) * reach**2)
@@ -149,9 +149,9 @@ def _rms(x: np.ndarray) -> float:
     return float(np.sqrt(np.mean(x**2)))
 
 
-def _best(fits: list[_Fit]) -> list[_Fit]:
+def _best(fits: list[_BestFit]) -> list[_BestFit]:
     """The distinct ones that explain the data about as well as the first."""
-    kept: list[_Fit] = []
+    kept: list[_BestFit] = []
     for fit in sorted(fits, key=lambda fit: fit.cost):
         is_new = all(_rms(fit.at - other.at) > DISTINCT for other in kept)
         if not kept or (is_new and fit.misfit < 1.5 * kept[0].misfit + REACH / 3):
@@ -170,7 +170,7 @@ def _precision(slopes: np.ndarray, variance: float) -> np.ndarray:
     return curvature + (1 + 1e-12 * np.trace(curvature)) * np.eye(len(curvature))
 
 
-def _descended(residuals: Residuals, at: np.ndarray, like: int) -> _Fit | None:
+def _descended(residuals: Residuals, at: np.ndarray, like: int) -> _BestFit | None:
     """By Levenberg and Marquardt's method, with differences, since there may be no gradient."""
     fit, axes = None, np.eye(len(at))
     for _ in range(MAX_STEPS):
@@ -179,7 +179,7 @@ def _descended(residuals: Residuals, at: np.ndarray, like: int) -> _Fit | None:
         moved = np.transpose([residuals(at + DIFFERENCE * axis, like) - found for axis in axes])
         variance = _rms(found) ** 2 + CLOSE_ENOUGH**2
         slopes = np.where(np.abs(moved) < 1e30 * variance**0.5, moved / DIFFERENCE, 0)
-        fit = _Fit(cost, at, like, found, slopes)
+        fit = _BestFit(cost, at, like, found, slopes)
         precision, gradient = _precision(slopes, variance), slopes.T @ found / variance + at
         if gradient @ np.linalg.solve(precision, gradient) < 1:
             break

@@ -24,8 +24,8 @@ from pymc_probnum.inputs import current_value, with_observations
 from pymc_probnum.noise.low_rank import LowRankGaussian
 
 from .draws import packed, unpacked
-from .estimate import Estimate
-from .experiment import Experiment, Measurements
+from .estimate import CheckedSolve
+from .experiment import Experiment, Readings
 
 GAP = 1.2345e100  # stands for NaN, so that it equals itself
 ANY_CHANGE = 1e150  # the weight of a setting
@@ -36,7 +36,9 @@ _MEASURING = threading.RLock()  # a sampler's threads all meet the new data at o
 class Following:
     """An estimate of the exact outputs, whose remainder follows the data."""
 
-    def __init__(self, estimate: Callable[[Experiment], Estimate], experiment: Experiment) -> None:
+    def __init__(
+        self, estimate: Callable[[Experiment], CheckedSolve], experiment: Experiment
+    ) -> None:
         self._estimate, self._built = estimate, estimate(experiment)
         self._experiment = replace(experiment)  # without its compiled functions
         data, solution = experiment.data, experiment.solution
@@ -55,27 +57,27 @@ class Following:
 
     @cached_property
     def _for_data(self) -> "Remeasure":
-        return Remeasure(self._measured, self._record(self._then, self._experiment, self._built))
+        return Remeasure(self._measured, self._memo(self._then, self._experiment, self._built))
 
     @cached_property
     def _for_draws(self) -> "Remeasure":
         experiment = replace(self._experiment, data=None)
-        return Remeasure(self._measured, self._record(self._then, experiment, self._built))
+        return Remeasure(self._measured, self._memo(self._then, experiment, self._built))
 
-    def _record(self, settings: Any, experiment: Experiment, estimate: Estimate) -> "Record":
+    def _memo(self, settings: Any, experiment: Experiment, estimate: CheckedSolve) -> "Memo":
         inputs, weights = [settings], [np.full(len(settings), ANY_CHANGE)]
         if (data := experiment.data) is not None:
             inputs.append(np.nan_to_num(data.values, nan=GAP).ravel())
             # A gap that is filled counts, and so does any change to data that are all zero.
             known = data.weights / (experiment.reach * np.sqrt(data.weights.size))
             weights.append(np.where(known > 0, known, ANY_CHANGE).ravel())
-        return Record(np.concatenate(inputs), np.concatenate(weights), estimate.remainder.vector)
+        return Memo(np.concatenate(inputs), np.concatenate(weights), estimate.remainder.vector)
 
-    def _measured(self, inputs: np.ndarray) -> "Record":
+    def _measured(self, inputs: np.ndarray) -> "Memo":
         given = np.where(inputs == GAP, np.nan, inputs)
         values = unpacked(given, self._settings)
         n = sum(x.ndim + x.size for x in values)
-        data: Measurements | None = None
+        data: Readings | None = None
         if len(inputs) > n and (seen := self._experiment.data):
             data = replace(seen, values=given[n:].reshape(seen.values.shape))
         settings = {x: x.type.make_constant(v) for x, v in zip(self._settings, values, strict=True)}
@@ -90,7 +92,7 @@ class Following:
                 f"{stale.missed_share:.0%} of the outputs' spread. Build the model again, with the "
                 "new data."
             )
-        return self._record(inputs[:n], experiment, stale)
+        return self._memo(inputs[:n], experiment, stale)
 
 
 def _is_setting(var: Variable) -> bool:
@@ -103,7 +105,7 @@ def _without_nan(settings: Sequence[Variable], *data: TensorVariable) -> TensorV
 
 
 @dataclass(frozen=True, eq=False)
-class Record:
+class Memo:
     """A remainder, which serves for any inputs whose weighted distance from these is at most 1."""
 
     inputs: np.ndarray
@@ -121,12 +123,12 @@ class Remeasure(NativeOp):
 
     gufunc_signature = "(n),(m),(m),(r)->(r)"
 
-    def __init__(self, measure: Callable[[np.ndarray], Record], built: Record) -> None:
-        self._measure, self._records = measure, [built]
+    def __init__(self, measure: Callable[[np.ndarray], Memo], built: Memo) -> None:
+        self._measure, self._memos = measure, [built]
 
     def of(self, settings: Sequence[Variable], *data: TensorVariable) -> TensorVariable:
         now = disconnected_grad(_without_nan(settings, *data))
-        return self(now, *vars(self._records[0]).values())
+        return self(now, *vars(self._memos[0]).values())
 
     def output_shapes(self, shapes: Sequence[Any]) -> list[tuple[Any, ...]]:
         return [tuple(shapes[3])]
@@ -136,10 +138,10 @@ class Remeasure(NativeOp):
 
     def evaluate(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         with _MEASURING, np.errstate(over="ignore"):
-            found = (x for x in self._records if _serves(arrays[0], x.inputs, x.weights))
-            if (record := next(found, None)) is None:
-                self._records.append(record := self._measure(arrays[0].copy()))
-        return [record.remainder.copy()]
+            found = (x for x in self._memos if _serves(arrays[0], x.inputs, x.weights))
+            if (memo := next(found, None)) is None:
+                self._memos.append(memo := self._measure(arrays[0].copy()))
+        return [memo.remainder.copy()]
 
 
 @register_funcify_and_cache_key(Remeasure)

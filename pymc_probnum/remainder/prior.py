@@ -22,6 +22,7 @@ JITTER = 0.75  # of a variable that has no prior to draw from
 MAX_GUESSED_LENGTH = 256
 MAX_COORDINATES = 96
 KNOTS = np.linspace(-2.4, 2.4, 7)  # the normal scores at which each entry's quantiles are kept
+SHORT_TAIL = 0.22  # a uniform's last twentieth is 0.11 of the way there; a normal's is about 0.7
 TAIL = 2.0  # how much further from the centre every other draw lies, in normal scores
 
 
@@ -106,19 +107,22 @@ class Prior:
         return self._with_scores(coordinates @ self._components[1], like)
 
     @cached_property
-    def _quantiles(self) -> tuple[np.ndarray, np.ndarray]:
-        """Of each entry, or of its logarithm; and which entries are positive, and so have one."""
+    def _marginals(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The quantiles and bounds of each entry, or of its logarithm if it is positive."""
         values = self.pool[:, self._is_free]
         is_positive = (values >= 0).all(axis=0)  # a vague gamma's draws underflow
         values[:, is_positive] = np.log(values[:, is_positive].clip(np.finfo(float).tiny))
-        return np.quantile(values, ndtr(KNOTS), axis=0), is_positive
+        ends, near_ends = np.quantile(values, [[0, 1], [0.05, 0.95]], axis=0)
+        is_bound = abs(ends - near_ends) < SHORT_TAIL * abs(near_ends - np.median(values, axis=0))
+        bounds = np.where(is_bound, ends, [[-np.inf], [np.inf]])
+        return np.quantile(values, ndtr(KNOTS), axis=0), bounds, is_positive
 
     def _with_scores(self, scores: np.ndarray, like: int) -> np.ndarray:
-        """Lines join the quantiles, and go on past them. So a bounded prior stays near bounds."""
-        (quantiles, is_positive), every = self._quantiles, np.arange(len(scores))
+        """Lines join the quantiles, and go on past them."""
+        (quantiles, bounds, is_positive), every = self._marginals, np.arange(len(scores))
         knot = np.searchsorted(KNOTS[1:-1], scores)
         low, high = quantiles[knot, every], quantiles[knot + 1, every]
-        values = low + (high - low) * (scores - KNOTS[knot]) / (KNOTS[1] - KNOTS[0])
+        values = (low + (high - low) * (scores - KNOTS[knot]) / (KNOTS[1] - KNOTS[0])).clip(*bounds)
         values[is_positive] = np.exp(values[is_positive].clip(max=700))
         row = self.pool[like].copy()
         row[self._is_free] = values

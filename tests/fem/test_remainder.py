@@ -151,11 +151,11 @@ def test_draws_skip_failed_solves_and_need_no_proper_prior():
     assert Prior(flat, {}).draws(24)([flat])[0].std() > 0.3
 
 
-def test_draws_reach_the_tails_but_keep_near_a_priors_bounds():
+def test_draws_reach_the_tails_but_keep_within_a_priors_bounds():
     a, b, share = pm.Normal.dist(), pm.LogNormal.dist(), pm.Uniform.dist(2, 3)
     a, b, share = Prior(a + b + share, {}).draws(128)([a, b, share])
     assert a.std() > 1.25 and np.log(b).std() > 1.25
-    assert np.abs(share - 2.5).max() < 0.6
+    assert np.abs(share - 2.5).max() < 0.5
 
 
 def test_a_prior_in_which_every_solve_fails_needs_a_starting_point():

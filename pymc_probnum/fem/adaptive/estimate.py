@@ -9,7 +9,7 @@ import numpy as np
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.remainder.draws import Draws, Sample
-from pymc_probnum.remainder.estimate import Estimate
+from pymc_probnum.remainder.estimate import CheckedSolve
 from pymc_probnum.remainder.experiment import DRAWS, Experiment
 from pymc_probnum.remainder.sizes import (
     LARGEST_IN_SPACE,
@@ -37,7 +37,7 @@ SHORTEST_EDGE = 1e-6  # as a share of the domain
 CORNER_DIVE, CORNER_SHARE = 3, 2.0
 
 
-def estimate(problem_at: Callable[[Sample], Problem], experiment: Experiment) -> Estimate:
+def estimate(problem_at: Callable[[Sample], Problem], experiment: Experiment) -> CheckedSolve:
     searched = experiment.prior.draws(SEARCHED_DRAWS)
     problem = problem_at(searched)
     level = _first_level(problem, searched)
@@ -118,7 +118,7 @@ def _checked(level: Discretisation, experiment: Experiment) -> tuple[Draws, Erro
 
 def _measured(
     level: Discretisation, corners: np.ndarray, draws: Draws, errors: Errors, experiment: Experiment
-) -> Estimate:
+) -> CheckedSolve:
     outputs, missed, weights, unchecked = level.outputs, errors.missed, level.problem.weights, []
     doubt = None
     # On a coarse mesh, the check's own error can be a third of what it finds.
@@ -137,7 +137,7 @@ def _measured(
             for x in (missed, doubt)
         )
     shaped, shape = partial(_like, experiment.solution), experiment.solution.type.shape
-    return Estimate(
+    return CheckedSolve(
         shaped(outputs),
         [*map(shaped, level.changes)],
         weights.reshape(shape),
