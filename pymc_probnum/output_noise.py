@@ -16,7 +16,7 @@ from pymc_probnum.inputs import as_tensor, current_shape
 from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
 from pymc_probnum.noise.low_rank import LowRankGaussian
 from pymc_probnum.remainder.estimate import CheckedSolve
-from pymc_probnum.remainder.experiment import Experiment, Readings
+from pymc_probnum.remainder.experiment import Experiment, ObservedData
 from pymc_probnum.remainder.following import Following
 from pymc_probnum.remainder.sizes import pooled, smooth_root
 
@@ -163,7 +163,7 @@ class MeasuredErrorModel(GaussianErrorModel):
     """One whose default noise is a corrected solve, plus what that is measured to miss."""
 
     _sigma_is_unknown = False
-    _data: Readings | None = None
+    _data: ObservedData | None = None
 
     @abstractmethod
     def _estimate(self, experiment: Experiment) -> CheckedSolve:
@@ -179,7 +179,7 @@ class MeasuredErrorModel(GaussianErrorModel):
         # Proportional error would give all the weight to a datum near zero.
         sigma = np.fmax(sigma, np.median(usable) / 10 if usable.size else 1)
         other = self._copy()
-        other._data = Readings(data, 1 / sigma, partial(self._predicted, observe))
+        other._data = ObservedData(data, 1 / sigma, partial(self._predicted, observe))
         return other
 
     def _predicted(self, observe: Observe | None, outputs: TensorVariable) -> TensorVariable:

@@ -30,7 +30,7 @@ type Residuals = Callable[[np.ndarray, int], np.ndarray]  # from the arguments o
 
 
 @dataclass(frozen=True, eq=False)
-class Readings:
+class ObservedData:
     """Data, with NaN in their gaps; one over their `sigma`; and their mean, given a solution."""
 
     values: np.ndarray
@@ -75,7 +75,7 @@ class Experiment:
     """
 
     solution: TensorVariable
-    data: Readings | None
+    data: ObservedData | None
     sigma_is_unknown: bool
     settings: Mapping[Variable, Variable] = field(default_factory=dict)
     fits: list[_BestFit] = field(default_factory=list)
@@ -95,12 +95,12 @@ class Experiment:
         if self.data is None or not self.data.weights.any() or not self.prior.coordinates.size:
             return self.prior.draws(n)
         residuals = self._residuals(self.data, outputs)
-        fits = [_descended(residuals, fit.at, fit.like) for fit in self.fits]
+        found = [_descended(residuals, fit.at, fit.like) for fit in self.fits]
         # After a refinement the fits need only be corrected, unless they then miss the data.
         expected = 2 * (CLOSE_ENOUGH if self.sigma_is_unknown else self.data.noise)
-        if not any(fit and fit.misfit < expected + CLOSE_ENOUGH for fit in fits):
-            fits += [_descended(residuals, *start) for start in self._starts(residuals, n)]
-        self.fits = fits = _best([fit for fit in fits if fit])
+        if not any(fit and fit.misfit < expected + CLOSE_ENOUGH for fit in found):
+            found += [_descended(residuals, *start) for start in self._starts(residuals, n)]
+        self.fits = fits = _best([fit for fit in found if fit])
         if not fits:
             return self.prior.draws(n)
         rows = [self._about(fits[k % len(fits)], residuals) for k in range(n)]
@@ -110,7 +110,7 @@ class Experiment:
         noise = fits[0].misfit if self.sigma_is_unknown else min(fits[0].misfit, self.data.noise)
         return self.prior.as_draws(rows, noise)
 
-    def _residuals(self, data: Readings, outputs: TensorVariable) -> Residuals:
+    def _residuals(self, data: ObservedData, outputs: TensorVariable) -> Residuals:
         prior, is_present = self.prior, data.weights > 0
         predict = prior.as_draws([]).function([data.predict(outputs)])
 

@@ -25,7 +25,7 @@ from pymc_probnum.noise.low_rank import LowRankGaussian
 
 from .draws import packed, unpacked
 from .estimate import CheckedSolve
-from .experiment import Experiment, Readings
+from .experiment import Experiment, ObservedData
 
 GAP = 1.2345e100  # stands for NaN, so that it equals itself
 ANY_CHANGE = 1e150  # the weight of a setting
@@ -77,7 +77,7 @@ class Following:
         given = np.where(inputs == GAP, np.nan, inputs)
         values = unpacked(given, self._settings)
         n = sum(x.ndim + x.size for x in values)
-        data: Readings | None = None
+        data: ObservedData | None = None
         if len(inputs) > n and (seen := self._experiment.data):
             data = replace(seen, values=given[n:].reshape(seen.values.shape))
         settings = {x: x.type.make_constant(v) for x, v in zip(self._settings, values, strict=True)}

@@ -132,10 +132,8 @@ def _measured(
         outputs = replace(level, shortest=0).halved_at(corners, CORNER_DIVE).outputs
         unchecked = [CORNER_SHARE * (outputs - level.outputs)]
         seen = np.nan_to_num(draws(unchecked)[0])
-        missed, doubt = (
-            x if x is None else x - multiples(x, seen, weights).clip(-1, 1)[:, None, None] * seen
-            for x in (missed, doubt)
-        )
+        missed = _without(seen, missed, weights)
+        doubt = None if doubt is None else _without(seen, doubt, weights)
     shaped, shape = partial(_like, experiment.solution), experiment.solution.type.shape
     return CheckedSolve(
         shaped(outputs),
@@ -147,6 +145,11 @@ def _measured(
         [*map(shaped, unchecked)],
         doubt if doubt is None else doubt.reshape(-1, *shape),
     )
+
+
+def _without(direction: np.ndarray, errors: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """What is left of each draw's errors by a multiple of at most 1 of its direction."""
+    return errors - multiples(errors, direction, weights).clip(-1, 1)[:, None, None] * direction
 
 
 def _like(solution: TensorVariable, rows: TensorVariable) -> TensorVariable:
