@@ -27,6 +27,7 @@ from .estimators.sparse_grid.smolyak import smolyak as smolyak
 from .fem.diffusion import Diffusion as Diffusion
 from .fem.heat import Heat as Heat
 from .fem.matern import MaternField as MaternField
+from .fem.pde import PDE as PDE
 from .fem.random_fields import AffineField as AffineField
 from .fem.random_fields import KarhunenLoeve as KarhunenLoeve
 from .inference.noise_scale import calibrate_noise as calibrate_noise

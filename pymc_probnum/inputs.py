@@ -120,6 +120,13 @@ def current_value(
     return np.asarray(pytensor.function([], tensor, mode=INTERPRETED)())
 
 
+def value_at(point: Mapping[str, Any] | None, tensor: TensorVariable) -> np.ndarray:
+    """`current_value`, for a forward model's `diagnose`."""
+    if (value := current_value(tensor, point)) is None:
+        raise ValueError("The model reads an input that has no value; give it in `point`.")
+    return value
+
+
 def current_shape(tensor: TensorVariable) -> tuple[int, ...] | None:
     """The shape that `tensor` has with today's data and dims, if that can be known."""
     if None not in tensor.type.shape:

@@ -1,6 +1,7 @@
 """A user's own solver as a forward model."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -10,7 +11,7 @@ from pytensor.tensor import TensorVariable
 
 from pymc_probnum.black_box import BlackBox, BlackBoxOp
 from pymc_probnum.forward import Evaluate, ForwardModel
-from pymc_probnum.inputs import as_tensor, current_shape, current_value
+from pymc_probnum.inputs import as_tensor, current_shape, value_at
 from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
 from pymc_probnum.noise.low_rank import LowRankGaussian, with_static_shape
 from pymc_probnum.output_noise import MeasuredErrorModel, additive, local_error, richardson
@@ -101,13 +102,7 @@ class Simulator(MeasuredErrorModel):
             point: A value for each variable that the simulator depends on, by name, such as one
                 draw of a posterior. By default, the point from which sampling starts.
         """
-
-        def evaluate(x: TensorVariable) -> np.ndarray:
-            if (value := current_value(x, point)) is None:
-                raise ValueError("`function` reads an input that has no value; give it in `point`.")
-            return value
-
-        return self.failure(evaluate)
+        return self.failure(partial(value_at, point))
 
     def failure(self, evaluate: Evaluate) -> str | None:
         for node in toposort([self._solution]):

@@ -7,17 +7,21 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
+import llvmlite.binding as llvm
 import numba
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from numba.core import cgutils
+from numba.core.compiler_lock import global_compiler_lock
+from numba.extending import intrinsic
 from pytensor.gradient import disconnected_type
 from pytensor.graph import Apply, Variable
 from pytensor.link.numba.cache import CACHED_SRC_FUNCTIONS
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 from pytensor.tensor import TensorVariable
 
-from . import interrupts
+from . import interrupts, runtime
 from .native_op import NativeOp, Signature, signature_of
 from .numba_dispatch import source_digest
 
@@ -25,8 +29,9 @@ NUMBA_OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract"
 
 
 class NumbaOp(NativeOp):
-    """Runs `kernel`, which returns one new float64 array, and may call helpers in its folder.
+    """Runs `kernel`, which returns one new float64 array, and may call helpers.
 
+    Those must lie in its folder or in `linalg/`, which its cache key covers.
     Index arrays are inputs, not part of the Op, so one compiled kernel serves every mesh. They
     come first: only the last `n_differentiable` inputs have gradients.
     """
@@ -49,7 +54,8 @@ class NumbaOp(NativeOp):
         )
 
     def run(self, *arrays: np.ndarray) -> np.ndarray:
-        return _compiled(type(self).kernel, tuple((a.dtype, a.ndim) for a in arrays))(*arrays)
+        signature = tuple((a.dtype, a.ndim) for a in arrays)
+        return _compiled(type(self).kernel, signature, False)(*arrays)
 
     def evaluate(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [self.run(*arrays)]
@@ -71,20 +77,54 @@ class NumbaOp(NativeOp):
         return fixed + self.gradients(inputs, outputs[0], cotangent)
 
 
+class CallingOp(NumbaOp):
+    """Its kernel first takes the address of a generated one, to give to `call_kernel`."""
+
+    def callee(self) -> int:
+        raise NotImplementedError
+
+    def run(self, *arrays: np.ndarray) -> np.ndarray:
+        signature = tuple((a.dtype, a.ndim) for a in arrays)
+        with global_compiler_lock:
+            compiled, callee = _compiled(type(self).kernel, signature, True), self.callee()
+        return compiled(callee, *arrays)
+
+
+@intrinsic
+def call_kernel(typing: Any, address: Any, buffers: Any, lengths: Any) -> Any:
+    """In Numba code. `buffers` holds the addresses of the kernel's arrays."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pairs = zip(signature.args[1:], arguments[1:], strict=True)
+        tables = [context.make_array(kind)(context, builder, x).data for kind, x in pairs]
+        return runtime.call_and_raise(context, builder, arguments[0], [cgutils.intp_t(0), *tables])
+
+    return numba.int64(numba.int64, buffers, lengths), generate
+
+
 def _cache_key(kernel: Callable) -> str:
-    folders = Path(inspect.getfile(kernel)).parent, Path(__file__).parent
+    here = Path(__file__).parent
+    folders = Path(inspect.getfile(kernel)).parent, here, here.parent / "linalg"
     name = f"{kernel.__module__}.{kernel.__qualname__}"
     return hashlib.sha256((name + source_digest(*folders)).encode()).hexdigest()[:24]
 
 
-@cache
-def _compiled(kernel: Callable, signature: Signature) -> Callable:
-    interrupts.listen()
-    # The loosest array type accepts all others, so that each kernel is compiled once.
-    types = tuple(
+def _array_types(signature: Signature) -> tuple[Any, ...]:
+    """The loosest array type accepts all others, so that each kernel is compiled once."""
+    return tuple(
         numba.types.Array(numba.from_dtype(dtype), ndim, "A", readonly=True)
         for dtype, ndim in signature
     )
+
+
+@cache
+def _compiled(kernel: Callable, signature: Signature, takes_address: bool) -> Callable:
+    interrupts.listen()
+    types = _array_types(signature)
+    if takes_address:
+        types = (numba.int64, *types)
+    if inspect.getfullargspec(kernel).varargs:
+        types = (*types[:takes_address], numba.types.StarArgTuple(types[takes_address:]))
     CACHED_SRC_FUNCTIONS[kernel] = _cache_key(kernel)  # PyTensor's folder, under our key
     jit = partial(numba.njit, [types], nogil=True, **NUMBA_OPTIONS)
     try:
@@ -95,12 +135,52 @@ def _compiled(kernel: Callable, signature: Signature) -> Callable:
 
 @register_funcify_and_cache_key(NumbaOp)
 def _funcify(op: NumbaOp, node: Apply, **_: Any) -> tuple[Callable, str]:
-    """Numba code needs no slot to call Numba code."""
+    """Calls the kernel by a symbol. Linked in, it would be optimised again for each model."""
     interrupts.listen()
-    compiled = _compiled(type(op).kernel, signature_of(node))
+    kernel, signature, callee = type(op).kernel, signature_of(node), ""
+    if isinstance(op, CallingOp):
+        with global_compiler_lock:
+            callee = _callee_symbol(op.callee())
+    (compiled,) = _compiled(kernel, signature, bool(callee)).overloads.values()
+    digest = hashlib.sha256(f"{_cache_key(kernel)}{signature}".encode()).hexdigest()[:24]
+    symbol = f"pymc_probnum_{digest}"
+    result, kinds = compiled.signature.return_type, compiled.signature.args
+    llvm.add_symbol(symbol, compiled.library.get_pointer_to_function(compiled.fndesc.mangled_name))
+
+    @intrinsic
+    def invoke(typing: Any, arrays: Any) -> Any:
+        def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+            pairs = zip(cgutils.unpack_tuple(builder, arguments[0]), arrays, strict=True)
+            loose = _array_types(signature)
+            values = [context.cast(builder, *x, to) for x, to in zip(pairs, loose, strict=True)]
+            if isinstance(kinds[-1], numba.types.BaseTuple):
+                values = [context.make_tuple(builder, kinds[-1], values)]
+            if callee:
+                values.insert(
+                    0, builder.ptrtoint(runtime.external_words(builder, callee), cgutils.intp_t)
+                )
+            function = cgutils.get_or_insert_function(
+                builder.module, context.call_conv.get_function_type(result, kinds), symbol
+            )
+            status, value = context.call_conv.call_function(
+                builder, function, result, kinds, values
+            )
+            with cgutils.if_unlikely(builder, status.is_error):
+                context.call_conv.return_status_propagate(builder, status)
+            return value
+
+        return result(arrays), generate
 
     @numba_njit
     def call(*arrays: np.ndarray) -> np.ndarray:
-        return compiled(*arrays)
+        return invoke(arrays)
 
-    return call, _cache_key(type(op).kernel)
+    return call, symbol + callee
+
+
+@cache
+def _callee_symbol(address: int) -> str:
+    """A script that runs again numbers its kernels alike, so its Numba code is in the cache."""
+    symbol = f"pymc_probnum_callee{_callee_symbol.cache_info().currsize}"
+    llvm.add_symbol(symbol, address)
+    return symbol

@@ -74,11 +74,16 @@ class TimeGrid:
         lengths = np.repeat(self.lengths / parts, parts)
         return replace(self, nodes=np.append(inner, self.nodes[-1]), lengths=lengths)
 
-    def averaged(self, at: Callable[[np.ndarray], Any]) -> TensorVariable:
-        """A row for each step: the mean, over its parts between switches, of `at` their ends."""
+    def through_switches(self) -> "TimeGrid":
+        """With a node at each switch."""
         switches = np.array(self.switches)
         off_grid = np.abs(self._positions(switches) % 1 - 0.5) < 0.5 - INSIDE
-        ends = np.union1d(self.nodes, switches[off_grid])
+        nodes = np.union1d(self.nodes, switches[off_grid])
+        return replace(self, nodes=nodes, lengths=_lengths(nodes)) if off_grid.any() else self
+
+    def averaged(self, at: Callable[[np.ndarray], Any]) -> TensorVariable:
+        """A row for each step: the mean, over its parts between switches, of `at` their ends."""
+        ends = self.through_switches().nodes
         steps, parts = np.searchsorted(self.nodes, ends[1:]) - 1, np.diff(ends)
         values = at(ends[1:] - np.minimum(INSIDE * self.lengths[steps], parts / 2))
         if len(parts) == self.steps or values.type.shape[0] == 1:

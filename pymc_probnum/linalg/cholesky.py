@@ -47,8 +47,19 @@ def _invert_factor(tiles: np.ndarray, t: int, spare: int) -> bool:
     return True
 
 
+@register_jitable(**NUMBA_OPTIONS, inline="always")
+def divide_by_pivot(tiles: np.ndarray, t: int, pivot: int, spare: int, pairs: np.ndarray) -> None:
+    """`tiles[t] = -tiles[t] @ tiles[pivot].T`."""
+    for j in range(SIDE):
+        for i in range(SIDE):
+            tiles[spare, j, i] = tiles[t, j, i]
+            tiles[t, j, i] = 0.0
+    pairs[0, 0], pairs[0, 1] = spare, pivot
+    subtract_tile_products(tiles, t, pairs, 1)
+
+
 @register_jitable(**NUMBA_OPTIONS)
-def _eliminate(tiles: np.ndarray, starts: np.ndarray, tile_columns: np.ndarray) -> bool:
+def eliminate(tiles: np.ndarray, starts: np.ndarray, tile_columns: np.ndarray) -> bool:
     """Overwrite a matrix with its factor, row by row, if it is positive definite.
 
     `L[r, c] = (A[r, c] - sum(L[r, k] @ L[c, k].T for k < c)) @ inv(L[c, c]).T`
@@ -69,19 +80,14 @@ def _eliminate(tiles: np.ndarray, starts: np.ndarray, tile_columns: np.ndarray) 
             subtract_tile_products(tiles, t, pairs, count)
             raise_if_interrupted(watch, (count + 1) * SIDE * TILE)
             if t < diagonal:
-                for j in range(SIDE):
-                    for i in range(SIDE):
-                        tiles[spare, j, i] = tiles[t, j, i]
-                        tiles[t, j, i] = 0.0
-                pairs[0, 0], pairs[0, 1] = spare, pivot
-                subtract_tile_products(tiles, t, pairs, 1)
+                divide_by_pivot(tiles, t, pivot, spare, pairs)
         if not _invert_factor(tiles, diagonal, spare):
             return False
     return True
 
 
 @register_jitable(**NUMBA_OPTIONS)
-def _solve_once(factor: Tiled, load: np.ndarray, out: np.ndarray) -> None:
+def solve_once(factor: Tiled, load: np.ndarray, out: np.ndarray) -> None:
     """Forward substitution from the first half of `work` into the second, and then back."""
     order, starts, tile_columns, tiles = factor
     n_rows = len(starts) - 1
@@ -149,10 +155,10 @@ def factorise(
                 ones[unknown] = 1.0
 
     error = np.nan
-    if np.isfinite(diagonal.sum()) and _eliminate(tiles, starts, tile_columns):
+    if np.isfinite(diagonal.sum()) and eliminate(tiles, starts, tile_columns):
         load, solved = np.zeros(size), np.zeros(size)
         add_product(rows, columns, entries, ones, load)
-        _solve_once((order, starts, tile_columns, tiles), load, solved)
+        solve_once((order, starts, tile_columns, tiles), load, solved)
         error = _largest_difference(solved, ones)
     storage[-1] = error
     return storage
@@ -188,7 +194,7 @@ def solve(
             load[i] = loads[step, i]
         if step and len(coupling):
             add_product(rows, columns, coupling, out[step - 1], load)
-        _solve_once(factor, load, out[step])
+        solve_once(factor, load, out[step])
         if error > tolerance and not _refine(factor, matrix, load, out[step], tolerance):
             return np.full(loads.shape, np.nan)
     return out
@@ -207,7 +213,7 @@ def _refine(
         for i in range(len(x)):
             excess[i] = -load[i]
         add_product(rows, columns, entries, x, excess)
-        _solve_once(factor, excess, correction)
+        solve_once(factor, excess, correction)
         change, largest = 0.0, 0.0
         for i in range(len(x)):
             x[i] -= correction[i]

@@ -1,7 +1,7 @@
 """Where a sparse Cholesky factor is not zero, in square tiles: the symbolic factorisation."""
 
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
@@ -46,50 +46,56 @@ class Tiling:
                 f"The factor for {len(free):,} unknowns needs more than the limit of "
                 f"{MAX_FACTOR_BYTES / 1e9:g} GB. Use a coarser mesh."
             )
-        return cls._laid_out(pattern, *best)
+        order, tiles = best
+        tiling = cls(order, tiles.indptr, tiles.indices, np.empty(0))
+        ends = _positions(order, pattern.size, pattern.rows, pattern.columns)
+        return replace(tiling, targets=tiling._places(np.maximum(*ends), np.minimum(*ends)))
 
-    @classmethod
-    def _laid_out(cls, pattern: Pattern, order: np.ndarray, tiles: sparse.csr_array) -> "Tiling":
-        is_kept, i, j = _positions(pattern, order)
-        n = tiles.shape[0]
-        keys = np.repeat(np.arange(n), np.diff(tiles.indptr)) * n + tiles.indices
+    def places(self, size: int, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Where the entries of any matrix are stored: those above the tiles in a second half."""
+        i, j = _positions(self.order, size, rows, columns)
+        is_above = (i >= 0) & (i // SIDE < j // SIDE)
+        return self._places(*np.where(is_above, [j, i], [i, j])) + self.length * is_above
+
+    def _places(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
+        n = len(self.starts) - 1
+        keys = np.repeat(np.arange(n), np.diff(self.starts)) * n + self.columns
         tile = np.searchsorted(keys, i // SIDE * n + j // SIDE)
-        targets = np.full(len(is_kept), TILE * tiles.nnz)
-        targets[is_kept] = TILE * tile + SIDE * (j % SIDE) + i % SIDE
-        return cls(order, tiles.indptr, tiles.indices, targets)
+        places = TILE * tile + SIDE * (j % SIDE) + i % SIDE
+        return np.where(np.minimum(i, j) < 0, TILE * len(self.columns), places)
 
     @property
     def length(self) -> int:
         return TILE * (len(self.columns) + 1)
 
 
-def _positions(pattern: Pattern, order: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Which off-diagonal entries couple two unknowns, and their rows and columns in the factor."""
-    position = np.full(pattern.size + 1, -1)
+def _positions(order: np.ndarray, size: int, *unknowns: np.ndarray) -> list[np.ndarray]:
+    """Their rows in the factor, or -1 if they are prescribed."""
+    position = np.full(size + 1, -1)
     position[order] = np.arange(len(order))
-    ends = position[pattern.rows], position[pattern.columns]
-    i, j = np.maximum(*ends), np.minimum(*ends)
-    return j >= 0, i[j >= 0], j[j >= 0]
+    return [position[x] for x in unknowns]
 
 
 def _fill(
     pattern: Pattern, order: np.ndarray, limit: float
 ) -> tuple[float, sparse.csr_array] | None:
     """The cost of factorising in this order and the factor's tiles, unless it reaches `limit`."""
-    _, i, j = _positions(pattern, order)
+    ends = _positions(order, pattern.size, pattern.rows, pattern.columns)
+    i, j = np.maximum(*ends), np.minimum(*ends)
+    i, j = i[j >= 0], j[j >= 0]
     n = len(order) // SIDE
     matrix = sparse.csc_array((np.ones(len(i), bool), (i // SIDE, j // SIDE)), shape=(n, n))
     rows, starts = matrix.indices.tolist(), matrix.indptr.tolist()
     inherited: dict[int, set[int]] = {}
-    filled, ends, cost = array("i"), [0], 0.0
+    filled, stops, cost = array("i"), [0], 0.0
     for column in range(n):
         below = inherited.pop(column, set()).union(rows[starts[column] : starts[column + 1]])
         below.discard(column)
         if below:  # eliminating a column couples all its rows; the first of them passes that on
             inherited.setdefault(min(below), set()).update(below)
         filled.extend([column, *below])
-        ends.append(len(filled))
+        stops.append(len(filled))
         cost += (len(below) + 1) * (len(below) / 2 + TILE_COST)
         if cost >= limit or 8 * TILE * len(filled) > MAX_FACTOR_BYTES:
             return None
-    return cost, sparse.csc_array((np.ones(len(filled), bool), filled, ends), shape=(n, n)).tocsr()
+    return cost, sparse.csc_array((np.ones(len(filled), bool), filled, stops), shape=(n, n)).tocsr()

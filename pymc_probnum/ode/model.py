@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -19,7 +20,7 @@ from pymc_probnum.forward import (
     SigmaFunction,
     require_level,
 )
-from pymc_probnum.inputs import as_tensor, current_shape, current_value
+from pymc_probnum.inputs import as_tensor, current_shape, value_at
 from pymc_probnum.noise import Noise
 from pymc_probnum.ode.methods import Auto, FixedStep, Method
 
@@ -304,15 +305,7 @@ class ODE(Randomisable):
         Returns:
             A report, or for a batch a list with one for each subject.
         """
-
-        def evaluate(x: TensorVariable) -> np.ndarray:
-            if (value := current_value(x, point)) is None:
-                raise ValueError(
-                    "The ODE depends on an input that has no value; give it in `point`."
-                )
-            return value
-
-        reports = diagnosed(self._problem, evaluate, any(self._splits))
+        reports = diagnosed(self._problem, partial(value_at, point), any(self._splits))
         return reports if self._problem.is_batch else reports[0]
 
     def failure(self, evaluate: Evaluate) -> str | None:

@@ -35,7 +35,7 @@ class SolveReport:
     Attributes:
         ok: Whether every output was reached.
         reason: Why not, and what to try.
-        time: How far it got.
+        time: How far it got; NaN for a steady PDE.
         steps: The steps that it tried; an adaptive method leaves out those that reach a dose.
     """
 
@@ -45,6 +45,8 @@ class SolveReport:
     steps: int
 
     def __str__(self) -> str:
+        if np.isnan(self.time):
+            return f"{'Solved' if self.ok else 'Failed'}. {self.reason}".strip()
         outcome = "Reached" if self.ok else "Failed at"
         return f"{outcome} t = {self.time:.6g} after {self.steps} steps. {self.reason}".strip()
 

@@ -30,6 +30,11 @@ def switches(equation: Equation, grid: TimeGrid, sample: Sample) -> tuple[tuple[
     if equation.point_sources is not None:
         places.append(equation.point_sources[::-1])
     terms: list[Term] = [partial(_watched, f, x, grid.t0) for f, x in places if f.takes_time]
+    return jumps_in_time(terms, grid, sample)
+
+
+def jumps_in_time(terms: list[Term], grid: TimeGrid, sample: Sample) -> tuple[float, ...]:
+    """Those of functions of the time since the grid's start."""
     if not terms:
         return (), 1
     # Irrational, so that no node of this scan lies where a user would put a switch.

@@ -1,0 +1,1 @@
+"""Weak forms that a user writes pointwise, and their solution by Newton's method."""
