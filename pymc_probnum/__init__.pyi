@@ -30,6 +30,8 @@ from .fem.matern import MaternField as MaternField
 from .fem.pde import PDE as PDE
 from .fem.random_fields import AffineField as AffineField
 from .fem.random_fields import KarhunenLoeve as KarhunenLoeve
+from .inference.low_rank.fit import fit_laplace as fit_laplace
+from .inference.low_rank.nuts import LaplaceNUTS as LaplaceNUTS
 from .inference.noise_scale import calibrate_noise as calibrate_noise
 from .inference.prediction import compute_log_likelihood as compute_log_likelihood
 from .inference.prediction import sample_solution as sample_solution
