@@ -11,7 +11,7 @@ import skfem
 import pymc_probnum as pmp
 from pymc_probnum.model_graph.log_density import BatchedDensity
 
-from .test_solver_check import as_fit, grid_draws
+from .support import as_fit, grid_draws
 
 NODES = np.linspace(0, 1, 17)
 BASIS = skfem.Basis(skfem.MeshTri.init_tensor(NODES, NODES), skfem.ElementTriP1())

@@ -14,7 +14,7 @@ from scipy import special, stats
 import pymc_probnum as pmp
 from pymc_probnum.diagnostics.solver_check import SAMPLED_LOGP, Reference, judge
 
-from .test_solver_check import as_fit, normal_fit
+from .support import as_fit, normal_fit
 
 
 def measured(simulate, sigma=1.0, data=0.0, shape=(), **options):
