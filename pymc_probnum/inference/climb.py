@@ -16,6 +16,7 @@ from .tempering import Stage
 
 NARROW = 1e-3  # stands in for a width that is not measured, in units of the prior's
 _LARGEST_HESSIAN = 1000
+ROUGH = np.log(10)  # the error of a log mass for which no Gaussian fits
 _DISCRETE_ROUNDS, _MAX_REFITTED = 20, 4
 _POLISHING_ROUNDS = 4
 _LEVEL = 0.1  # a slope that leaves a mode a tenth of a standard deviation away
@@ -31,12 +32,14 @@ class Peak:
         axes: A square root of the covariance, with a row of zeros for each discrete entry. Where
             there are too many entries to measure it, a vector of small steps instead.
         n_climbs: How many climbs ended here.
+        mass_error: The standard error of `log_mass`, as far as it is known.
     """
 
     x: np.ndarray
     logp: float
     axes: np.ndarray
     n_climbs: int = 0
+    mass_error: float = 0.0
 
     @cached_property
     def _moves(self) -> np.ndarray:
@@ -48,7 +51,11 @@ class Peak:
 
     @cached_property
     def log_mass(self) -> float:
-        """By Laplace's method, up to a constant that depends on the dimension alone."""
+        """Up to a constant that depends on the dimension alone. Laplace's, until it is measured."""
+        return self.laplace_log_mass
+
+    @property
+    def laplace_log_mass(self) -> float:
         if self.axes.ndim == 1:
             return self.logp
         return self.logp + np.linalg.slogdet(self.axes[self._moves])[1]
@@ -123,9 +130,16 @@ class Climber:
         return self.surface.ascend(x, np.column_stack(moves), _ROUGHLY, stage).x if moves else x
 
     def summit(
-        self, x: np.ndarray, guide: Peak | None, has_arrived: Callable[[np.ndarray], bool]
+        self,
+        x: np.ndarray,
+        guide: Peak | None,
+        has_arrived: Callable[[np.ndarray], bool],
+        stride: float,
     ) -> Optimum:
-        """Go up the posterior itself. The shape of `guide` speeds up a climb that drags on."""
+        """Go up the posterior itself. The shape of `guide` speeds up a climb that drags on.
+
+        `stride` is the length of the first step, in the prior's widths.
+        """
         # A spread shrinks with every pass, so climbs can only agree if all start it afresh.
         x = np.where(self.is_spread, self.entries.initial, x)
         for _ in range(_DISCRETE_ROUNDS):
@@ -135,7 +149,7 @@ class Climber:
                     optimum = self.surface.ascend(x, axes, Effort(200, 0.01, has_arrived))
                     x = optimum.x
             else:
-                optimum = self._jointly(x, guide, has_arrived)
+                optimum = self._jointly(x, guide, has_arrived, stride)
             x = self._best_counts(optimum)
             if np.array_equal(x, optimum.x):
                 x = self._best_refitted_counts(optimum)
@@ -144,9 +158,13 @@ class Climber:
         return optimum
 
     def _jointly(
-        self, x: np.ndarray, guide: Peak | None, has_arrived: Callable[[np.ndarray], bool]
+        self,
+        x: np.ndarray,
+        guide: Peak | None,
+        has_arrived: Callable[[np.ndarray], bool],
+        stride: float,
     ) -> Optimum:
-        passes = [(self._lower, _FIRST_ITERATIONS), (self._lower, _LAST_ITERATIONS)]
+        passes = [(stride * self._lower, _FIRST_ITERATIONS), (self._lower, _LAST_ITERATIONS)]
         if guide is not None and guide.axes.ndim == 2:
             passes.insert(1, (guide.axes, _GUIDED_ITERATIONS))
         logp = -np.inf
@@ -183,7 +201,7 @@ class Climber:
         """Measure the curvature, and with its help finish the climb."""
         scales = self.entries.scales
         if len(scales) > _LARGEST_HESSIAN:
-            return Peak(*optimum, NARROW * scales)
+            return Peak(*optimum, NARROW * scales, mass_error=ROUGH)
         axes = np.diag(NARROW * self._lower)[:, self._lower > 0]
         for _ in range(_POLISHING_ROUNDS):
             axes = self._principal_axes(optimum.x, axes)
@@ -196,7 +214,15 @@ class Climber:
         if self.is_hierarchy:  # no Gaussian fits both levels, so each is taken given the other
             guess = np.diag(NARROW * self._upper)[:, self._upper > 0]
             axes = np.hstack([axes, self._principal_axes(optimum.x, guess)])
-        return Peak(*optimum, axes)
+        return Peak(*optimum, axes, mass_error=ROUGH * self.is_hierarchy)
+
+    def given(self, x: np.ndarray, is_held: np.ndarray, guess: np.ndarray | None = None) -> Peak:
+        """The peak in the other entries, when some are held. `guess` is at its axes."""
+        if guess is None:
+            scales = self.entries.scales * ~is_held
+            guess = self._principal_axes(x, np.diag(NARROW * scales)[:, scales > 0])
+        optimum = self.surface.ascend(x, guess, Effort(60, 0.03))
+        return Peak(*optimum, self._principal_axes(optimum.x, guess))
 
     def _principal_axes(self, x: np.ndarray, guess: np.ndarray) -> np.ndarray:
         if not guess.size:

@@ -2,16 +2,21 @@
 
 import contextlib
 import math
+from collections.abc import Iterator
+from itertools import permutations
 from typing import Any
 
 import numpy as np
+from pytensor.graph import Variable
+from pytensor.scalar import Mul
+from pytensor.tensor.elemwise import Elemwise
 
 from pymc_probnum.forward import unlabelled
 from pymc_probnum.inputs import current_shape
 from pymc_probnum.model_graph.coordinates import Coordinates, is_discrete
 from pymc_probnum.model_graph.evaluate import sampler
 from pymc_probnum.model_graph.rewrite import free_parents, random_parents
-from pymc_probnum.model_graph.swap import inflated_variables, marks
+from pymc_probnum.model_graph.swap import inflated_variables, marks, nodes_of
 
 _DRAWS = 128
 _COLLAPSED = 10  # widths of the prior
@@ -29,6 +34,8 @@ class Entries:
         is_upper: Which belong to a parameter of another variable's prior. A hierarchy's density
             is unbounded as its spread shrinks, so these move separately.
         is_lower: Which have such a prior.
+        is_bounded: Which have a transform.
+        is_scale: Which are the spreads of a hierarchy that is not centred.
         is_nuisance: Which no forward model depends on, as for a noise level.
     """
 
@@ -42,6 +49,7 @@ class Entries:
         self.is_count = coordinates.mask(filter(is_discrete, variables))
         self.is_upper = coordinates.mask(set().union(*parents.values())) & ~self.is_count
         self.is_lower = coordinates.mask(rv for rv in variables if parents[rv])
+        self.is_scale = coordinates.mask(_scales_of_effects(coordinates))
         solved = [node.inputs[0] for node in marks(model)] + [
             x for rv in inflated_variables(model) for x in rv.owner.inputs
         ]
@@ -52,7 +60,8 @@ class Entries:
             for rv in model.observed_RVs
         )
         bounded = [rv for rv in variables if model.rvs_to_transforms[rv] is not None]
-        self._can_collapse = coordinates.mask(bounded) & (0 < n_data < coordinates.size)
+        self.is_bounded = coordinates.mask(bounded)
+        self._can_collapse = self.is_bounded & (0 < n_data < coordinates.size)
 
         point = dict(zip(model.free_RVs, model.initial_point(0).values(), strict=True))
         self.initial = np.concatenate([point[rv].ravel() for rv in variables]).astype(float)
@@ -82,3 +91,16 @@ class Entries:
         self.is_upper |= has_collapsed
         self.is_nuisance &= ~has_collapsed
         return bool(has_collapsed.any())
+
+
+def _scales_of_effects(coordinates: Coordinates) -> Iterator[Variable]:
+    """The bounded variables by which a larger, unbounded one is multiplied."""
+    model, sizes = coordinates.model, {rv: math.prod(x) for rv, x in coordinates.shapes.items()}
+    for node in nodes_of(Elemwise, model.observed_RVs + model.potentials):
+        if isinstance(node.op.scalar_op, Mul):
+            factors = [random_parents(model, [x]) for x in node.inputs]
+            alone = [x[0] for x in factors if len(x) == 1 and x[0] in sizes]
+            for scale, effects in permutations(alone, 2):
+                bounded = [model.rvs_to_transforms[rv] is not None for rv in (scale, effects)]
+                if bounded == [True, False] and sizes[scale] < sizes[effects]:
+                    yield scale

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph import Variable
-from pytensor.graph.op import HasInnerGraph
+from pytensor.graph.op import HasInnerGraph, Op
 from pytensor.graph.traversal import walk
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.blockwise import Blockwise
@@ -33,6 +33,8 @@ _INNER = Effort(60, 0.01)
 
 class LinearisedSurface(Surface):
     """A `Surface` whose graph calls black boxes. `scales` are the prior's widths."""
+
+    budget = 20_000
 
     def __init__(
         self,
@@ -128,16 +130,23 @@ class LinearisedSurface(Surface):
         return self._outputs({self._vector: points})
 
 
+def _is_opaque(op: Op) -> bool:
+    """Whether its class defines no gradient, as for a function under `pytensor.wrap_py`."""
+    return all(getattr(type(op), x) is getattr(Op, x) for x in ("pullback", "L_op", "grad"))
+
+
 def _outermost_boxes(logp: TensorVariable, coordinates: Coordinates) -> list[Variable]:
-    """The results of black boxes, or of loops that hold one, that `logp` reads directly."""
+    """The results of Ops with no gradient, or of loops that hold a box, that `logp` reads."""
     variables = set(coordinates.model.basic_RVs)
 
     def is_box(var: Variable) -> bool:
         if var.owner is None or var in variables:
             return False
         op = var.owner.op.core_op if isinstance(var.owner.op, Blockwise) else var.owner.op
+        if isinstance(op, HasInnerGraph):
+            return has_black_box(op.fgraph.outputs)
         return isinstance(op, BlackBoxOp) or (
-            isinstance(op, HasInnerGraph) and has_black_box(op.fgraph.outputs)
+            getattr(var, "dtype", "").startswith("float") and _is_opaque(op)
         )
 
     def parents(var: Variable) -> list[Variable] | None:

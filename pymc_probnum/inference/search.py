@@ -16,11 +16,16 @@ from .tempering import Stage
 _AGREEMENTS = 8
 _LEAST_AGREEMENTS = 3  # that confirm a mode when the budget ends
 _PLATEAU_AGREEMENTS = 50
+# Shares of the starts that may lead to an unseen mode: the aim, and the most that confirms several.
+_UNSEEN, _MOST_UNSEEN = 0.02, 0.05
+# Shares of the budget that are spent on that aim if no second mode might hold mass.
+_IF_SMOOTH, _IF_RUGGED = 0.02, 0.08
 _UNINFORMED = 0.5  # a width, as a share of the prior's
 _PROBED_ENTRIES, _TAIL = 4, 2.5
 _SCREENED, _SCREENING = 4, Stage(1, 10)
 _PATIENCE, _MAX_FAILURES = 16, 320  # starts in a row at which the density is not finite
 _HOP_SOURCES = 4
+_SHORT_STRIDE = 0.03  # of the prior's width; a longer first step would leap out of a narrow mode
 
 _SCHEDULES = [
     [Stage(*stage) for stage in schedule]
@@ -45,11 +50,14 @@ class Search:
       better optimum often differs from a known one in only a few entries.
     - *Probes*, from the best mode with one entry held in its prior's tail until the others have
       adapted. They find a twin, such as that of flip-flop kinetics, to which few draws lead.
+
+    Once they agree, fresh climbs go on in search of a narrow mode. Those go straight up from a draw
+    as it comes, since screening and tempering favour the broad ones.
     """
 
     def __init__(self, surface: Surface, entries: Entries) -> None:
         self._surface, self._entries, self._schedules = surface, entries, cycle(_SCHEDULES)
-        self.n_climbs = 0
+        self.n_climbs = self._n_fresh = 0
         self._begin()
 
     def _begin(self) -> None:
@@ -61,9 +69,13 @@ class Search:
     def climbs(self, is_endless: bool) -> Iterator[None]:
         """Pauses after each climb. Unless it is endless, stops once there is no doubt left."""
         for i, start in enumerate(self._starts()):
-            self.climb(self._climber.approach(start, next(self._schedules)))
+            if self._is_settled:
+                self.climb(self._climber.approach(start, []), stride=_SHORT_STRIDE)
+            else:
+                self.climb(self._climber.approach(start, next(self._schedules)))
+            self._n_fresh += 1
             yield
-            if self._is_rugged and i >= _LEAST_AGREEMENTS:
+            if self._is_rugged and i >= _LEAST_AGREEMENTS and not self._is_settled:
                 self._hop()
                 yield
             if self._is_agreed(_AGREEMENTS) and (best := self.census.peaks[0]) not in self._probed:
@@ -71,21 +83,23 @@ class Search:
                 for start in self._probes(best):
                     self.climb(start, best)
                     yield
-            is_settled = self._is_agreed(_AGREEMENTS) and self.census.peaks[0] in self._probed
-            if is_settled and not is_endless:
+            if self._is_settled and self._has_swept and not is_endless:
                 return
 
-    def follow(self, earlier: Sequence[Peak]) -> None:
-        """Climb only from the modes of a like posterior. Each passes on its count of climbs."""
+    def follow(self, earlier: Sequence[Peak], points: Sequence[np.ndarray]) -> None:
+        """Climb only from `points` and a like posterior's modes, which pass on their counts."""
         for mode in earlier:
-            if len(mode.x) == len(self._entries.scales):
-                self.climb(mode.x, worth=mode.n_climbs)
+            self.climb(mode.x, worth=mode.n_climbs)
+        for x in points:
+            self.climb(x)
 
-    def climb(self, x: np.ndarray, source: Peak | None = None, worth: int = 1) -> None:
+    def climb(
+        self, x: np.ndarray, source: Peak | None = None, worth: int = 1, stride: float = 1
+    ) -> None:
         """A climb that only falls back on the peak that it left is no evidence for that peak."""
         census = self.census
         guide = census.peaks[0] if census.peaks else None
-        optimum = self._climber.summit(x, guide, lambda x: census.holding(x) is not None)
+        optimum = self._climber.summit(x, guide, lambda x: census.holding(x) is not None, stride)
         if self._entries.notice_collapse(optimum.x):
             self._begin()
             return self.climb(x, worth=worth)
@@ -98,8 +112,34 @@ class Search:
             self._optima.setdefault(round(top.logp), top.x)
 
     @property
+    def optima(self) -> np.ndarray:
+        """Where the climbs ended, however low, highest first."""
+        return np.array([self._optima[level] for level in sorted(self._optima, reverse=True)])
+
+    @property
+    def unseen(self) -> float:
+        """A bound on the share of starts that lead to a mode with mass which has not been found.
+
+        A share of 3 / n is missed by n starts 5% of the time. As in Good and Turing's estimate,
+        each such mode that was reached only once stands for another.
+        """
+        n_single = sum(peak.n_climbs <= 1 for peak in self.census.major)
+        return min((3 + n_single) / max(self._n_fresh, 1), 1)
+
+    @property
     def is_confirmed(self) -> bool:
-        return self._is_agreed(_LEAST_AGREEMENTS)
+        is_covered = len(self.census.peaks) == 1 or self.unseen <= _MOST_UNSEEN
+        return is_covered and self._is_agreed(_LEAST_AGREEMENTS)
+
+    @property
+    def _is_settled(self) -> bool:
+        return self._is_agreed(_AGREEMENTS) and self.census.peaks[0] in self._probed
+
+    @property
+    def _has_swept(self) -> bool:
+        allowance = (_IF_RUGGED if self._is_rugged else _IF_SMOOTH) * self._surface.budget
+        is_spent = len(self.census.peaks) == 1 and self._surface.n_evaluations > allowance
+        return is_spent or self.unseen <= _UNSEEN
 
     def _is_agreed(self, needed: int) -> bool:
         if not (major := self.census.major):
@@ -131,7 +171,7 @@ class Search:
         n_failures = 0
         for i in count():
             # The best points crowd into the broadest mode, so every other start is taken as drawn.
-            drawn = [entries.draw() for _ in range(1 if i % 2 else _SCREENED)]
+            drawn = [entries.draw() for _ in range(1 if i % 2 or self._is_settled else _SCREENED)]
             points = np.where(
                 self._climber.is_spread, entries.initial, drawn if i else [entries.initial]
             )
@@ -147,8 +187,8 @@ class Search:
                 return
 
     def _hop(self) -> None:
-        rng, levels = self._entries.rng, sorted(self._optima, reverse=True)[:_HOP_SOURCES]
-        x = self._optima[int(rng.choice(levels))]
+        rng = self._entries.rng
+        x = rng.choice(self.optima[:_HOP_SOURCES])
         movable = np.flatnonzero(~(self._entries.is_nuisance | self._climber.is_spread))
         chosen = rng.choice(movable, min(rng.geometric(0.5), len(movable)), replace=False)
         start = x.copy()

@@ -3,7 +3,9 @@
 import logging
 import time
 import warnings
+from collections.abc import Sequence
 from concurrent.futures import Executor
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,6 +13,7 @@ import numpy as np
 import pymc as pm
 import pytensor
 from pymc.initial_point import make_initial_point_fn
+from pytensor.gradient import NullTypeGradError
 from pytensor.graph import Variable
 
 from pymc_probnum.black_box import has_black_box
@@ -28,7 +31,7 @@ from pymc_probnum.workers import solving_on
 from .census import Census
 from .climb import NARROW
 from .entries import Entries
-from .found import PosteriorMode, Start
+from .found import PosteriorMode, Start, Survey
 from .jitter import NarrowStart
 from .linearised import LinearisedSurface
 from .search import Search
@@ -36,9 +39,6 @@ from .surface import Surface, stage_input
 from .tempering import tempered_logp
 
 _log = logging.getLogger("pymc.probnum")
-
-_MAX_EVALUATIONS = 60_000  # about what NUTS takes for four chains on an easy posterior
-_MAX_BLACK_BOX_EVALUATIONS = 20_000
 
 
 def find_start(
@@ -52,10 +52,11 @@ def find_start(
 ) -> Start:
     """Find the posterior's modes, and start every chain in the heaviest: `pm.sample(**start)`.
 
-    Climbs from draws of the prior until enough climbs agree, or the budget ends. It warns if
-    several modes hold mass, or if the default budget ends first. Discrete variables are searched
-    one entry at a time, and a black box needs no gradient. Under any sampler, the chains are then
-    scattered by the posterior's own width, not by the usual 1 on the unconstrained scale.
+    Climbs from draws of the prior until enough climbs agree. It then looks for a narrow mode: until
+    under 2% of starts could lead to one if it has seen several modes, and otherwise briefly. It
+    warns if several modes hold mass, or if the default budget ends first. Discrete variables are
+    searched one entry at a time, and a black box needs no gradient. Under any sampler, the chains
+    are scattered by the posterior's own width, not by the usual 1 on the unconstrained scale.
 
     Args:
         model: By default the model in context.
@@ -67,7 +68,7 @@ def find_start(
         mode: PyTensor's mode for the log-density.
 
     Returns:
-        `{"initvals": {name: array}}`, which also has `modes`, `table` and `confirmed`.
+        `{"initvals": {name: array}}`, which also has `modes`, `table`, `confirmed` and `unseen`.
     """
     start = search_modes(
         model,
@@ -93,10 +94,12 @@ def search_modes(
     executor: Executor | None = None,
     mode: Any = None,
     near: Start | None = None,
+    also_from: Sequence[np.ndarray] = (),
 ) -> Start:
     """`find_start`, in silence.
 
-    With `near`, a search of any model that has the same free variables, climbs only from its modes.
+    With `near`, a search of any model that has the same free variables, climbs only from its modes
+    and the points `also_from`.
     """
     _require_budget(n_starts, max_seconds)
     deadline = time.monotonic() + (max_seconds or np.inf)
@@ -112,25 +115,29 @@ def search_modes(
     with np.errstate(all="ignore"), solving_on(executor):
         with pytensor.config.change_flags(cxx=""):  # or folding a constant would compile C
             entries = Entries(coordinates, random_seed)
-        surface, budget = _surface(coordinates, terms, entries.scales, mode)
-        search, confirmed = Search(surface, entries), False
+        surface = _surface(coordinates, terms, entries.scales, mode)
+        search = Search(surface, entries)
         if near is not None:
-            search.follow(near.modes)
-            confirmed = near.confirmed
-        if not search.census.peaks:
+            search.follow(near.modes, also_from)
+        if near is not None and search.census.peaks:
+            confirmed, unseen = near.confirmed, near.unseen
+        else:
             for _ in search.climbs(is_endless=n_starts is not None):
-                is_spent = surface.n_evaluations > budget and not (n_starts or max_seconds)
+                is_spent = surface.n_evaluations > surface.budget and not (n_starts or max_seconds)
                 if is_spent or search.n_climbs == n_starts or time.monotonic() > deadline:
                     break
-            confirmed = search.is_confirmed
+            confirmed, unseen = search.is_confirmed, search.unseen
         if not search.census.peaks:
             raise ValueError(
                 "The log-density or its gradient is not finite at any draw of the prior that was "
                 f"tried. {why_not_finite(coordinates, entries.initial)}"
             )
-        modes = _modes(coordinates, search.census, entries.scales.clip(max=1))
-    n_major = len(search.census.major)
-    return Start(modes, n_major, confirmed, search.n_climbs, surface.n_evaluations, coordinates)
+        (census := search.census).weigh(lambda: time.monotonic() < deadline)
+        modes = _modes(coordinates, census, entries.scales.clip(max=1))
+    major = [modes[census.peaks.index(peak)] for peak in census.major]
+    prior = np.where(entries.is_nuisance, modes[0].x, entries.points)
+    survey = Survey(coordinates, search.optima, prior)
+    return Start(modes, major, confirmed, unseen, search.n_climbs, surface.n_evaluations, survey)
 
 
 def _require_budget(n_starts: Any, max_seconds: Any) -> None:
@@ -140,15 +147,13 @@ def _require_budget(n_starts: Any, max_seconds: Any) -> None:
         raise ValueError(f"`max_seconds` is {max_seconds!r}, but must be a positive number.")
 
 
-def _surface(
-    coordinates: Coordinates, terms: Terms, scales: np.ndarray, mode: Any
-) -> tuple[Surface, int]:
-    """The surface to climb, and how many evaluations it is given by default."""
+def _surface(coordinates: Coordinates, terms: Terms, scales: np.ndarray, mode: Any) -> Surface:
     stage = stage_input()
     logp = tempered_logp(coordinates, terms, stage)
-    if has_black_box([logp]):
-        return LinearisedSurface(coordinates, logp, stage, scales, mode), _MAX_BLACK_BOX_EVALUATIONS
-    return Surface(coordinates, logp, [stage], mode), _MAX_EVALUATIONS
+    with suppress(NotImplementedError, NullTypeGradError):
+        if not has_black_box([logp]):
+            return Surface(coordinates, logp, [stage], mode)
+    return LinearisedSurface(coordinates, logp, stage, scales, mode)
 
 
 def _natural(coordinates: Coordinates, points: np.ndarray) -> Draws:
@@ -173,6 +178,7 @@ def _modes(coordinates: Coordinates, census: Census, widest: np.ndarray) -> list
             peak.logp,
             peak.axes,
             peak.n_climbs,
+            peak.mass_error,
             mass=float(mass),
             initvals=_initvals(coordinates, values, np.minimum(peak.widths, widest)),
         )

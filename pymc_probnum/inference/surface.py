@@ -20,7 +20,7 @@ POSTERIOR = Stage()
 
 _QUICK_TO_MAKE = Mode("py", "fast_compile").including("ode_gradients")
 # Interpreting this many has cost about what compiling will. A count keeps a search repeatable.
-_INTERPRETED_CALLS = 3000
+_INTERPRETED_CALLS = 6000
 
 
 class Surface:
@@ -30,7 +30,10 @@ class Surface:
 
     Attributes:
         n_evaluations: How often the model has been solved.
+        budget: How often a search may solve it, by default.
     """
+
+    budget = 60_000  # about what NUTS takes for four chains on an easy posterior
 
     def __init__(
         self,

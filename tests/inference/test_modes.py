@@ -8,7 +8,7 @@ import numpy as np
 import pymc as pm
 import pytest
 from scipy import stats
-from scipy.special import logsumexp
+from scipy.special import logit, logsumexp, softmax
 
 import pymc_probnum as pmp
 from benchmarks import multimodal
@@ -54,6 +54,7 @@ def test_a_twin_that_the_prior_disfavours_is_found_weighed_and_told_of(seed):
     assert pickle.loads(pickle.dumps(start)).table.equals(start.table)
 
 
+@pytest.mark.slow
 def test_a_black_box_gives_the_same_modes_and_widths():
     calls = []
 
@@ -64,7 +65,7 @@ def test_a_black_box_gives_the_same_modes_and_widths():
     model = oral_dose(lambda *args: pmp.Simulator(solver, args=args, resolution=4).solve())
     with ThreadPoolExecutor(2) as pool:
         found, expected = search_modes(model, executor=pool), search_modes(oral_dose())
-    assert found.confirmed and set(calls) == {4} and len(calls) < 1000
+    assert found.confirmed and set(calls) == {4} and len(calls) < 10_000
     for ours, exact in zip(found.modes, expected.modes, strict=True):
         assert exact.distances(ours.x) < 0.2
         assert ours.mass == pytest.approx(exact.mass, rel=0.1)
@@ -87,6 +88,63 @@ def test_every_combination_of_signs_is_found_with_its_mass():
     for mode in modes:
         expected = np.where(mode.x > 0, positive, 1 - positive).prod()
         assert mode.mass == pytest.approx(expected, rel=0.01)
+
+
+def spiked(broad):
+    """12% of the mass is in a spike, to which a few percent of the prior's draws lead."""
+    with pm.Model() as model:
+        x, centres = pm.Normal("x", shape=2), np.array([[0.6, 0.6], *broad])
+        sds = np.array([0.03] + [0.5] * len(broad))
+        weights = np.array([0.12] + [0.88 / len(broad)] * len(broad))
+        heights = np.log(weights / sds**2) - ((x - centres) ** 2).sum(axis=1) / (2 * sds**2)
+        pm.Potential("modes", pm.math.logsumexp(heights) + (x**2).sum() / 2)
+    return model
+
+
+@pytest.mark.parametrize("broad", [[[-1.5, 0], [0, -2.5]], [[-1.5, -1.5]]])
+def test_a_narrow_mode_that_few_starts_lead_to_is_found(broad):
+    start = search_modes(spiked(broad))
+    spike = start.modes[-1]
+    np.testing.assert_allclose(spike.x, 0.6, atol=0.01)
+    assert spike.mass == pytest.approx(0.12, abs=0.015) and spike.n_climbs < 0.1 * start.n_climbs
+    assert start.confirmed and start.unseen <= 0.02 and "under 2% of starts" in start.summary
+
+
+def test_several_modes_are_not_confirmed_by_a_few_climbs_that_agree():
+    start = search_modes(spiked([[-1.5, 0], [0, -2.5]]), n_starts=30)
+    assert start.modes[0].n_climbs > 3 and not start.confirmed and start.unseen > 0.1
+
+
+def lopsided_hierarchy(data, centred, slope=0.2):
+    """The members are seen as they are if positive, and faintly if negative."""
+    with pm.Model() as model:
+        centre, spread = pm.Normal("centre", -10, 15), pm.LogNormal("spread", -0.5, 0.7)
+        if centred:
+            own = pm.Normal("own", centre, spread, shape=len(data))
+        else:
+            own = centre + spread * pm.Normal("effects", shape=len(data))
+        pm.Normal("y", pm.math.maximum(own, -slope * own), 0.5, observed=data)
+    centres, logs = np.linspace(-40, 15, 2201)[:, None], np.linspace(-4, 3, 141)
+    gains = np.where(centres > 0, 1, -slope)
+    sds = np.hypot(gains * np.exp(logs), 0.5)
+    logp = stats.norm.logpdf(data[:, None, None], gains * centres, sds).sum(axis=0)
+    masses = softmax(
+        logp + stats.norm.logpdf(centres, -10, 15) + stats.norm.logpdf(logs, -0.5, 0.7)
+    )
+    return model, masses[centres[:, 0] > 0].sum()
+
+
+@pytest.mark.parametrize(
+    ("n", "sd", "centred"),
+    [(40, 1.0, True), *(pytest.param(16, 0.4, x, marks=pytest.mark.slow) for x in (True, False))],
+)
+def test_a_hierarchys_masses_are_measured(n, sd, centred):
+    """Laplace's method alone has the odds of the first wrong by a factor of over 10,000."""
+    model, positive = lopsided_hierarchy(np.random.default_rng(0).normal(5, sd, n), centred)
+    start = search_modes(model, n_starts=14)
+    (mode,) = (x for x in start.major if x.initvals["centre"] > 0)
+    assert len(start.major) == 2
+    assert logit(mode.mass) == pytest.approx(logit(positive), abs=0.3)
 
 
 def test_a_curved_ridge_is_one_mode():

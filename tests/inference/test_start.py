@@ -42,6 +42,9 @@ def test_the_filter_agrees_with_sampling_the_noise(inflated):
     fits = [pm.sample(3000, chains=1, model=m, **pmp.find_start(m), **QUIET) for m in models]
     # Monte Carlo error alone gives about 0.05.
     assert pmp.hellinger(*fits, var_names=list(TRUTH)) < 0.15
+    for name in TRUTH:
+        filtered, sampled = (fit.posterior[name].to_numpy() for fit in fits)
+        assert filtered.std() == pytest.approx(sampled.std(), rel=0.15)
 
 
 def test_a_wide_mode_beats_a_taller_spike():
@@ -49,7 +52,9 @@ def test_a_wide_mode_beats_a_taller_spike():
         x = pm.Normal("x", 0, 3)
         wide, spike = pm.logp(pm.Normal.dist(-2, 0.5), x), pm.logp(pm.Normal.dist(2, 0.02), x)
         pm.Potential("modes", pm.math.logaddexp(wide, spike - 2))
-        assert pmp.find_start(mode=PYTHON)["initvals"]["x"] == pytest.approx(-1.946, abs=0.01)
+        with pytest.warns(UserWarning, match="2 modes hold mass: about 88%, 12%"):
+            start = pmp.find_start(mode=PYTHON)
+    assert start["initvals"]["x"] == pytest.approx(-1.946, abs=0.01)
 
 
 def test_a_mode_at_a_wall_is_found_in_the_other_variables():
