@@ -297,8 +297,8 @@ def _vectorize_solution(op: Solution, node: Apply, solution: Any, *inputs: Any) 
 @graph_rewriter
 def _refine_for_exact_fit(fgraph: FunctionGraph) -> None:
     """What PyMC computes from the draws of `pmp.sample` must not come from a coarse solver."""
-    has_marks = any(isinstance(node.op, Solution) for node in fgraph.apply_nodes)
-    if has_marks and (reading := reading_of_exact_fit()):
+    forwards = [node.op.forward for node in fgraph.apply_nodes if isinstance(node.op, Solution)]
+    if forwards and (reading := reading_of_exact_fit(forwards)):
         # A fit may have been read from a file, so nothing need have loaded that module yet.
         import_module(REFINER).refine_solutions(fgraph, reading)
 

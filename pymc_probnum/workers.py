@@ -1,9 +1,9 @@
-"""Work handed to a `concurrent.futures` executor. It imports neither PyTensor nor PyMC."""
+"""Where solves run, and until when. It imports neither PyTensor nor PyMC."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, as_completed, wait
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import Any
@@ -13,6 +13,11 @@ import cloudpickle
 _worker = threading.local()
 _loading = threading.Lock()  # PyTensor's linker is not thread-safe
 _executor: ContextVar[Executor | None] = ContextVar("executor", default=None)
+_is_late: ContextVar[Callable[[], bool]] = ContextVar("is_late", default=lambda: False)
+
+
+class OutOfTimeError(Exception):
+    """Ends a call whose budget has run out. It never reaches the user."""
 
 
 def checked_executor(executor: Any) -> Executor | None:
@@ -38,6 +43,25 @@ def current_executor() -> Executor | None:
     return _executor.get()
 
 
+@contextmanager
+def solving_until(is_late: Callable[[], bool]) -> Iterator[None]:
+    """Inside this block, no accurate solve and no black box's is begun once `is_late`."""
+    token = _is_late.set(is_late)
+    try:
+        yield
+    finally:
+        _is_late.reset(token)
+
+
+def unhurried() -> AbstractContextManager[None]:
+    return solving_until(lambda: False)
+
+
+def require_time() -> None:
+    if _is_late.get()():
+        raise OutOfTimeError
+
+
 class Backlog:
     """Tasks whose results have yet to be kept. Whatever stops a run loses none that has begun."""
 
@@ -57,6 +81,7 @@ class Backlog:
             for future in as_completed(list(self._keepers)):
                 self._keepers[future](future.result())
                 del self._keepers[future]
+                require_time()
         except BaseException:
             # Dask never says which tasks are running, and would drop their results if cancelled.
             if any(future.running() for future in self._keepers):

@@ -14,7 +14,7 @@ import pandas as pd
 from scipy import sparse
 
 from pymc_probnum.coercion import as_array
-from pymc_probnum.workers import Backlog, Portable, current_executor
+from pymc_probnum.workers import Backlog, Portable, current_executor, require_time
 
 type Values = Sequence[np.ndarray]  # of the arguments that vary, for one solve
 
@@ -102,6 +102,7 @@ class Solves:
             self._backlog.run(executor, tasks)
         else:
             for task, keep in tasks:
+                require_time()
                 keep(task())
         results = [known[key] for key in keys]
         for key in keys:

@@ -18,7 +18,7 @@ from pytensor.graph.rewriting.basic import MergeOptimizer, in2out
 from pymc_probnum.black_box import has_black_box
 from pymc_probnum.forward import unlabelled
 from pymc_probnum.inputs import INTERPRETED
-from pymc_probnum.workers import PerThread, current_executor
+from pymc_probnum.workers import PerThread, current_executor, require_time
 
 from .rewrite import free_parents, lowered, with_inputs
 
@@ -93,7 +93,8 @@ def batched(
     """A function of draws, of the free variables and `extras`, that is quick to make and to run.
 
     It suits a graph with no randomness, which NumPy evaluates for `batch_size` draws at a time.
-    With `remote`, it hands them to the executor of any `solving_on` block in which it is called.
+    With `remote`, it hands them to the executor of any `solving_on` block in which it is called,
+    and stops between batches at the end of any `solving_until` block.
     """
     variables = [*free_parents(model, outputs), *extras]
     inputs, graphs = _interpretable(model, variables, outputs)
@@ -120,7 +121,12 @@ def batched(
             [min(size, n_draws - start) for start in starts],
             *([column[start : start + size] for start in starts] for column in columns),
         )
-        return [np.concatenate(pieces) for pieces in zip(*parts, strict=True)]
+        results = []
+        for part in parts:
+            results.append(part)
+            if remote:
+                require_time()
+        return [np.concatenate(pieces) for pieces in zip(*results, strict=True)]
 
     return evaluate
 

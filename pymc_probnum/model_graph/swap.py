@@ -57,6 +57,11 @@ def solver_noise(model: pm.Model) -> list[TensorVariable]:
     return [rv for rv in model.free_RVs if rv in normals]
 
 
+def is_randomised(model: pm.Model) -> bool:
+    """Whether the model has solver noise, sampled or integrated out."""
+    return bool(solver_noise(model)) or any(has_inflation(model, rv) for rv in model.basic_RVs)
+
+
 def _bindings(node: Apply) -> dict[Variable, Variable]:
     """What each parameter of a mark or an `InflatedNormal` has become at `node`."""
     parameters = node.op.parameters

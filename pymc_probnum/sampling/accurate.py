@@ -19,7 +19,6 @@ from .space import OfPoints, PointLayout
 # A gap is the sd of the log-weights, which bounds any mean's shift in sds. Among many parameters
 # it is shared out, so more of it is harmless; the check has the last word.
 _GAP, WIDEST_GAP = 0.1, 0.6
-_BATCH = 64  # the budget is looked at this often
 
 
 class Solved(NamedTuple):
@@ -58,6 +57,7 @@ class AccurateSolver:
 
     Attributes:
         tolerance: The gap that is taken to be harmless.
+        worth_checking: The gap at which a check will do, if learning has become slow.
     """
 
     def __init__(
@@ -66,6 +66,7 @@ class AccurateSolver:
         self._space, self.reference, self._marks = space, reference, marks
         self.progress = progress
         self.tolerance = min(_GAP * space.coordinates.size**0.25, WIDEST_GAP)
+        self.worth_checking = 2 * self.tolerance
         if has_black_box(mark.outputs[0] for mark in marks):
             self.tolerance /= 2  # another round costs far fewer solves than a close check
         self._function = cache(self._build)
@@ -79,12 +80,12 @@ class AccurateSolver:
         )
 
     def __call__(self, member: int, points: np.ndarray) -> Solved:
-        batches = []
-        for start in range(0, len(points), _BATCH):
-            self.progress.require_time()
-            logp, *solutions = self._function(member)(batch := points[start : start + _BATCH])
-            batches.append(Solved(batch, np.where(np.isfinite(logp), logp, -np.inf), solutions))
-        return sum(batches[1:], batches[0])
+        logp, *solutions = self._function(member)(points)
+        return Solved(points, np.where(np.isfinite(logp), logp, -np.inf), solutions)
+
+    def logp(self, member: int, points: np.ndarray) -> np.ndarray:
+        """The log-density alone, by the function that the reference's own tests use."""
+        return self.reference.density_at(member)(self._space.draws(points))[0]
 
     def adapt(self, points: np.ndarray) -> None:
         """Members that are built from now on suit these draws."""
@@ -98,11 +99,21 @@ class AccurateSolver:
 
     def gap_among(self, level: Level, candidates: np.ndarray) -> float:
         """The gap at the likeliest of these points, which need only lie about the posterior."""
-        points = candidates[np.argsort(-level.logp(candidates))[: len(candidates) // 2]]
+        # The model's own density is the reference's first, so it need not be built again.
+        logp = self.logp(0, candidates) if level.is_own else level.logp(candidates)
+        points = candidates[np.argsort(-logp)[: len(candidates) // 2]]
         member = self.converged_member(points)
         if level.is_own and self.reference.errors[0] < self.tolerance / 2:
             return self.reference.errors[0]
         return self(member, points).gap(level)
+
+    def is_own_adequate(self, points: np.ndarray) -> bool:
+        """At these draws. The first finer member rules most solvers out, with no need of more."""
+        draws = self._space.draws(points)
+        if not self.reference.gap(self.logp(0, points), draws) < self.tolerance:
+            return False
+        self.converged_member(points)
+        return self.reference.converged and self.reference.errors[0] < self.tolerance
 
 
 def spaced(length: int, n: int) -> np.ndarray:

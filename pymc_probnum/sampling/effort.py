@@ -31,7 +31,7 @@ class ChainEffort:
         lagged = (offsets[1:] * offsets[:-1]).sum(axis=0) / ((offsets**2).sum(axis=0) + 1e-300)
         correlation = np.quantile(lagged, 0.9)
         memory = (1 + correlation) / (1 - correlation)  # draws for each independent one
-        return replace(self, thinning=int(np.clip(round(memory / 2), 1, _THINNING)))
+        return replace(self, thinning=int(np.clip(round(memory), 1, _THINNING)))
 
     def raised(self, trouble: str) -> Self | None:
         """For that kind of trouble; None if nothing is left to try."""

@@ -9,15 +9,15 @@ import pymc as pm
 from pymc.util import get_random_generator
 
 from pymc_probnum.diagnostics.solver_check import Reference
-from pymc_probnum.model_graph.swap import unchanged
+from pymc_probnum.model_graph.swap import is_randomised, unchanged
 from pymc_probnum.workers import solving_on
 
 from .accurate import AccurateSolver
 from .learned_model import inflated
 from .learner import MAX_SOLVES, MIN_SOLVES, Learner
 from .level import LIMITS, Level, is_learnable
-from .modes import modes_of
-from .preparation import is_randomised, outermost_marks, prepared
+from .modes import Modes
+from .preparation import outermost_marks, prepared
 from .progress import Progress
 from .sampler import Sampler
 from .space import PointLayout
@@ -72,7 +72,8 @@ def learn_error(
 
     with solving_on(executor):
         solver = AccurateSolver(space, Reference(space.model), marks, progress)
-        modes = modes_of(level, solver, 1, rng)
+        modes = Modes(level.uncorrected, space, progress, rng)
+        modes.revise(solver, 0)
         if len(modes.major) > 1:
             warnings.warn(
                 f"The posterior has {len(modes.major)} modes, and the error is learnt in the "

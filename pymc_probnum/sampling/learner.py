@@ -58,8 +58,11 @@ class Learner:
             self._teach()
         self.points = starts
 
-    def until(self, tolerance: float) -> float:
-        """Learn until the gap is this small, or stops shrinking. Gives the last that was seen."""
+    def until(self, tolerance: float, enough: float = 0) -> float:
+        """Learn until the gap is this small, or stops shrinking. Gives the last that was seen.
+
+        A gap of `enough` will do if the round that led to it did not halve it.
+        """
         self._is_converged, best, stalls = False, np.inf, 0
         for rounds_left in reversed(range(_ROUNDS)):
             n_known = len(self._rough.points) if self._rough else 0
@@ -74,6 +77,8 @@ class Learner:
             self._n_solved += _TESTS
             if self._member != member:  # gaps to different members cannot be compared
                 best, stalls = np.inf, 0
+            if best / 2 < gap <= enough:
+                break
             stalls, best = stalls + (gap > _GAIN * best), min(gap, best)
             is_hopeless = stalls and gap > _NEAR and n_known > 2 * self._n_parameters + 2 * _TESTS
             if gap <= tolerance or stalls == 2 or is_hopeless or n_more < 0 or not rounds_left:

@@ -9,29 +9,45 @@ import pymc as pm
 from pytensor.gradient import NullTypeGradError
 
 from pymc_probnum.black_box import has_black_box
+from pymc_probnum.diagnostics.solver_check.reference import NoFinerLevel
 from pymc_probnum.inference.found import Start
 from pymc_probnum.inference.start import search_modes
 from pymc_probnum.model_graph.coordinates import is_discrete
-from pymc_probnum.simulator import Simulator
+from pymc_probnum.workers import OutOfTimeError, unhurried
 
 from .accurate import AccurateSolver
+from .landscape import doubts
 from .level import Level
-from .progress import OutOfTimeError, Progress
+from .progress import Progress
 from .space import PointLayout
 
 _DRAWS, _JITTER = 64, 0.1
 _NARROW = 0.3  # chains start within this share of Laplace's width, which may be far too wide
-_AGREEMENT = 0.75  # with a smaller share of the climbs in the best mode, others may lie unseen
-_TESTS, _SUSPECT_GAP = 8, 1.0
+_OPTIMA, _TESTS = 8, 64  # of the climbs' ends and the prior's draws, at which a solver is tested
+# A black box's finer solves are dear: its tests, and the solves that one step of all climbs takes.
+_BOX_TESTS, _BOX_STEP = 12, 12
 _OUTSKIRTS, _VISITED = 3.0, 0.005  # in sds beyond the typical distance; a share of the draws
 
 
+_UNSEARCHED = (
+    "No search for modes could be made, since that needs a continuous variable and a gradient of "
+    "all but the solver, so the chains may have missed one. Compare runs from several `initvals`."
+)
+_UNCONFIRMED = (
+    "The search for modes ended before it could rule out one that the chains have missed. Narrow "
+    "the priors, or raise `max_seconds`, half of which the search may take."
+)
+
+
 class Modes:
-    """Those of `model` that hold mass. If there is no gradient to climb, the initial point.
+    """Those of `model` that hold mass. If no search can be made, the initial point.
 
     Attributes:
         major: The modes, heaviest first.
         is_confirmed: Whether the search ended by itself.
+        caveat: What it cannot vouch for.
+        is_of_black_box: Whether `model` calls one.
+        is_revised: Whether they are a finer solver's than `model` has.
         columns: Which entries of a point the modes lie in; the data say nothing of the rest.
     """
 
@@ -41,36 +57,62 @@ class Modes:
         self._space, self._progress, self._rng = space, progress, rng
         self._is_count = space.coordinates.mask(filter(is_discrete, space.model.free_RVs))
         self.major: list[Any] = [None]
-        self.is_confirmed, self.columns = True, np.zeros_like(self._is_count)
+        self.is_confirmed, self.is_revised, self.caveat = False, False, _UNSEARCHED
+        self.columns = np.zeros_like(self._is_count)
         self._start: Start | None = None
-        self.is_revised = False
+        self._seen: list[Any] = []  # the modes of every search
+        self.is_of_black_box = has_black_box(model.basic_RVs + model.potentials)
         if not self._is_count.all():
             with suppress(NotImplementedError, NullTypeGradError):
                 self._search(model)
 
-    def _search(self, model: pm.Model, near: Start | None = None) -> None:
+    def _search(self, model: pm.Model, **near: Any) -> Start:
         seconds = max(self._progress.seconds_left / 2, 1e-9) if self._progress.has_budget else None
         seed = int(self._rng.integers(2**31))
-        self._start = start = search_modes(model, max_seconds=seconds, random_seed=seed, near=near)
+        with unhurried():  # it ends by its own clock
+            self._start = start = search_modes(model, max_seconds=seconds, random_seed=seed, **near)
         self.major, self.is_confirmed = start.major, start.confirmed
-        self.variables = [self._space.model[rv.name] for rv in start.coordinates.variables]
+        self._seen += start.modes
+        self.caveat = start.caveat if start.confirmed else _UNCONFIRMED
+        self.variables = [self._space.model[rv.name] for rv in start.survey.coordinates.variables]
         self.columns = self._space.coordinates.mask(self.variables)
+        return start
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether there is no sign of a second mode, however light."""
-        return not (self._start and len(self._start.modes) > 1) and not self._is_rugged
+    def revise(self, solver: AccurateSolver, member: int) -> None:
+        """Search again with a finer solver than that `member`, if its error could hide a mode."""
+        if (start := self._start) is None:
+            return
+        solver.adapt(starts := self.starts(self.major[0]))
+        optima = start.survey.optima[:_OPTIMA]
+        prior = start.survey.prior[: _BOX_TESTS if self.is_of_black_box else _TESTS]
+        with suppress(OutOfTimeError, NoFinerLevel):  # either makes the fit unreliable later
+            found = doubts(solver, member, *(self._placed(x, starts[0]) for x in (optima, prior)))
+            if not len(found.optima) + len(found.draws):
+                return
+            self._progress.say("Its error could hide a mode, so searching with a finer solver.")
+            finer = Level(self._space, solver.reference.at(found.member), ()).model
+            self.is_revised = True
+            if self.is_of_black_box:  # a whole search only if a few climbs lead somewhere new
+                n = max(_BOX_STEP // (self.columns.sum() + 1), 1)
+                points = [*optima[found.optima], *prior[found.draws[:n]]]
+                followed = self._search(finer, near=start, also_from=points)
+                if not len(found.draws) or _n_found(followed) <= _n_found(start):
+                    return
+            self._search(finer)
 
-    @property
-    def _is_rugged(self) -> bool:
-        start = self._start
-        return bool(start and start.modes[0].n_climbs < _AGREEMENT * start.n_climbs)
+    def _placed(self, rows: np.ndarray, point: np.ndarray) -> np.ndarray:
+        points = np.tile(point, (len(rows), 1))
+        points[:, self.columns] = rows
+        return points
 
-    def revise(self, finer: pm.Model, is_afresh: bool) -> None:
-        """Look again with a finer solver, since a solver's error can reorder the modes."""
-        is_afresh |= self._is_rugged and not has_black_box(finer.basic_RVs + finer.potentials)
-        self._search(finer, None if is_afresh else self._start)
-        self.is_revised = True
+    def has_strayed(self, mode: Any, points: np.ndarray) -> bool:
+        """Whether chains that began in `mode` have left it for good, for another optimum."""
+        if not (self.is_revised or len(self.major) > 1):
+            return False
+        reach = np.sqrt(len(mode.x)) + _OUTSKIRTS
+        others = [x.x for x in self._seen if mode.distances(x.x) > reach]
+        offsets = np.array([mode.x, *others])[:, None] - points[:, self.columns]
+        return bool((mode.distances(mode.x + offsets).argmin(axis=0) == 0).mean() < _VISITED)
 
     def starts(self, mode: Any) -> np.ndarray:
         return self.draws(mode, _NARROW)
@@ -100,19 +142,5 @@ class Modes:
         return bool((is_inside & is_own).mean() > _VISITED)
 
 
-def modes_of(level: Level, solver: AccurateSolver, member: int, rng: np.random.Generator) -> Modes:
-    """If the level's error has yet to be learnt, doubtful modes are revised by this `member`."""
-    modes = Modes(level.uncorrected, level.space, solver.progress, rng)
-    if not level.solves or solver.progress.is_over:
-        return modes
-    solver.adapt(starts := modes.starts(modes.major[0]))
-    # A user's solver may damp an oscillation so much that only one mode is left.
-    is_suspect = any(
-        isinstance(mark.op.forward, Simulator) and not has_black_box(mark.outputs)
-        for mark in level.solves
-    )
-    with suppress(OutOfTimeError):  # the caller still owes some draws
-        is_suspect = is_suspect and solver(member, starts[:_TESTS]).gap(level) > _SUSPECT_GAP
-    if is_suspect or not modes.is_plain:
-        modes.revise(Level(level.space, solver.reference.at(member), ()).model, is_suspect)
-    return modes
+def _n_found(start: Start) -> int:
+    return max(len(start.modes), len(start.survey.optima))  # the latter has one of each height

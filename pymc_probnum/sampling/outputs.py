@@ -20,6 +20,7 @@ from .space import PointLayout
 
 _TOLERANCE = 0.1  # of an entry's posterior sd
 _FLOOR = 0.1  # an entry that hardly varies is measured by this share of the others' sd
+_OF_ONE_POINT = 1e-2  # with no sd, errors are measured by this share of the largest entry
 _TESTS, _MAX_MEMBERS = 12, 10
 _SHRINKING = 0.7  # a sequence whose changes keep more than this share is given up
 _LEARNING_SIZES, _MAX_LEARNT_ENTRIES = (60, 240), 5_000_000
@@ -31,7 +32,8 @@ def _size(errors: np.ndarray, values: np.ndarray) -> float:
     if not errors.count():
         return 0.0
     spread = values.std(axis=0)
-    unit = np.hypot(spread, _FLOOR * np.ma.median(spread)) + 1e-6 * abs(values).max() + 1e-300
+    least = (1e-6 if np.ma.ptp(values, axis=0).any() else _OF_ONE_POINT) * abs(values).max()
+    unit = np.hypot(spread, _FLOOR * np.ma.median(spread)) + least + 1e-300
     return float((np.sqrt((errors**2).mean(axis=0)) / unit).max())
 
 

@@ -5,24 +5,31 @@ than the coarse solver's own. `forward.py` calls this while PyMC compiles such a
 """
 
 import math
+import warnings
 
 import numpy as np
 import pymc as pm
 from pytensor.graph import FunctionGraph
 
-from pymc_probnum.callers import Reading
+from pymc_probnum.callers import Reading, exactly_fitted
 from pymc_probnum.diagnostics.solver_check import Reference
 from pymc_probnum.forward import Solution, unlabelled
 from pymc_probnum.inputs import current_shape
 from pymc_probnum.model_graph.evaluate import Draws, sampler
 from pymc_probnum.model_graph.labels import in_order
 from pymc_probnum.model_graph.rewrite import substituted
-from pymc_probnum.model_graph.swap import solution_by
+from pymc_probnum.model_graph.swap import is_randomised, nodes_of, solution_by
 
 from .outputs import converged_swap
-from .preparation import is_randomised, outermost_marks, unrefinable
+from .preparation import outermost_marks, unrefinable
 
 _DRAWS = 12
+
+
+def remember_exact(model: pm.Model) -> None:
+    """From now on, draws of this model that do not say where they are from count as exact."""
+    variables = model.basic_RVs + model.potentials + model.deterministics
+    exactly_fitted.update(node.op.forward for node in nodes_of(Solution, variables))
 
 
 def refine_solutions(graph: FunctionGraph, reading: Reading) -> None:
@@ -36,6 +43,13 @@ def refine_solutions(graph: FunctionGraph, reading: Reading) -> None:
     marks = [mark for mark in marks if any(mark.op is node.op for node in nodes)]
     if not marks:
         return
+    remember_exact(model)
+    if reading.is_guess:
+        warnings.warn(
+            "These draws do not say which sampler made them. The model was fitted by pmp.sample, "
+            "so a converged solver is used. For the model's own, pass what pm.sample returned.",
+            stacklevel=2,
+        )
     solutions = [mark.outputs[0] for mark in marks]
     swap = converged_swap(model, Reference(model), solutions, _some_draws(reading))
     for node in nodes:
@@ -46,10 +60,8 @@ def refine_solutions(graph: FunctionGraph, reading: Reading) -> None:
 
 def _some_draws(reading: Reading) -> Draws:
     """A few of the fit's. A variable that it lacks, such as a new subject's, is drawn anew."""
-    model, posterior, dims = reading
-    posterior = in_order(
-        posterior.to_dataset() if hasattr(posterior, "children") else posterior, model.coords
-    )
+    model, dims = reading.model, reading.sample_dims
+    posterior = in_order(reading.posterior, model.coords)
     n_draws = math.prod(posterior.sizes[dim] for dim in dims)
     picked, draws = np.linspace(0, n_draws - 1, _DRAWS).astype(int), {}
     for rv in model.free_RVs:

@@ -7,19 +7,10 @@ import pymc as pm
 from pytensor.graph import Apply, Variable
 
 from pymc_probnum.model_graph.copies import rewritten
-from pymc_probnum.model_graph.swap import (
-    exposed,
-    has_inflation,
-    solver_noise,
-    with_solutions,
-)
+from pymc_probnum.model_graph.swap import exposed, with_solutions
 from pymc_probnum.ode.model import ODE
 
 from .level import is_learnable
-
-
-def is_randomised(model: pm.Model) -> bool:
-    return bool(solver_noise(model)) or any(has_inflation(model, rv) for rv in model.basic_RVs)
 
 
 def unrefinable(model: pm.Model, variables: Sequence[Variable]) -> list[Variable]:

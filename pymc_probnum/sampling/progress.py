@@ -4,9 +4,7 @@ import math
 import time
 from numbers import Real
 
-
-class OutOfTimeError(Exception):
-    """Ends a search whose budget has run out. It never reaches the user."""
+from pymc_probnum.workers import OutOfTimeError
 
 
 class Progress:

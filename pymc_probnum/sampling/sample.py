@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,11 +19,13 @@ from pymc_probnum.inputs import INTERPRETED
 from pymc_probnum.model_graph.labels import axes_of
 from pymc_probnum.model_graph.posterior import at_posterior
 from pymc_probnum.model_graph.stochastic import refuse_diffusion
-from pymc_probnum.model_graph.swap import nodes_of
-from pymc_probnum.workers import solving_on
+from pymc_probnum.model_graph.swap import is_randomised, nodes_of
+from pymc_probnum.provenance import signed
+from pymc_probnum.workers import OutOfTimeError, solving_on, solving_until
 
 from .outputs import correct_deterministics
-from .preparation import is_randomised, learnt_marks, prepared, unrefinable
+from .predictions import remember_exact
+from .preparation import learnt_marks, prepared, unrefinable
 from .progress import Progress
 from .search import JudgedFit, PosteriorSearch
 from .space import PointLayout
@@ -59,7 +62,7 @@ def sample(
         draws: In each chain.
         model: By default the model in context.
         max_seconds: A budget. When it ends, the draws so far come back as not reliable. Compiling
-            cannot be cut short, nor can any sampler but nutpie.
+            cannot be cut short, nor can a sampler that you choose instead of nutpie.
         executor: Where accurate solves run, such as Dask's `client.get_executor()`.
         random_seed: Fixes the result, unless the budget ends first.
         **keywords: As for `pm.sample`. `progressbar=False` also silences the lines of progress,
@@ -84,7 +87,7 @@ def sample(
     learnt = None if as_written else learnt_marks(space.model)
     if random_seed is None:
         random_seed = _unfinished.setdefault(model, int(np.random.default_rng().integers(2**63)))
-    with solving_on(executor):
+    with solving_on(executor), solving_until(lambda: progress.is_over):
         search = PosteriorSearch(
             space, learnt, keywords, progress, get_random_generator(random_seed)
         )
@@ -94,10 +97,16 @@ def sample(
         ]
         if solved and not as_written and outcome.cause != "budget":
             progress.say("Checking the Deterministics.")
-            correct_deterministics(outcome.fit, space, search.reference, solved)
+            try:
+                correct_deterministics(outcome.fit, space, search.reference, solved)
+            except OutOfTimeError:
+                outcome = replace(outcome, cause="budget")
     if outcome.cause != "budget":
         _unfinished.pop(model, None)
     _add_as_written(outcome.fit, model, coarse)
+    remember_exact(model)
+    free = [rv.name for rv in model.free_RVs]
+    outcome.fit["posterior"] = signed(outcome.fit["posterior"].to_dataset(), free)
     return _recorded(outcome, progress, names)
 
 

@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -20,6 +21,7 @@ from pytensor.gradient import NullTypeGradError
 from pymc_probnum.black_box import has_black_box
 from pymc_probnum.inference.jitter import NarrowStart
 from pymc_probnum.model_graph.coordinates import is_discrete
+from pymc_probnum.workers import require_time, unhurried
 
 from .effort import ChainEffort
 from .gradient_free import CrankNicolson
@@ -69,13 +71,21 @@ class Sampler:
             return self._by_nutpie(draws, starts, seed, keywords)
         # pm.sample writes into the options that it is given.
         keywords = {name: dict(x) if type(x) is dict else x for name, x in keywords.items()}
-        start = self._space.draws(starts[rng.integers(len(starts), size=1)])
+        context, start = (
+            copy_context(),
+            self._space.draws(starts[rng.integers(len(starts), size=1)]),
+        )
         initvals = {
             rv.name: NarrowStart.at(x[0], 0, getattr(rv, "dims", None)) for rv, x in start.items()
         }
         if "step" not in keywords and has_black_box(self.model.basic_RVs + self.model.potentials):
             keywords = self._without_gradient(keywords, starts)
-        return pm.sample(draws, model=self.model, initvals=initvals, random_seed=seed, **keywords)
+            # A solve may be made in another process, so the budget ends the run from this one.
+            keywords.setdefault("callback", lambda **_: context.run(require_time))
+        with unhurried():
+            return pm.sample(
+                draws, model=self.model, initvals=initvals, random_seed=seed, **keywords
+            )
 
     def _without_gradient(self, keywords: dict, starts: np.ndarray) -> dict:
         """PyMC's own choice, slice sampling, is slow where parameters are correlated."""
@@ -100,9 +110,8 @@ class Sampler:
 
     def is_same(self, one: ChainEffort, other: ChainEffort) -> bool:
         """As they are if the user has fixed whatever they differ in."""
-        return one.thinning == other.thinning and self._keywords_for(one) == self._keywords_for(
-            other
-        )
+        has_same_keywords = self._keywords_for(one) == self._keywords_for(other)
+        return has_same_keywords and one.thinning == other.thinning
 
     def chains(
         self, draws: int, starts: np.ndarray, rng: np.random.Generator, effort: ChainEffort

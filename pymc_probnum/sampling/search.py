@@ -11,25 +11,27 @@ from pytensor.graph import Apply
 
 from pymc_probnum.diagnostics.solver_check import Reference, chain_trouble, judge
 from pymc_probnum.diagnostics.solver_check.chains import Trouble
+from pymc_probnum.diagnostics.solver_check.reference import NoFinerLevel
 from pymc_probnum.forward import ForwardModel
 from pymc_probnum.ode.methods import Auto, FixedStep
 from pymc_probnum.ode.model import ODE
+from pymc_probnum.workers import OutOfTimeError, unhurried
 
 from .accurate import WIDEST_GAP, AccurateSolver
 from .learner import Learner
 from .level import Level
 from .mixture import Run, mixed
-from .modes import Modes, modes_of
-from .progress import OutOfTimeError, Progress
+from .modes import Modes
+from .progress import Progress
 from .sampler import Sampler
 from .space import PointLayout
 
 _LEVELS = 5
 _CHECKED = 40  # draws, unless the case is close
 _FINAL = (None, "chains", "modes", "reference")  # no finer level would change these
-_UNCONFIRMED = (
-    "Not reliable. The search for modes ended before it had found the best one often enough, so "
-    "the chains may have missed a better. Print pmp.find_start(), and narrow the priors."
+_STRAYED = (
+    "Not reliable. The chains left a mode that may hold mass, and never came back. Print "
+    "pmp.find_start() with a fine discretisation, and sample each mode under a prior of its own."
 )
 
 
@@ -72,7 +74,8 @@ class PosteriorSearch:
         self.solver = AccurateSolver(space, self.reference, learnt or (), progress)
         self._level = cache(self._build)
         self._latest: JudgedFit | None = None
-        self._lead: tuple[Modes, np.ndarray] | None = None  # the draws at which learning stopped
+        self._modes: Modes | None = None
+        self._lead: np.ndarray | None = None  # the draws at which learning stopped
 
     def run(self, draws: int) -> JudgedFit:
         self._draws, outcome = draws, None
@@ -114,17 +117,10 @@ class PosteriorSearch:
 
     def _at(self, level: Level, depth: int) -> JudgedFit | None:
         """The best that one level can do; None if it is given up before the chains are run."""
-        if self._lead:
-            modes = self._lead[0]
-            self._progress.say(f"Going on with {level.description}.")
-        else:
-            self._progress.say(f"Finding the modes with {level.description}.")
-            try:
-                modes = modes_of(level, self.solver, depth + 1, self._rng)
-            except ValueError:  # as when a step is unstable everywhere
-                if depth or not self._level(1):
-                    raise
-                return None
+        if (modes := self._modes_for(level, depth)) is None:
+            return None
+        if level.solves and not depth and self._is_adequate_as_written(modes):
+            level = Level(self._space, None, ())
         sampler = Sampler(level, self._keywords, self._progress)
         runs: list[Run] = []
         for mode in modes.major:
@@ -132,10 +128,17 @@ class PosteriorSearch:
                 continue
             if runs:
                 self._progress.say(f"Another mode holds about {mode.mass:.0%} of the mass.")
+            if (runs or modes.is_revised) and self._is_too_coarse(level, depth, modes, mode):
+                return None
             outcome = self._in_mode(sampler, modes, mode, depth)
             if outcome is None or outcome.cause:
                 return outcome
             points = self._space.points(outcome.fit)
+            if modes.has_strayed(mode, points):
+                self._lead = None  # a finer level may hold the chains where a learnt one cannot
+                return replace(
+                    outcome, verdict=_STRAYED, cause="solver" if level.solves else "modes"
+                )
             runs.append(Run(mode, outcome.fit, points, level.learnt_so_far()))
             self._latest = replace(outcome, cause="budget")
         assert outcome is not None
@@ -144,9 +147,51 @@ class PosteriorSearch:
             fit, is_sound, remark = mixed(runs, modes, level, solver, self._rng)
             verdict = f"{outcome.verdict} {remark}" if is_sound else f"Not reliable. {remark}"
             outcome = JudgedFit(fit, level, verdict, None if is_sound else "modes")
-        if not modes.is_confirmed and not outcome.cause:
-            return replace(outcome, verdict=_UNCONFIRMED, cause="modes")
-        return outcome
+        if outcome.cause:
+            return outcome
+        if not modes.is_confirmed:
+            return replace(outcome, verdict=f"Not reliable. {modes.caveat}", cause="modes")
+        return replace(outcome, verdict=f"{outcome.verdict} {modes.caveat}")
+
+    def _modes_for(self, level: Level, depth: int) -> Modes | None:
+        """None if the level is plainly too coarse."""
+        if self._modes and (self._lead is not None or self._modes.is_revised):
+            self._progress.say(f"Going on with {level.description}.")
+            return self._modes
+        self._progress.say(f"Finding the modes with {level.description}.")
+        try:
+            self._modes = modes = Modes(level.uncorrected, self._space, self._progress, self._rng)
+        except ValueError:  # as when a step is unstable everywhere
+            if depth or not self._level(1):
+                raise
+            return None
+        if self._is_too_coarse(level, depth, modes, modes.major[0]):
+            return None
+        if self._learnt is not None:
+            modes.revise(self.solver, max(depth - 1, 1) if depth else 0)
+        return modes
+
+    def _is_adequate_as_written(self, modes: Modes) -> bool:
+        """Whether there is no error worth learning. A black box needs its surrogate even so."""
+        if modes.is_of_black_box or modes.is_revised or len(modes.major) > 1:
+            return False
+        try:
+            return self.solver.is_own_adequate(modes.draws(modes.major[0]))
+        except (OutOfTimeError, NoFinerLevel):
+            return False
+
+    def _is_too_coarse(self, level: Level, depth: int, modes: Modes, mode: Any) -> bool:
+        """Whether a level that learns nothing should give way to the next, before it is sampled."""
+        if level.solves or self._learnt is None:
+            return False
+        try:
+            gap = self.solver.gap_among(level, modes.draws(mode))
+        except OutOfTimeError:  # some draws are owed
+            return False
+        self._progress.say(f"Its error could move a mean by {gap:.2g} sd.")
+        # If no levels agree, as in chaos, finer ones would only take longer to say so.
+        can_improve = self.reference.converged or not depth
+        return gap > self.solver.tolerance and can_improve and bool(self._level(depth + 1))
 
     def _in_mode(self, sampler: Sampler, modes: Modes, mode: Any, depth: int) -> JudgedFit | None:
         level, starts = sampler.level, modes.starts(mode)
@@ -154,34 +199,29 @@ class PosteriorSearch:
         try:
             if level.solves:
                 learner = Learner(level, self.solver, pilot, depth + 1)
-                if self._lead:
-                    learner.begin(self._lead[1], self._lead[1], are_accurate=True)
+                if self._lead is not None:
+                    learner.begin(self._lead, self._lead, are_accurate=True)
                 else:
                     learner.begin(starts, modes.draws(mode), modes.is_revised)
                 outcome = self._by_learning(sampler, learner, depth)
-                self._lead = (modes, learner.points) if len(modes.major) == 1 else None
+                self._lead = learner.points if len(modes.major) == 1 else None
                 return outcome
-            if self._learnt is not None:
-                gap = self.solver.gap_among(level, modes.draws(mode))
-                self._progress.say(f"Its error could move a mean by {gap:.2g} sd.")
-                # If no levels agree, as in chaos, finer ones would only take longer to say so.
-                can_improve = self.reference.converged or not depth
-                if gap > self.solver.tolerance and can_improve and self._level(depth + 1):
-                    return None
             return self._checked(sampler, starts)
         except OutOfTimeError:
             if self._latest is None:  # some draws are owed
-                pilot(self._draws, starts)
+                with unhurried():
+                    pilot(self._draws, starts)
             raise
 
     def _by_learning(self, sampler: Sampler, learner: Learner, depth: int) -> JudgedFit | None:
         outcome = None
-        for tolerance in self.solver.tolerance, self.solver.tolerance / 3:
-            gap = learner.until(tolerance)
+        first = self.solver.tolerance
+        for tolerance, enough in (first, self.solver.worth_checking), (first / 3, 0):
+            gap = learner.until(tolerance, enough)
             if gap > (tolerance if outcome else WIDEST_GAP) and self._level(depth + 1):
                 break
             outcome = self._checked(sampler, learner.points)
-            if outcome.cause not in ("solver", "undecided") or gap > tolerance:
+            if outcome.cause not in ("solver", "undecided") or gap > max(tolerance, enough):
                 break
             learner.points = self._space.points(outcome.fit)
         return outcome
@@ -228,10 +268,10 @@ class PosteriorSearch:
                 f"{trouble.message} Sampling with more care." if trouble else "Sampling."
             )
             fit = sampler.chains(self._draws, starts, self._rng, effort)
-            if not level.is_own:
-                level.record_density(fit)
             if not (trouble and self._progress.is_over):
                 self._latest = JudgedFit(fit, level)
+            if not level.is_own:
+                level.record_density(fit)
             self._progress.require_time()
             if not (trouble := chain_trouble(level.model, fit)):
                 return fit, None

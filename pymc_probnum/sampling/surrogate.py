@@ -1,7 +1,8 @@
 """A differentiable stand-in for a black box: its sparse-grid interpolant over the posterior."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
 from functools import cache
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from pymc_probnum.estimators.sparse_grid.criteria import InterpolationCriterion
 from pymc_probnum.estimators.sparse_grid.grid import SparseGrid
 from pymc_probnum.estimators.sparse_grid.refinement import AdaptiveGrid
 from pymc_probnum.inputs import current_shape
+from pymc_probnum.workers import OutOfTimeError, unhurried
 
 type Solve = Callable[[np.ndarray], np.ndarray]  # the outputs for each row of parameters
 
@@ -51,7 +53,8 @@ class BoxSurrogate:
     def fit(self, points: np.ndarray, solve: Solve) -> bool:
         """Fit it where these draws lie, unless it fits already. Says if it was far off there."""
         probes = points[np.linspace(0, len(points) - 1, min(_PROBES, len(points)), dtype=int)]
-        values = solve(probes).reshape(len(probes), -1)
+        with nullcontext() if self._fitted else unhurried():  # even a late run needs one fit
+            values = solve(probes).reshape(len(probes), -1)
         if not (works := np.isfinite(values).all(axis=1)).any():
             return False
         probes, values = probes[works], values[works]
@@ -103,22 +106,27 @@ class _Refinement:
         self._run: AdaptiveGrid | None = None
 
     def best(self, tolerance: float) -> _Interpolant:
-        """Refine until the probes are met, or more nodes are of no use."""
+        """Refine until the probes are met, more nodes are of no use, or the time is up."""
+        rounds = self._rounds()
+        with unhurried():
+            fits = [next(rounds)]
+        misses = [fits[0].miss(self._probes, self._probed)]
+        with suppress(OutOfTimeError, StopIteration):
+            while tolerance <= min(misses) <= _GAIN * min(misses[:-_PATIENCE], default=np.inf):
+                fits.append(next(rounds))
+                misses.append(fits[-1].miss(self._probes, self._probed))
+        return fits[np.argmin(misses)]
+
+    def _rounds(self) -> Iterator[_Interpolant]:
         d, n = len(self._centre), self._probed.shape[1]
         limit = max(min(_MAX_NODES, _MAX_SURPLUSES // n), 2 * d + 1)
         self._run = run = AdaptiveGrid(self._at_nodes, [_rule()] * d)
-        criterion, allowance = InterpolationCriterion(self._columns), 2 * d
-        fits, misses = [], []
-        while allowance > 0:
-            before = run.grid.size
+        criterion, allowance, size = InterpolationCriterion(self._columns), 2 * d, 0
+        while allowance > 0 and run.grid.size > size:
+            size = run.grid.size
             run.advance(criterion, allowance)
-            fits.append(self._interpolant(run))
-            misses.append(fits[-1].miss(self._probes, self._probed))
-            earlier = min(misses[:-_PATIENCE], default=np.inf)
-            if misses[-1] < tolerance or min(misses) > _GAIN * earlier or run.grid.size == before:
-                break
+            yield self._interpolant(run)
             allowance = min(max(int(_GROWTH * run.grid.size), 6 * d), limit - run.grid.size)
-        return fits[np.argmin(misses)]
 
     def _link(self, values: np.ndarray) -> np.ndarray:
         """Rates and probabilities must stay in range, and their logarithms are often straighter."""

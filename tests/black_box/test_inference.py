@@ -9,6 +9,8 @@ import pymc as pm
 import pytest
 
 import pymc_probnum as pmp
+from pymc_probnum.sampling import search
+from pymc_probnum.sampling.progress import Progress
 
 from .support import DATA, SIGMA, STEPS, TIMES, Recorded, decay_model, euler, grid_posterior
 
@@ -40,9 +42,11 @@ def test_check_solver_measures_the_shift(steps, is_reliable):
     values, masses = grid_posterior(lambda *args: euler(steps, *args))
     picked = np.random.default_rng(0).choice(len(masses), (2, 500), p=masses)
     fit = az.from_dict({"posterior": {name: x[picked] for name, x in values.items()}})
+    function = Recorded()
     with ThreadPoolExecutor(2) as executor:
-        check = pmp.check_solver(fit, decay_model(resolution=steps), executor=executor)
+        check = pmp.check_solver(fit, decay_model(function, steps), executor=executor)
     assert check.reliable == is_reliable
+    assert sum(call[0] != steps for call in function.calls) < 800
     row, exact = check.table.loc["rate"], grid_posterior()[1] @ values["rate"]
     assert abs(row["refined_mean"] - exact) < 0.2 * row["sd"]
 
@@ -61,6 +65,36 @@ def test_an_interrupted_fit_resumes_and_is_the_equations_own():
     assert (
         errors.std(axis=(0, 1)) + abs(errors.mean(axis=(0, 1))) < 0.15 * curve.std((0, 1))
     ).all()
+
+
+@pytest.mark.slow
+def test_the_budget_cuts_the_check_short(monkeypatch):
+    function, judge, counts = Recorded(), search.judge, []
+
+    def judge_with_five_solves_left(*args, **keywords):
+        counts.append(len(function.calls) + 5)
+        left = property(lambda _: 1e4 * (len(function.calls) < counts[0]))
+        monkeypatch.setattr(Progress, "seconds_left", left)
+        return judge(*args, **keywords)
+
+    monkeypatch.setattr(search, "judge", judge_with_five_solves_left)
+    fit = pmp.sample(model=decay_model(function), max_seconds=1e4, random_seed=0, **QUIET)
+    assert fit.attrs["reliable"] == 0 and "budget" in fit.attrs["verdict"]
+    assert [len(function.calls)] == counts and fit.posterior.sizes["draw"] == 1000
+
+
+@pytest.mark.slow
+def test_an_inflated_black_box_holds_the_equations_posterior():
+    with pm.Model():
+        args = pm.LogNormal("rate", -0.5, 0.4), pm.LogNormal("start", 0.5, 0.4)
+        box = pmp.Simulator(euler, args=args, resolution=STEPS)
+        pmp.InflatedNormal("y", box, sigma=SIGMA, observed=DATA)
+        fit = pmp.sample(300, tune=200, random_seed=0, **QUIET)
+    assert fit.attrs["reliable"] == 1 and "n_moves" in fit.sample_stats
+    values, masses = grid_posterior()
+    for name, x in values.items():
+        mean, draws = masses @ x, fit.posterior[name].values
+        assert abs(draws.mean() - mean) < draws.std() < 2 * np.sqrt(masses @ (x - mean) ** 2)
 
 
 @pytest.mark.slow

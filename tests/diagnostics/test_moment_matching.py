@@ -17,7 +17,7 @@ def test_draws_move_onto_a_distant_gaussian(size):
         np.zeros(size),
         np.eye(size),
         lambda which: -(normals[which] ** 2).sum(axis=1) / 2,
-        rng,
+        np.arange(len(normals)),
     )
     sd = np.sqrt(np.diag(target.cov))
     np.testing.assert_allclose((centre - target.mean) / sd, 0, atol=0.15)

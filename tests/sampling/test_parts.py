@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
+import xarray as xr
 from scipy import special, stats
 
+from pymc_probnum.provenance import origin, signed
 from pymc_probnum.sampling.learned_model import _factors
 from pymc_probnum.sampling.mixture import log_mass
 from pymc_probnum.sampling.regression import ErrorRegression, regress
@@ -43,6 +45,16 @@ def test_the_noise_has_each_outputs_mean_square(shape):
     misses = np.random.default_rng(0).standard_normal(shape) * np.arange(shape[1])
     loadings, spread = _factors(misses)
     np.testing.assert_allclose((loadings**2).sum(axis=0) + spread**2, (misses**2).mean(axis=0))
+
+
+def test_a_signature_moves_no_draw_that_matters():
+    noise = np.random.default_rng(0).standard_normal((2, 50))
+    columns = {"rate": np.exp(noise), "date": 2e9 + 1e-3 * noise, "bounded": noise.clip(max=1)}
+    old = xr.Dataset({name: (("chain", "draw"), x) for name, x in columns.items()})
+    new = signed(old, columns).drop_attrs()
+    assert (origin(old), origin(new[["rate"]])) == ("unknown", "exact")
+    xr.testing.assert_allclose(new, old, rtol=1e-12, atol=0)
+    assert new["date"].equals(old["date"]) and new["bounded"].max() == 1
 
 
 def test_the_bridge_finds_a_skewed_modes_mass():

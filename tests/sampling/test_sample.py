@@ -1,4 +1,5 @@
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import arviz as az
 import numpy as np
@@ -11,6 +12,7 @@ from scipy import stats
 import pymc_probnum as pmp
 from pymc_probnum.sampling.progress import Progress
 from tests.fits import decay_model as randomised_decay_model
+from tests.fits import fit_of
 from tests.support import PYTHON
 
 from .support import (
@@ -28,6 +30,14 @@ from .support import (
 )
 
 INTERPRETED = {"compile_kwargs": {"mode": PYTHON}, "progressbar": False}
+
+
+class CountingExecutor(ThreadPoolExecutor):
+    n_tasks = 0
+
+    def submit(self, *args):
+        self.n_tasks += 1
+        return super().submit(*args)
 
 
 @pytest.fixture(scope="module")
@@ -70,11 +80,54 @@ def test_predictions_at_new_times_are_the_equations(decay_fit):
     np.testing.assert_allclose(new.posterior_predictive["z"], exact_decay(fit, [0.3, 9]), rtol=1e-4)
 
 
-def test_other_draws_still_get_the_models_own_solver(decay_fit):
+def predicted(model, draws, **keywords):
+    """The rates among `draws`, and the curves that PyMC computes from them."""
+    settings = {"var_names": ["z"], "return_inferencedata": False, **INTERPRETED, **keywords}
+    curves = pm.sample_posterior_predictive(draws, model, **settings)["z"]
+    rates = [x["k"] for x in draws] if isinstance(draws, list) else draws["k"].values
+    return np.reshape(rates, (-1, 1)), curves.reshape(-1, len(TIMES))
+
+
+COPIES = {
+    "bare values": lambda k: xr.Dataset({"k": (k.dims, k.values.copy())}, k.coords),
+    "points": lambda k: k.to_dataframe().to_dict("records"),
+    "one point": lambda k: [{"k": k[0, 0].item()}],
+    "arithmetic": lambda k: xr.Dataset({"k": 1.1 * k}),
+}
+
+
+@pytest.mark.parametrize("kind", COPIES)
+def test_copied_draws_get_a_converged_solver_in_a_model_that_was_never_fitted(decay_fit, kind):
+    draws = COPIES[kind](decay_fit[1].posterior["k"].isel(draw=slice(None, None, 50)))
+    k, curves = predicted(decay_model(pmp.Euler(0.5)), draws)
+    np.testing.assert_allclose(curves, 2 * np.exp(-k * TIMES), rtol=1e-4)
+
+
+def test_extracted_draws_get_a_converged_solver(decay_fit):
     model, fit = decay_fit
-    draws = xr.Dataset({"k": fit.posterior["k"]})
-    own = pm.compute_deterministics(draws, model=model, var_names=["z"], **INTERPRETED)
-    np.testing.assert_allclose(own["z"], 2 * (1 - draws["k"].values[..., None] / 2) ** (2 * TIMES))
+    draws = az.extract(fit, var_names="k", num_samples=20, keep_dataset=True)
+    k, curves = predicted(model, draws, sample_dims=["sample"])
+    np.testing.assert_allclose(curves, 2 * np.exp(-k * TIMES), rtol=1e-4)
+
+
+def test_a_point_of_no_known_origin_gets_a_converged_solver_once_the_model_is_fitted(decay_fit):
+    k, curves = predicted(decay_model(pmp.Euler(0.5)), [{"k": 0.5}])
+    np.testing.assert_allclose(curves, 2 * (1 - k / 2) ** (2 * TIMES))
+    with pytest.warns(UserWarning, match="do not say which sampler"):
+        k, curves = predicted(decay_fit[0], [{"k": 0.5}])
+    np.testing.assert_allclose(curves, 2 * np.exp(-k * TIMES), rtol=1e-4)
+
+
+def test_a_plain_fit_still_gets_the_models_own_solver(decay_fit):
+    draws = fit_of(k=np.linspace(0.4, 0.5, 10)).posterior.to_dataset()
+    k, curves = predicted(decay_fit[0], draws.assign_attrs(inference_library="pymc"))
+    np.testing.assert_allclose(curves, 2 * (1 - k / 2) ** (2 * TIMES))
+
+
+def test_the_draws_alone_are_not_checked_as_the_coarse_solvers(decay_fit):
+    model, fit = decay_fit
+    with pytest.raises(ValueError, match="whole result"):
+        pmp.check_solver(fit.posterior, model)
 
 
 def test_a_later_check_does_not_blame_the_coarse_solver(decay_fit):
@@ -96,8 +149,11 @@ def test_a_meshs_error_is_learnt_with_one_compilation(monkeypatch):
 
 
 @pytest.mark.slow
-def test_any_likelihood_will_do_and_a_seed_repeats():
-    fit, again = (pmp.sample(model=rod_model(pm.StudentT, nu=4), **QUIET) for _ in range(2))
+def test_any_likelihood_will_do_and_a_seed_repeats_on_an_executor():
+    fit = pmp.sample(model=rod_model(pm.StudentT, nu=4), **QUIET)
+    with CountingExecutor(2) as executor:
+        again = pmp.sample(model=rod_model(pm.StudentT, nu=4), executor=executor, **QUIET)
+    assert executor.n_tasks > 20
     assert fit.attrs["reliable"] == 1
     assert_matches(fit, ["a", "c"], rod_posterior(stats.t(4)))
     np.testing.assert_array_equal(fit.posterior["a"], again.posterior["a"])

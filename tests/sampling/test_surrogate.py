@@ -7,6 +7,7 @@ import pytest
 
 from pymc_probnum.inputs import INTERPRETED
 from pymc_probnum.sampling.surrogate import TOLERANCE, BoxSurrogate
+from pymc_probnum.workers import require_time, solving_until
 
 TIMES = np.linspace(0.1, 3, 12)
 
@@ -27,6 +28,7 @@ class StandIn:
         return self.surrogate.miss
 
     def solve(self, points):
+        require_time()
         self.n_solves += len(points)
         return np.array([self.function(x) for x in points])
 
@@ -64,6 +66,15 @@ def test_the_gradient_is_that_of_the_stand_in_both_near_and_far():
         changes = [stand_in.value(x + h) - stand_in.value(x - h) for h in 1e-6 * np.eye(4)]
         slopes = np.sum(changes, axis=(1, 2)) / 2e-6
         np.testing.assert_allclose(stand_in.gradient(x), slopes, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("allowed", [0, 70])
+def test_a_fit_that_the_budget_cuts_short_keeps_its_best_round(allowed):
+    whole, cut = StandIn(oscillator, 8), StandIn(oscillator, 8)
+    whole.fit(3 * cloud(8, 200, 0))
+    with solving_until(lambda: cut.n_solves >= allowed):
+        assert TOLERANCE < cut.fit(3 * cloud(8, 200, 0)) < 1
+    assert cut.n_solves < whole.n_solves / 2
 
 
 def test_a_fit_that_still_holds_is_kept():

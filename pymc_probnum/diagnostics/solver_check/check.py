@@ -23,9 +23,8 @@ from .solver_error import solver_errors
 
 _SEARCH_SECONDS = 3, 20  # the least and the most to spend on other modes
 _SOLVES_PER_CLIMB = 500
-_RIVAL = np.log(
-    20
-)  # a mode counts if it is within this factor of the fit's, and condemns beyond it
+# A mode counts if it is within this factor of the fit's, and condemns the fit beyond it.
+_RIVAL = np.log(20)
 
 
 # Some Ops would otherwise call the C++ compiler, even in an interpreted graph.
@@ -54,7 +53,7 @@ def check_solver(
         idata: What `pm.sample` or `pmp.sample` returned.
         model: The model that was sampled; by default the one in the `with` block.
         draws: How many draws to reweight at first, and how many `corrected()` returns. A close
-            case takes more, up to 4,000.
+            case takes more, up to 4,000, and a black box that is plainly wrong only 100.
         refine: Maps a forward model to a reference of your own, which is taken on trust.
         max_seconds: For the search for a converged reference. By default a minute, or as long as
             the sampler took.

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pymc_probnum.black_box import has_black_box
 from pymc_probnum.model_graph.evaluate import rows
 from pymc_probnum.model_graph.failures import failure_reason
 from pymc_probnum.model_graph.log_density import BatchedDensity
@@ -18,7 +19,7 @@ from .fit import Fit
 from .limits import Limits
 from .probes import Probes
 from .reference import N_PILOTS, TOLERANCE, NoFinerLevel, Reference
-from .refined_fit import RefinedFit
+from .refined_fit import Allowance, RefinedFit
 from .report import Cause, SolverCheck
 from .shifts import unrefined
 
@@ -32,6 +33,8 @@ _FIRST_SHARE = 0.1  # of a fit's gap to the reference; that accuracy will do to 
 # For a better reference, and for finding its posterior, where neither can change the verdict.
 _POLISHING_SECONDS, _FOLLOWING_SECONDS = 2, 30
 _DEAR = 0.02  # seconds a solve; with a quicker one, no clock decides the table
+# Points at which a black box is solved to follow its posterior, if that is far off and if not.
+_BOX_IF_FAR, _BOX_IF_NEAR = 300, 1500
 _STEPS = (1e-2, 1e-5, 0.2)  # of finite differences, in sds
 
 type Finding = tuple[Cause | None, str]
@@ -48,6 +51,7 @@ class Examination:
         self.refined: RefinedFit | None = None
         self.table: pd.DataFrame = unrefined(fit.quantities)
         self._facts: dict[str, Any] = {}
+        self._is_box = has_black_box(fit.model.basic_RVs + fit.model.potentials)
         self._pilots = rows(fit.draws, fit.order[:N_PILOTS])
         reference.adapt(rows(fit.draws, [np.argmin(np.linalg.norm(fit.normals, axis=1))]))
         if fit.is_own and not fit.randomised and fit.density:
@@ -72,8 +76,10 @@ class Examination:
                 "reference_error": math.nan if reference.refine else reference.error,
             }
             is_sound = cause in (None, "solver", "gradient", "undecided") and reference.converged
-            if is_sound and refined.weights.usable:
+            if is_sound and refined.has_arrived:
                 self._facts["_corrected"] = refined.resampled(self.draws)
+            elif cause == "solver" and not refined.has_arrived:
+                finding += f" {verdicts.ROUGH}"
         verdict = f"{'Not reliable' if cause else 'Reliable'}. {finding}"
         return SolverCheck(
             not cause, verdict, cause, self.table, self.fit.randomised, **self._facts
@@ -136,8 +142,10 @@ class Examination:
             return "reference", verdicts.unconverged(math.inf, str(error))
         tolerance = _RANDOMISED_TOLERANCE if fit.randomised else TOLERANCE
         seconds = _POLISHING_SECONDS if is_decided else self.seconds
-        rough = max(tolerance, _FIRST_SHARE * gap if self.move and gap < math.inf else 0)
-        reference.converge(self._pilots, seconds, rough)
+        is_followed_roughly = self.move and gap < math.inf and not self._is_box
+        reference.converge(
+            self._pilots, seconds, max(tolerance, _FIRST_SHARE * gap if is_followed_roughly else 0)
+        )
 
         while True:
             level, refined = reference.level, self._weighted(is_decided)
@@ -147,6 +155,8 @@ class Examination:
             # The reference matters where its own posterior lies.
             pilots = rows(refined.draws, refined.chosen)
             is_far = is_decided or limits.is_far_beyond
+            if is_far and self._is_box:
+                return self._weigh(refined, limits)
             reference.converge(pilots, _POLISHING_SECONDS if is_far else seconds, tolerance)
             if reference.level > level:
                 continue
@@ -170,12 +180,17 @@ class Examination:
         if not (is_decided or self.fit.randomised):
             is_decided = Limits(refined.table(), False, self.reference.error).is_far_beyond
         is_dear = self.reference.seconds.get(self.reference.level, 0) > _DEAR
-        deadline = start + (_FOLLOWING_SECONDS if is_decided and is_dear else math.inf)
-        for size in (0, self.draws):  # the further draws may yet spoil the weights
-            if time.perf_counter() < deadline:
+        allowance = Allowance(start + _FOLLOWING_SECONDS if is_decided and is_dear else math.inf)
+        sizes = [0, self.draws]  # the further draws may yet spoil the weights
+        if self._is_box and (is_decided or not (self.fit.randomised or refined.weights.usable)):
+            allowance.n_solves, allowance.reuses_draws, sizes = _BOX_IF_FAR, True, [0]
+        elif self._is_box:
+            allowance.n_solves = _BOX_IF_NEAR
+        for size in sizes:
+            if allowance.is_left():
                 refined.extend(size)
-            if self.move and not refined.was_moved and time.perf_counter() < deadline:
-                refined.move(earlier, deadline)
+            if self.move and not refined.was_moved and allowance.is_left():
+                refined.move(earlier, allowance)
         return refined
 
     def _unrefinable(self, refined: RefinedFit) -> Finding | None:

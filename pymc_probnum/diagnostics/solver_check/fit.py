@@ -21,7 +21,14 @@ from pymc_probnum.model_graph.log_density import (
 from pymc_probnum.model_graph.minibatch import has_minibatch
 from pymc_probnum.model_graph.posterior import draws_of
 from pymc_probnum.model_graph.rewrite import free_parents, with_inputs
-from pymc_probnum.model_graph.swap import has_inflation, nodes_of, solver_noise, unchanged
+from pymc_probnum.model_graph.swap import (
+    has_inflation,
+    is_randomised,
+    nodes_of,
+    solver_noise,
+    unchanged,
+)
+from pymc_probnum.provenance import origin
 
 from .chains import Chains
 from .cloud import Cloud, OfPoints
@@ -52,10 +59,13 @@ class Fit:
         self, model: pm.Model, idata: Any, sampled: pm.Model | None, rng: np.random.Generator
     ) -> None:
         self.model, self.chains, self.rng = model, Chains(model, idata), rng
-        models_error = bool(solver_noise(model)) or any(
-            has_inflation(model, rv) for rv in model.basic_RVs
-        )
+        models_error = is_randomised(model)
         recorded = None if sampled or models_error else self.chains.stats.get(SAMPLED_LOGP)
+        if not (models_error or self.chains.stats) and origin(self.chains.posterior) == "exact":
+            raise ValueError(
+                "These draws are of a converged solver's posterior, not the model's own, and "
+                "have no `sample_stats` to say how they were made. Pass pmp.sample's whole result."
+            )
         self.density = BatchedDensity(sampled or model) if recorded is None else None
         self.is_own = sampled is None and recorded is None
         if self.density is not None and self.is_own and not models_error:

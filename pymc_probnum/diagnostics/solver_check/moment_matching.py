@@ -1,8 +1,7 @@
 """Moves draws of one posterior onto another that may lie many deviations away."""
 
-import math
-import time
 from collections.abc import Callable
+from itertools import takewhile
 
 import numpy as np
 from scipy import linalg
@@ -53,9 +52,9 @@ def moved(
     centre: np.ndarray,
     root: np.ndarray,
     source: Callable[[np.ndarray], np.ndarray],
-    rng: np.random.Generator,
+    order: np.ndarray,
     slopes: Slopes | None = None,
-    deadline: float = math.inf,
+    can_go_on: Callable[[], bool] = lambda: True,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The `centre` and `root` that carry a sample closest to `target`, by Newton's method.
 
@@ -63,20 +62,18 @@ def moved(
     given indices, stays valid as they move. Slope and curvature come from a quadratic fitted to
     the log-ratio of the densities. That needs no gradient, and is free of Monte Carlo error once
     the two agree. In many dimensions it needs too many draws, and `slopes` are fitted instead.
-    No move is begun after `deadline`, by `time.perf_counter`.
+    The first draws in `order` are fitted. No move is tried unless it `can_go_on`.
     """
-    n_draws, size = normals.shape
+    size = normals.shape[1]
     n_coefficients = (size + 1) * (size + 2) // 2
     n_fitted = min(n_coefficients * 4 // 3 + 60, _MAX_REGRESSION_DRAWS)
     if slopes is not None:
         n_fitted = min(2 * size + 40, _MAX_GRADIENT_DRAWS)
-    which = rng.permutation(n_draws)[:n_fitted]
+    which = order[:n_fitted]
     normals, base = normals[which], source(which)
     ratios = target(centre + normals @ root, which) - base
     regression = _QuadraticRegression(normals)
     for _ in range(_MAX_MOVES):
-        if time.perf_counter() > deadline:
-            break
         finite = np.isfinite(ratios)
         if finite.mean() < _MIN_FINITE_SHARE or (spread := ratios[finite].std()) < _MATCHED_SPREAD:
             break
@@ -88,7 +85,7 @@ def moved(
         precisions, axes = linalg.eigh(np.eye(size) - curvature)
         precisions = np.abs(precisions).clip(_MIN_PRECISION)
         step = axes @ (slope @ axes / precisions)
-        for share in _STEP_SHARES:
+        for share in takewhile(lambda _: can_go_on(), _STEP_SHARES):
             scales = precisions ** (-share / 2)
             new_centre, new_root = centre + share * step @ root, (axes * scales) @ axes.T @ root
             new = target(new_centre + normals @ new_root, which) - base

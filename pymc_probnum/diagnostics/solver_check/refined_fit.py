@@ -13,6 +13,7 @@ import xarray as xr
 from pymc_probnum.model_graph.evaluate import Draws, count, rows
 from pymc_probnum.model_graph.labels import columns
 from pymc_probnum.model_graph.log_density import BatchedDensity
+from pymc_probnum.provenance import signed
 
 from .cloud import OfPoints
 from .fit import Fit
@@ -44,6 +45,25 @@ class _Proposal:
         return self.centre + self.normals @ self.root
 
 
+@dataclass
+class Allowance:
+    """What may be spent on following a distant posterior.
+
+    Attributes:
+        deadline: By `time.perf_counter`.
+        n_solves: How many more points may be tried.
+        reuses_draws: Whether to steer by the draws that are weighted. That saves a black box's
+            solves, but flatters the weights.
+    """
+
+    deadline: float = math.inf
+    n_solves: float = math.inf
+    reuses_draws: bool = False
+
+    def is_left(self) -> bool:
+        return self.n_solves > 0 and time.perf_counter() < self.deadline
+
+
 class RefinedFit:
     """Weighted draws of the posterior of `density`, made from the first `size` in a fit's order.
 
@@ -56,12 +76,18 @@ class RefinedFit:
     def __init__(self, fit: Fit, density: BatchedDensity, size: int) -> None:
         self.fit, self.density, self.draws = fit, density, fit.draws
         self._proposal: _Proposal | None = None
-        self._ratios = np.empty(0)
+        self._ratios, self._is_flattered = np.empty(0), False
         self.extend(size)
 
     @property
     def was_moved(self) -> bool:
         return self._proposal is not None
+
+    @property
+    def has_arrived(self) -> bool:
+        """Whether the weighted draws can be taken for the posterior's."""
+        is_even = self.weights.efficiency > _GOOD_EFFICIENCY
+        return self.weights.usable and (is_even or not self._is_flattered)
 
     @property
     def chosen(self) -> np.ndarray:
@@ -90,22 +116,22 @@ class RefinedFit:
         if self._proposal is None:
             self.first = self.weights
 
-    def move(self, earlier: "RefinedFit | None", deadline: float = math.inf) -> None:
+    def move(self, earlier: "RefinedFit | None", allowance: Allowance) -> None:
         """If the weights are uneven, carry the draws to the posterior and weight them there."""
         fit, is_good = self.fit, self.weights.usable and self.weights.efficiency > _GOOD_EFFICIENCY
         can_stand_in = not fit.cloud.discrete
         if is_good or not fit.cloud.points.size or (fit.nuisance and not can_stand_in):
             return
         if earlier is not None and earlier._proposal is not None:
-            self._carry(earlier._proposal, deadline)
+            self._carry(earlier._proposal, allowance)
         elif fit.nuisance:  # the parameters' own density is then unknown
-            self._carry(self._gaussian(fit.centre, fit.root), deadline)
+            self._carry(self._gaussian(fit.centre, fit.root), allowance)
         else:
-            reached = self._carry(self._own(), deadline)
+            reached = self._carry(self._own(), allowance)
             # If the two posteriors differ in shape, a Gaussian may be nearer.
-            if can_stand_in and not self.weights.usable and time.perf_counter() < deadline:
+            if can_stand_in and not self.weights.usable and allowance.is_left():
                 kept = vars(self).copy()
-                self._carry(self._gaussian(reached.centre, reached.root), deadline)
+                self._carry(self._gaussian(reached.centre, reached.root), allowance)
                 if not self.weights.usable:
                     vars(self).update(kept)
 
@@ -146,15 +172,21 @@ class RefinedFit:
             return None
         return lambda points, which, root: score(points, which) @ root.T - own(which)
 
-    def _carry(self, start: _Proposal, deadline: float) -> _Proposal:
-        fit, size = self.fit, len(self.chosen)
+    def _carry(self, start: _Proposal, allowance: Allowance) -> _Proposal:
+        fit, size, logp = self.fit, len(self.chosen), self.fit.cloud.logp(self.density)
+
+        def target(points: np.ndarray, origins: np.ndarray) -> np.ndarray:
+            allowance.n_solves -= len(points)
+            return logp(points, origins)
+
         centre, root = moved(
-            fit.cloud.logp(self.density),
+            target,
             *(start.normals, start.centre, start.root, start.logp),
-            fit.rng,
+            fit.order if allowance.reuses_draws else fit.rng.permutation(len(fit.order)),
             self._slopes(start),
-            deadline,
+            allowance.is_left,
         )
+        self._is_flattered = allowance.reuses_draws
         self._proposal, self._ratios = replace(start, centre=centre, root=root), np.empty(0)
         self.draws = fit.cloud.draws(self._proposal.points, np.arange(len(fit.order)))[0]
         self.extend(size)
@@ -181,7 +213,9 @@ class RefinedFit:
         systematic = (np.arange(size) + rng.random()) / size
         picked = np.searchsorted(np.cumsum(self.weights.values)[:-1], systematic)
         corrected = self._dataset(rows(self.draws, self.chosen[rng.permutation(picked)]))
-        return xr.DataTree.from_dict({"posterior": corrected})
+        return xr.DataTree.from_dict(
+            {"posterior": signed(corrected, [rv.name for rv in self.fit.parameters])}
+        )
 
     def _dataset(self, draws: Draws) -> xr.Dataset:
         """The parameters, and the deterministic variables that follow from them alone."""

@@ -19,6 +19,7 @@ ANOTHER_MODEL = (
     "These draws are not from this model: the sampler recorded another log-density at them. Pass "
     "the model that was sampled, with the data, the solver and the noise that it had then."
 )
+ROUGH = "These figures are rough, since the draws could not be carried to the refined posterior."
 RIVAL_MODE = "But the chains miss another mode that may hold as much; pmp.sample weighs them all."
 
 
