@@ -1,6 +1,7 @@
 """Integrals of weak forms, as fixed linear maps of their coefficients' values."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
@@ -13,7 +14,9 @@ from skfem.helpers import dot, grad
 from pymc_probnum.linalg.sparse_ops import by_element, product, spreading, summed
 
 from .coefficient import Coefficient
-from .space import Space
+from .domain_terms import NodalTerm, RegionalTerm
+from .probes import Probes
+from .space import Space, quadrature_points
 
 MAX_WEIGHTS = 500_000_000  # of one linear map, at 8 bytes each
 
@@ -32,26 +35,36 @@ class Assembler:
     def __init__(self, space: Space, region: skfem.CellBasis | None = None) -> None:
         self.space, self.region = space, region or space.basis
 
-    def stiffness(self, coefficient: Coefficient) -> TensorVariable:
-        return self.matrix(self.values(coefficient), lambda u, v: dot(grad(u), grad(v)))
+    def stiffness(self, coefficient: Coefficient, times: Any = None) -> TensorVariable:
+        return self.matrix(self.values(coefficient, times), lambda u, v: dot(grad(u), grad(v)))
 
-    def mass(self, coefficient: Coefficient) -> TensorVariable:
-        return self.matrix(self.values(coefficient), lambda u, v: u * v)
+    def mass(self, coefficient: Coefficient, times: Any = None) -> TensorVariable:
+        return self.matrix(self.values(coefficient, times), lambda u, v: u * v)
 
     def load(self, source: Coefficient, times: np.ndarray | None = None) -> TensorVariable:
         return self.vector(self.values(source, times), lambda v: v)
 
-    def point_load(self, points: np.ndarray, strengths: TensorVariable) -> TensorVariable:
-        return product(strengths, self.space.probes(points))
+    def point_load(self, points: Any, strengths: TensorVariable) -> TensorVariable:
+        if isinstance(points, np.ndarray):
+            return product(strengths, self.space.probes(points))
+        return Probes.of(self.space, points).load(strengths, int(self.space.basis.N))
 
     def values(self, coefficient: Coefficient, times: np.ndarray | None = None) -> TensorVariable:
-        if coefficient.function:
-            x = np.asarray(self.region.global_coordinates()).transpose(0, 2, 1)
-            return coefficient.at(x.reshape(len(x), -1), times)
-        return self.space.by_element(coefficient.values)
+        return self._values_at(coefficient, lambda: quadrature_points(self.region), times)
+
+    def _values_at(self, term: Coefficient, x: Callable, times: Any = None) -> TensorVariable:
+        """`x()` gives the coordinates that a function receives."""
+        if isinstance(term, NodalTerm):
+            return term.interpolated(self.space, self.region)
+        if isinstance(term, RegionalTerm):
+            return term.at(x(), times, np.tile(self.space.cells, self.region.dx.shape[1]))
+        return term.at(x(), times) if term.function else self.space.by_element(term.values)
 
     def matrix(self, values: TensorVariable, form: Form) -> TensorVariable:
-        """The entries, in the space's pattern, of a symmetric bilinear form."""
+        """The entries, in the space's pattern, of a symmetric bilinear form.
+
+        They are a vector, unless `values` has a row for each of several times.
+        """
         functions = [function for (function,) in self.region.basis]
         pairs = np.transpose(np.tril_indices(len(functions)))
         one = DiscreteField(np.ones(self.region.dx.shape), np.zeros(functions[0].grad.shape))
@@ -61,7 +74,8 @@ class Assembler:
             return form(one if i == j else functions[j], functions[i])
 
         slots = self.space.slots if self.region.tind is None else self.space.slots[self.region.tind]
-        return self._integrate(values, integrand, slots, self.space.pattern.n_entries)[0]
+        entries = self._integrate(values, integrand, slots, self.space.pattern.n_entries)
+        return entries[0] if values.type.shape[0] == 1 else entries
 
     def vector(self, values: TensorVariable, form: Form) -> TensorVariable:
         """A linear form, with a row for each row of `values`."""

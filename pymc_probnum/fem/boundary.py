@@ -12,6 +12,7 @@ from .geometry import corners, facet_middles
 from .mesh_checks import require_no_seam
 
 SIDE_TOLERANCE = 1e-9  # as a share of the bounding box
+KINDS = "dirichlet", "neumann", "robin"
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,10 +25,18 @@ class Condition:
     transfer: Coefficient
 
 
-def conditions(mesh: skfem.Mesh, **arguments: Any) -> list[Condition]:
-    """One condition for each part of the boundary. The part that nobody names comes first."""
-    given = {kind: value for kind, value in arguments.items() if value is not None}
-    defaults = {kind: value for kind, value in given.items() if not isinstance(value, Mapping)}
+def by_part(value: Any) -> dict[Any, Any]:
+    """A boundary argument as a dict. The key `...` stands for all that no other key names."""
+    return {} if value is None else dict(value) if isinstance(value, Mapping) else {...: value}
+
+
+def conditions(mesh: skfem.Mesh, axis: np.ndarray, **arguments: Any) -> list[Condition]:
+    """One condition for each part of the boundary. The part that nobody names comes first.
+
+    The facets of `axis` take none: no flux crosses an axis of symmetry.
+    """
+    given = {kind: by_part(value) for kind, value in arguments.items()}
+    defaults = {kind: parts.pop(...) for kind, parts in given.items() if ... in parts}
     if len(defaults) > 1:
         raise ValueError(
             f"{' and '.join(f'`{kind}`' for kind in defaults)} each claim the whole boundary. "
@@ -35,7 +44,7 @@ def conditions(mesh: skfem.Mesh, **arguments: Any) -> list[Condition]:
         )
     rest, named = mesh.boundary_facets(), []
     for kind, parts in given.items():
-        for where, value in () if kind in defaults else parts.items():
+        for where, value in parts.items():
             facets = _facets(mesh, where)
             if not np.isin(facets, rest).all():
                 raise ValueError(
@@ -43,7 +52,16 @@ def conditions(mesh: skfem.Mesh, **arguments: Any) -> list[Condition]:
                     "Give each boundary facet one condition."
                 )
             rest = np.setdiff1d(rest, facets)
-            named.append(_condition(kind, facets, value))
+            part = _condition(kind, np.setdiff1d(facets, axis), value)
+            if len(part.facets):
+                named.append(part)
+            elif part.prescribed or not (part.value.is_zero and part.transfer.is_zero):
+                raise ValueError(
+                    f"The part {where!r} in `{kind}` lies on the axis, which has no area and takes "
+                    "no condition. Leave it out. For a well, use `point_sources` on the axis, or "
+                    "start the mesh at the well's radius."
+                )
+    rest = np.setdiff1d(rest, axis)
     require_no_seam(mesh, rest)
     kind, value = defaults.popitem() if defaults else ("dirichlet", 0.0)
     return [_condition(kind, rest, value), *named] if len(rest) else named

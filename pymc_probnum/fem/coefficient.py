@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ class Coefficient:
     def __init__(
         self, name: str, value: Any, length: int = 1, unit: str = "element", positive: bool = False
     ) -> None:
-        self.name, self.positive = name, positive
+        self.name, self.positive, self._given = name, positive, value
         self.function: Callable | None = value if callable(value) else None
         self.requirement = "finite and positive" if positive else "finite"
         self.takes_time = self.function is not None and _takes_time(self.function, name)
@@ -45,6 +45,13 @@ class Coefficient:
                     "or a function of the coordinates."
                 )
             self.values = self._checked(values, shape)
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for two terms that are certainly the same."""
+        if self.function is None and isinstance(self.values, Constant):
+            return self.values.data.tobytes()
+        return id(self._given)
 
     @property
     def zeros(self) -> np.ndarray:
@@ -62,8 +69,8 @@ class Coefficient:
         assert self.function is not None
         if self.takes_time and times is None:
             raise TypeError(
-                f"`{self.name}` takes the time, but must take only `x`. Only the sources and the "
-                "boundary values of a Heat may change in time."
+                f"`{self.name}` takes the time, but must take only `x`. A steady model and an "
+                "initial field do not change in time."
             )
         if times is not None and not self.takes_time and _has_default_time(self.function):
             raise TypeError(
@@ -97,6 +104,11 @@ class Coefficient:
             return pt.constant(np.atleast_2d(values.data))
         values = pt.atleast_2d(pt.specify_shape(values, shape))
         return pt.switch(values > 0, values, np.nan) if self.positive else values
+
+
+def functions(*terms: Coefficient) -> list[Coefficient]:
+    """Those of `terms` that are functions, each once."""
+    return list({term.identity: term for term in terms if term.function}.values())
 
 
 def _positional(function: Callable) -> list[inspect.Parameter]:

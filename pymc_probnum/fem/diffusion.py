@@ -1,5 +1,6 @@
 """The steady diffusion equation as a forward model."""
 
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytensor.tensor as pt
 from pytensor.graph import vectorize_graph
 from pytensor.tensor import TensorVariable
 
+from pymc_probnum.forward import Evaluate
 from pymc_probnum.linalg.sparse_ops import product
 from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
 from pymc_probnum.noise.low_rank import LowRankGaussian
@@ -16,12 +18,14 @@ from pymc_probnum.remainder.draws import Sample
 from pymc_probnum.remainder.sizes import smooth_root
 
 from .adaptive.jumps import Term
-from .adaptive.level import Problem
+from .adaptive.level import STEADY, Problem
+from .coefficient import functions
 from .equation import Equation
 from .geometry import edge_lengths
 from .mesh_error import mesh_error
 from .model import FiniteElementModel
 from .random_mesh import MovedAssembler, movable, random_vertices
+from .zero_mean import Balance
 
 MESHES = 32  # over which InflatedNormal takes the moments of RandomMesh
 
@@ -29,16 +33,18 @@ MESHES = 32  # over which InflatedNormal takes the moments of RandomMesh
 class Diffusion(FiniteElementModel):
     """`-div(a grad u) + c u = f` on a scikit-fem basis, observed at points or by functionals.
 
-    Each term of the equation is a scalar, one value for each element, or a function of the
-    coordinates `x`, a NumPy array of shape `(dim, n)`. Boundary values are scalars or functions.
-    All may depend on random variables. A coefficient that is not positive gives NaN, which a
-    sampler rejects; so does a contrast too high for float64. The gradient costs one more solve with
-    the same factorisation. A mesh that is folded, degenerate or not conforming is refused.
+    Each term of the equation is a scalar, one value for each element or for each node, a dict from
+    the mesh's named regions to values, or a function of the coordinates `x`, a NumPy array of shape
+    `(dim, n)`. Boundary values are scalars or functions. All may depend on random variables. A
+    coefficient that is not positive gives NaN, which a sampler rejects; so does a contrast too high
+    for float64. The gradient costs one more solve with the same factorisation. A mesh that is
+    folded, degenerate or not conforming is refused.
 
     A boundary argument is a dict from parts of the boundary to values, or one value for all the
     boundary that no dict names. By default `u = 0` there. A part is one of the mesh's named
     boundaries, a side of its bounding box (`"left"`, `"right"`, `"bottom"`, `"top"`, `"front"`,
-    `"back"`), a function that tests facets' midpoints, or a tuple of these.
+    `"back"`), a function that tests facets' midpoints, a tuple of these, or `...` for the rest.
+    If only fluxes are given, they must balance the sources, and `u` has mean zero.
 
     Args:
         basis: A continuous scalar Lagrange basis in one, two or three dimensions.
@@ -52,22 +58,35 @@ class Diffusion(FiniteElementModel):
         dirichlet: Values of `u`.
         neumann: Values of the inward flux `a du/dn`.
         robin: Pairs `(alpha, g)`, for `a du/dn + alpha u = g`.
-        point_sources: A pair `(points, strengths)`, such as wells and their rates.
+        point_sources: A pair `(points, strengths)`, such as wells and their rates. The points
+            may be random too.
+        axisymmetric: Whether `x[0]` is the distance from an axis, about which the mesh is turned.
+        experiments: A list of dicts, each with its own `source`, `point_sources` or boundary
+            values. All share one factorisation, and the solution has a row for each.
     """
 
-    def _discretise(self) -> None:
-        self.equation.require_unique_steady_state()
-        self._field = self.equation.steady_state()
-        self._solution = self.equation.observed(self._field)[0]
+    _balance: Balance | None = None  # of a pure Neumann problem
 
-    def _matrix(self) -> TensorVariable:
-        return self.equation.operator()
+    def _discretise(self) -> None:
+        if not self.equation.is_pure_neumann:
+            self.equation.require_unique_steady_state()
+        elif self._balance is None:
+            self._balance = Balance.of(self.equation)
+            self.equation = replace(self.equation, compatible=self._balance.factor())
+        self._field = self.equation.steady_state()
+        self._solution = self._shaped(self.equation.observed(self._field))
+
+    def _shaped(self, rows: TensorVariable) -> TensorVariable:
+        return rows if self.equation.batch else rows[0]
+
+    def failure(self, evaluate: Evaluate) -> str | None:
+        return (self._balance and self._balance.fault(evaluate)) or super().failure(evaluate)
 
     def __repr__(self) -> str:
         basis = self.basis
         return (
             f"Diffusion({basis.nelems} x {type(basis.elem).__name__}, "
-            f"{self._solution.type.shape[0]} outputs)"
+            f"{self._solution.type.shape[-1]} outputs)"
         )
 
     def field(self) -> TensorVariable:
@@ -76,9 +95,10 @@ class Diffusion(FiniteElementModel):
 
     def _problem(self, sample: Sample) -> Problem:
         equation = self.equation
-        terms = equation.coefficient, equation.reaction, equation.source
-        functions: list[Term] = [term.at for term in terms if term.function]
-        return Problem(equation, _steady_fields, Equation.operator, functions)
+        sources = (x.source for x in equation.each)
+        terms: list[Term] = [x.at for x in functions(*self._coefficients(), *sources)]
+        rows = replace(STEADY, has_data=np.ones(len(equation.each), bool))
+        return Problem(equation, _steady_fields, Equation.operator, terms, rows)
 
     def _refined(self) -> Self:
         return self._with(equation=self.equation.enriched)
@@ -96,19 +116,21 @@ class Diffusion(FiniteElementModel):
             return super().perturbed(noise, normals)
         equation, points = self.equation, self.equation.sensors.points
         moved = MovedAssembler(equation.space, random_vertices(self.basis.mesh, noise, normals))
-        field = equation.steady_state(moved)[0]
-        parts = [] if points is None else [moved.evaluated(field, points)]
+        fields = equation.steady_state(moved)
+        parts = [] if points is None else [moved.probes(points).evaluated(fields)]
         n_points = 0 if points is None else points.shape[1]
         functionals = equation.readout[n_points:]
         if functionals.shape[0]:  # these see the solution interpolated on the unmoved mesh
             needed = np.unique(functionals.indices)
-            values = moved.evaluated(field, self.basis.doflocs[:, needed])
-            parts.append(product(values[None], functionals[:, needed].T)[0])
-        return pt.specify_shape(pt.concatenate(parts), self._solution.type.shape)
+            values = moved.probes(self.basis.doflocs[:, needed]).evaluated(fields)
+            parts.append(product(values, functionals[:, needed].T))
+        outputs = self._shaped(pt.concatenate(parts, axis=1))
+        return pt.specify_shape(outputs, self._solution.type.shape)
 
     def _randomise(self, noise: Noise) -> LowRankGaussian:
         if isinstance(noise, LocalErrorNoise):
-            return mesh_error(self.equation, self._steady_state, noise).row(0)
+            outputs = mesh_error(self.equation, self._steady_state, noise)
+            return outputs if self.equation.batch else outputs.row(0)
         if isinstance(noise, AdditiveNoise):
             order = self.equation.space.degree + 1
             return additive(self._solution, noise, edge_lengths(self.basis.mesh).max(), order)
@@ -128,7 +150,7 @@ class Diffusion(FiniteElementModel):
         outputs = pt.specify_shape(outputs, (MESHES, *self._solution.type.shape))
         mean = outputs.mean(axis=0)
         deviations = (outputs - mean) / np.sqrt(MESHES - 1)
-        shrinkage = 1 / (1 + MESHES / mean.type.shape[0])
+        shrinkage = 1 / (1 + MESHES / mean.type.shape[-1])
         spread = smooth_root(shrinkage * (deviations**2).sum(axis=0))
         return LowRankGaussian(mean, np.sqrt(1 - shrinkage) * deviations, spread)
 

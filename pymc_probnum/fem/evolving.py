@@ -21,7 +21,7 @@ from pymc_probnum.remainder.draws import Sample
 from .adaptive.jumps import Term
 from .adaptive.level import Discretisation, Problem, Time
 from .adaptive.switches import switches
-from .equation import Equation
+from .equation import Equation, as_rows
 from .extrapolation import Extrapolation
 from .model import FiniteElementModel
 from .theta_method import ThetaMethod
@@ -70,7 +70,7 @@ class EvolvingModel(FiniteElementModel):
 
     def _switches(self, sample: Sample) -> tuple[tuple[float, ...], int]:
         """The times at which a term jumps, and the parts of a step that its pulses need."""
-        return switches(self.equation, self.grid, sample)
+        return switches(self.equation, self.grid, sample, self._coefficients())
 
     def _discretise(self) -> None:
         self.grid = TimeGrid.of(self.method, self.t0, self.times.max(), int(self.basis.N))
@@ -136,9 +136,7 @@ class EvolvingModel(FiniteElementModel):
 
     def _rows(self, equation: Equation, scheme: Extrapolation) -> TensorVariable:
         """The fields, with all axes but the last flattened."""
-        fields = self._by_scheme(equation, scheme)
-        *leading, size = fields.type.shape
-        return fields.reshape((int(np.prod(leading)), size)) if len(leading) > 1 else fields
+        return as_rows(self._by_scheme(equation, scheme))
 
     def _problem(self, sample: Sample) -> Problem:
         outputs = len(self.times) * self.equation.readout.shape[0]

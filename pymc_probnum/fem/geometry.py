@@ -78,6 +78,13 @@ def sides(mesh: skfem.Mesh, facets: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     return cells, np.argmax(mesh.t2f[:, cells] == facets, axis=0)
 
 
+def facet_frames(mesh: skfem.Mesh, facets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each boundary facet's element, and there its first vertex and the edges from that."""
+    cells, side = sides(mesh, facets)
+    vertices = mesh.refdom.p[:, np.array(mesh.refdom.facets)[side].T]
+    return cells, vertices[:, 0], vertices[:, [1, -1][: mesh.dim() - 1]] - vertices[:, :1]
+
+
 def side_weights(refdom: Any, X: np.ndarray) -> np.ndarray:
     """For each side of the reference element, the weight of its vertices at the points `X`."""
     weights, _ = shape_functions(LINEAR_ELEMENTS[refdom], X)
@@ -97,13 +104,26 @@ def facet_middles(mesh: skfem.Mesh, facets: np.ndarray) -> np.ndarray:
 
 def locate(mesh: skfem.Mesh, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The element that holds each point, and the point's reference coordinates there."""
+    cells, X = find(mesh, points)
+    if (cells < 0).any():
+        index, shapes = cells.argmin(), nodes(mesh)
+        box = np.c_[shapes.min(axis=(1, 2)), shapes.max(axis=(1, 2))].tolist()
+        raise ValueError(
+            f"Point {index}, at {points[:, index].tolist()}, is outside the mesh, which lies "
+            f"within {box}. Give one column for each point, in the mesh's units."
+        )
+    return cells, X
+
+
+def find(mesh: skfem.Mesh, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """As `locate`, but a point outside the mesh gets the element -1."""
     element, shapes = mesh.elem(), nodes(mesh)
     centres = shapes.mean(axis=1)
     reach = 1.5 * np.linalg.norm(shapes - centres[:, None], axis=0).max()
     tree = KDTree(centres.T)
     cells, X = np.full(points.shape[1], -1), np.empty(points.shape)
-    tried = 0
-    while len(lost := np.flatnonzero(cells < 0)):
+    tried, is_outside = 0, np.zeros(len(cells), bool)
+    while len(lost := np.flatnonzero((cells < 0) & ~is_outside)):
         # The nearest are tried again, because the tree may break ties differently each time.
         tried = min(4 * tried + 1, tree.n)
         ranks = np.arange(tried) + 1
@@ -113,14 +133,7 @@ def locate(mesh: skfem.Mesh, points: np.ndarray) -> tuple[np.ndarray, np.ndarray
             found, depths = invert(element, shapes[:, :, near], points[:, which])
             inside = depths > -TOLERANCE
             cells[which[inside]], X[:, which[inside]] = near[inside], found[:, inside]
-            outside = (cells[part] < 0) & ((distances[:, -1] > reach) | (tried == tree.n))
-            if outside.any():
-                index = part[outside][0]
-                box = np.c_[shapes.min(axis=(1, 2)), shapes.max(axis=(1, 2))].tolist()
-                raise ValueError(
-                    f"Point {index}, at {points[:, index].tolist()}, is outside the mesh, which "
-                    f"lies within {box}. Give one column for each point, in the mesh's units."
-                )
+            is_outside[part] = (distances[:, -1] > reach) | (tried == tree.n)
     return cells, X
 
 

@@ -18,8 +18,10 @@ from pymc_probnum.output_noise import is_correction, one_scale, richardson
 from pymc_probnum.remainder.sizes import pooled, smooth_root
 
 from .adaptive.jumps import Term
+from .arguments import FORCING, as_experiments
 from .assembly import Assembler
-from .coefficient import Coefficient
+from .coefficient import Coefficient, functions
+from .domain_terms import over_domain
 from .equation import Equation
 from .evolving import EvolvingModel
 from .mesh_error import mesh_error
@@ -34,20 +36,22 @@ STEP_REMAINDER = 0.1  # what the estimate of the steps' error misses, as a share
 class Heat(EvolvingModel):
     """`m du/dt - div(a grad u) + c u = f`: finite elements in space, implicit steps in time.
 
-    The solution has a row for each time and a column for each output. All steps share one
-    factorisation, and so does the gradient. The source and the boundary values may be functions
-    `(x, t)`, where `t` is a column of times. No term may depend on the solution.
+    The solution has a row for each time and a column for each output; with `experiments` it is
+    `(time, experiment, output)`. Any term but `initial` may be a function `(x, t)`, where `t` is a
+    column of times. No term may depend on the solution. Equal steps share one factorisation, unless
+    a coefficient changes in time.
 
     Args:
         basis: A continuous scalar Lagrange basis.
         initial: `u` at `t0`: a scalar, one value for each degree of freedom, or a function of
             `x`. On a Dirichlet boundary the prescribed value replaces it.
         times: When `u` is observed, in any order.
-        method: `ImplicitEuler(step=h)` or `ImplicitMidpoint(step=h)`.
+        method: `ImplicitEuler` or `ImplicitMidpoint`, with a `step` or a `grid` of nodes.
         t0: The initial time.
         capacity: The heat capacity or storage coefficient `m`.
         randomise_mesh: Whether `LocalErrorNoise` models the mesh's error as well as the steps'.
-        **terms: `coefficient`, `source`, `points` and the other arguments of `Diffusion`.
+        **terms: `coefficient`, `source`, `points` and the other arguments of `Diffusion`. An
+            experiment may also have its own `initial`.
     """
 
     def __init__(
@@ -64,12 +68,21 @@ class Heat(EvolvingModel):
     ) -> None:
         self._read_times(times, method, t0, randomise_mesh)
         require_basis(basis)
-        self.initial = Coefficient("initial", initial, basis.N, "node")
-        self.capacity = Coefficient("capacity", capacity, basis.nelems, positive=True)
+        self.initials = [Coefficient("initial", initial, basis.N, "node")]
+        if terms.get("experiments") is not None:
+            given = [*map(dict, as_experiments(terms["experiments"], (*FORCING, "initial")))]
+            self.initials = [
+                Coefficient("initial", own.pop("initial"), basis.N, "node")
+                if "initial" in own
+                else self.initials[0]
+                for own in given
+            ]
+            terms["experiments"] = given
+        self.capacity = over_domain("capacity", capacity, basis, positive=True)
         super().__init__(basis, **terms)
 
     def _solved(self) -> TensorVariable:
-        self._stepper = Stepper(self.equation, self.capacity, self.initial, self.method, self.grid)
+        self._stepper = Stepper(self.equation, self.capacity, self.initials, self.method, self.grid)
         return super()._solved()
 
     def _states(
@@ -77,21 +90,27 @@ class Heat(EvolvingModel):
     ) -> TensorVariable:
         if equation is self.equation and grid is self.grid:
             return self._stepper.states
-        return Stepper(equation, self.capacity, self.initial, method, grid, projects).states
+        return Stepper(equation, self.capacity, self.initials, method, grid, projects).states
 
-    def _matrix(self) -> TensorVariable:
-        return self._stepper.left
+    def _trial_solve(self) -> TensorVariable:
+        loads = pt.constant(np.ones((self.grid.steps, 1, self.basis.N)))
+        return self._stepper.left.solve(self.equation.system, loads)
 
     def _coefficients(self) -> list[Coefficient]:
         return [*super()._coefficients(), self.capacity]
 
+    def _term_times(self) -> np.ndarray:
+        return self.grid.stages(self.method.theta)
+
     def _spreading(self, equation: Equation) -> TensorVariable:
-        mass = Assembler(equation.space).mass(self.capacity)
-        return mass + self._usual_step * equation.operator()
+        times = self._scanned_times
+        mass = Assembler(equation.space).mass(self.capacity, times)
+        return pt.atleast_2d(mass + self._usual_step * equation.operator(times=times)).mean(axis=0)
 
     def _terms(self) -> list[Term]:
-        terms = *self._coefficients(), self.initial, self.equation.source
-        return [partial(term.at, times=self._scanned_times) for term in terms if term.function]
+        terms = functions(*self._coefficients(), *(x.source for x in self.equation.each))
+        in_time: list[Term] = [partial(term.at, times=self._scanned_times) for term in terms]
+        return in_time + [term.at for term in functions(*self.initials)]
 
     def _outputs(self, states: TensorVariable, grid: TimeGrid | None = None) -> TensorVariable:
         return self.equation.observed((grid or self.grid).interpolated(states, self.times))
@@ -112,7 +131,7 @@ class Heat(EvolvingModel):
     def _randomise(self, noise: Noise) -> LowRankGaussian:
         steps = self._step_noise(noise)
         n, size = steps.n_normals, int(np.prod(self._solution.type.shape))
-        require_room(min(n, size) * max(n, self.grid.steps * self.basis.N))
+        require_room(min(n, size) * max(n, self.grid.steps * self._stepper.size))
         shift = LowRankGaussian.affine(lambda z: self._outputs(steps.linearised_response(z)), n)
         if rest := self._rest(noise):
             loadings = pt.concatenate([shift.loadings, rest.loadings])
@@ -123,7 +142,7 @@ class Heat(EvolvingModel):
         """How many measurements are so close to each time that they share its remainder."""
         reach, times = DEFAULT_MEMORY * self._span / 2 * (1 - 1e-9), np.sort(self.data_times)
         first, last = np.searchsorted(times, [self.times - reach, self.times + reach])
-        return np.maximum(last - first, 1)[:, None]
+        return np.maximum(last - first, 1).reshape(-1, *[1] * (self._solution.ndim - 1))
 
     def _step_errors(self) -> tuple[TensorVariable, TensorVariable]:
         """The steps' error at the nodes and in the outputs, from a run with half the step."""
@@ -155,7 +174,7 @@ class Heat(EvolvingModel):
     def _mesh_error_and_remainder(self, noise: LocalErrorNoise) -> LowRankGaussian:
         at_nodes, error = self._step_errors()
         between_nodes = error - self._outputs(at_nodes)
-        variance = STEP_REMAINDER**2 * pooled(error, axis=1) * self.equation.computed
+        variance = STEP_REMAINDER**2 * pooled(error, error.ndim - 1) * self.equation.computed
         variance += between_nodes**2
         if self.randomise_mesh:
             outputs = mesh_error(self.equation, self._fields, noise)

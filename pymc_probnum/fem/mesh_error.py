@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytensor.tensor as pt
@@ -14,7 +15,7 @@ from pymc_probnum.output_noise import REMAINDER, local_error, richardson
 from pymc_probnum.remainder.sizes import TINY_VARIANCE, smooth_root
 
 from .coefficient import Coefficient
-from .equation import Equation
+from .equation import Equation, as_rows
 from .geometry import locate, shape_functions
 from .space import Space, interpolation
 
@@ -44,7 +45,7 @@ def mesh_error(
     if richer.dense_source:
         sparser = richer.observed(solve(replace(richer, dense_source=False)))
         extra_directions.append(DENSE_RULE_ERROR * (sparser - reference))
-    outputs = local_error(solution, error, noise, share, extra_directions, axis=1)
+    outputs = local_error(solution, error, noise, share, extra_directions, solution.ndim - 1)
     widening = np.sqrt(_outputs_per_cell(equation) * richer.computed)
     return replace(outputs, spread=outputs.spread * widening)
 
@@ -54,10 +55,13 @@ def _relative_variance(
 ) -> TensorVariable:
     """The mean square of `better - fields`, as a share of itself plus the variance of `better`."""
     prolongation = interpolation(space.basis, richer.basis)[richer.used]
+    *leading, _ = fields.type.shape
+    fields, better = as_rows(fields), as_rows(better)
     if len(richer.used) < richer.basis.N:
         better = better[:, richer.used]
     squared = ((better - product(fields, prolongation.T)) ** 2).mean(axis=1, keepdims=True)
-    return squared / (squared + better.var(axis=1, keepdims=True) + TINY_VARIANCE)
+    share = squared / (squared + better.var(axis=1, keepdims=True) + TINY_VARIANCE)
+    return share.reshape((*leading, 1))
 
 
 def _with_perturbed_coefficient(equation: Equation, richer: Equation) -> Equation:
@@ -70,14 +74,17 @@ def _with_perturbed_coefficient(equation: Equation, richer: Equation) -> Equatio
     smooth = shape_functions(equation.space.basis.elem, basis.X)[0].T
     unresolved = np.eye(len(smooth)) - smooth @ np.linalg.pinv(smooth)
 
-    def coefficient(x: np.ndarray) -> TensorVariable:
-        values = equation.coefficient.at(x)
-        if values.type.shape == (1, 1):
+    def varying(x: np.ndarray, t: np.ndarray | None) -> TensorVariable:
+        values = equation.coefficient.at(x, None if t is None else t[:, 0])
+        rows, columns = values.type.shape
+        if columns == 1:
             return values
-        values = values.reshape(basis.dx.T.shape)
-        variance = ((unresolved @ pt.log(values)) ** 2).mean(axis=0)
-        return (values * pt.exp(-ROUGHNESS * smooth_root(variance))).reshape((x.shape[1],))
+        values = values.reshape((rows, *basis.dx.T.shape))
+        variance = (pt.tensordot(pt.log(values), unresolved, (1, 1)) ** 2).mean(axis=2)
+        lowered = values * pt.exp(-ROUGHNESS * smooth_root(variance))[:, None]
+        return lowered.reshape((rows, columns))
 
+    coefficient = varying if equation.coefficient.takes_time else partial(varying, t=None)
     return replace(richer, coefficient=Coefficient("coefficient", coefficient))
 
 

@@ -20,6 +20,8 @@ from .adaptive.sequence import Member
 from .arguments import read_equation
 from .assembly import Assembler
 from .coefficient import Coefficient
+from .equation import Equation
+from .geometry import find
 from .sensors import Sensors
 from .space import Space
 
@@ -45,6 +47,7 @@ class FiniteElementModel(MeasuredErrorModel):
         robin: Any = None,
         point_sources: Any = None,
         axisymmetric: bool = False,
+        experiments: Any = None,
     ) -> None:
         self.equation = read_equation(
             Space.of(basis, axisymmetric),
@@ -56,16 +59,13 @@ class FiniteElementModel(MeasuredErrorModel):
             neumann=neumann,
             robin=robin,
             point_sources=point_sources,
+            experiments=experiments,
         )
         self._discretise()
 
     @abstractmethod
     def _discretise(self) -> None:
         """Builds `_solution`, and whatever else follows from the other attributes."""
-
-    @abstractmethod
-    def _matrix(self) -> TensorVariable:
-        """The entries of the matrix that is factorised."""
 
     @abstractmethod
     def _problem(self, sample: Sample) -> Problem:
@@ -78,6 +78,14 @@ class FiniteElementModel(MeasuredErrorModel):
     def _coefficients(self) -> list[Coefficient]:
         """The terms over the domain of which that matrix is made."""
         return [self.equation.coefficient, self.equation.reaction]
+
+    def _term_times(self) -> np.ndarray | None:
+        """When those terms are read."""
+        return None
+
+    def _trial_solve(self) -> TensorVariable:
+        """One that fails only if the matrix is at fault."""
+        return self.equation.solve(self.equation.operator(), np.ones((1, self.basis.N)))
 
     def _with(self, **attributes: Any) -> Self:
         other = self._copy()
@@ -115,10 +123,12 @@ class FiniteElementModel(MeasuredErrorModel):
 
         if is_finite(self._solution):
             return None
+        if reason := stray_source(self.equation, evaluate):
+            return reason
         for term in self._coefficients():
-            if not is_finite(Assembler(self.equation.space).values(term)):
+            if not is_finite(Assembler(self.equation.space).values(term, self._term_times())):
                 return f"`{term.name}` is not {term.requirement} everywhere."
-        if not is_finite(self.equation.system.solve(self._matrix(), np.ones((1, self.basis.N)))):
+        if not is_finite(self._trial_solve()):
             return (
                 "The matrix is not positive definite, or so nearly singular that rounding spoils "
                 "the solve. Check that `reaction` and `robin` are not negative, and bound the "
@@ -128,3 +138,19 @@ class FiniteElementModel(MeasuredErrorModel):
             "A source, boundary value or initial value is not finite, or the contrast in "
             "`coefficient` is so high that rounding spoils the solve."
         )
+
+
+def stray_source(equation: Equation, evaluate: Evaluate) -> str | None:
+    """What to say of a point source whose position has left the mesh, if one has."""
+    for sites, _ in filter(None, (x.point_sources for x in equation.each)):
+        if isinstance(sites, TensorVariable):
+            points = np.asarray(evaluate(sites))
+            is_outside = ~np.isfinite(points).all(axis=0)
+            is_outside |= find(equation.space.basis.mesh, np.where(is_outside, 0, points))[0] < 0
+            if is_outside.any():
+                return (
+                    f"Point {is_outside.argmax()} of `point_sources`, at "
+                    f"{points[:, is_outside.argmax()].tolist()}, is outside the mesh. Give its "
+                    "position a prior that keeps it inside."
+                )
+    return None

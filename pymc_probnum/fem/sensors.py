@@ -12,6 +12,7 @@ from pymc_probnum.inputs import is_symbolic
 
 from .assembly import Assembler
 from .coefficient import Coefficient
+from .curved import onto_mesh
 from .space import Space, interpolation
 
 
@@ -40,7 +41,9 @@ class Sensors:
 
     def __init__(self, basis: skfem.CellBasis, points: Any, functionals: Any) -> None:
         self.basis, self.whole_field = basis, points is None and functionals is None
-        self.points = None if points is None else as_points(points, "points", basis.mesh.dim())
+        self.points = None
+        if points is not None:
+            self.points = onto_mesh(basis.mesh, as_points(points, "points", basis.mesh.dim()))
         self.forms: list[Any] = []
         self.weights = None
         if callable(functionals):

@@ -16,8 +16,17 @@ from pymc_probnum.linalg.sparse_solve import System
 
 from . import refine
 from .coefficient import Coefficient
-from .geometry import invert, locate, nodes, on_sides, shape_functions, sides
-from .mesh_checks import require_radii, require_sound
+from .geometry import (
+    facet_frames,
+    facet_middles,
+    invert,
+    locate,
+    nodes,
+    on_sides,
+    shape_functions,
+    sides,
+)
+from .mesh_checks import ROUNDING, require_radii, require_sound
 
 MAX_UNKNOWNS = 5_000_000
 DENSE_ORDERS = {1: 39, 2: 13, 3: 7}  # of quadrature rules, by dimension
@@ -59,6 +68,15 @@ class Space:
         if not self.axisymmetric:
             return region.dx
         return 2 * np.pi * np.asarray(region.global_coordinates())[0] * region.dx
+
+    @property
+    def axis(self) -> np.ndarray:
+        """The facets of the user's mesh that lie on the axis, and so are no boundary."""
+        mesh = self.root.mesh
+        if not self.axisymmetric:
+            return np.empty(0, int)
+        facets = mesh.boundary_facets()
+        return facets[facet_middles(mesh, facets)[0] <= ROUNDING * nodes(mesh)[0].max()]
 
     @cached_property
     def enriched(self) -> "Space":
@@ -141,7 +159,7 @@ class Space:
         rule = self._rule(DENSE_ORDERS[self.basis.mesh.dim()])
         return skfem.Basis(self.basis.mesh, self.basis.elem, quadrature=rule)
 
-    def on_facets(self, root_facets: np.ndarray) -> skfem.CellBasis:
+    def on_facets(self, root_facets: np.ndarray, dense: bool = False) -> skfem.CellBasis:
         """The elements along a part of the boundary, each with a quadrature rule on its facet.
 
         scikit-fem's `FacetBasis` fails on periodic meshes, and on some far from the origin.
@@ -151,11 +169,10 @@ class Space:
             raise TypeError(
                 "Wedges take no flux or Robin condition but `neumann=0`; use tetrahedra."
             )
-        cells, side = sides(mesh, self.boundary(root_facets))
-        vertices = refdom.p[:, np.array(refdom.facets)[side].T]
-        spans = vertices[:, [1, -1][: mesh.dim() - 1]] - vertices[:, :1]  # edges from the first
-        Y, W = get_quadrature(refdom.brefdom, 2 * basis.elem.maxdeg)
-        X = vertices[:, 0, :, None] + np.einsum("ake,kq->aeq", spans, Y)
+        cells, origins, spans = facet_frames(mesh, self.boundary(root_facets))
+        order = max(2 * basis.elem.maxdeg, DENSE_ORDERS.get(mesh.dim() - 1, 0) * dense)
+        Y, W = get_quadrature(refdom.brefdom, order)
+        X = origins[..., None] + np.einsum("ake,kq->aeq", spans, Y)
         tangents = np.einsum("abeq,bke->eqak", basis.mapping.DF(X, cells), spans)
         areas = np.sqrt(np.linalg.det(tangents.mT @ tangents))
         W = W * areas / np.abs(basis.mapping.detDF(X, cells))  # which the basis multiplies by
@@ -212,6 +229,12 @@ def require_basis(basis: Any) -> None:
             "Lagrange element is needed, such as ElementLineP1, ElementTriP2 or ElementQuad1."
         )
     _require_size(basis.N)
+
+
+def quadrature_points(region: skfem.CellBasis) -> np.ndarray:
+    """`(dim, n)`, with the elements running fastest."""
+    x = np.asarray(region.global_coordinates()).transpose(0, 2, 1)
+    return x.reshape(len(x), -1)
 
 
 def interpolation(source: skfem.CellBasis, target: skfem.CellBasis) -> sparse.csr_array:

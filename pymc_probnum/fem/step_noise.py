@@ -16,6 +16,7 @@ from pymc_probnum.noise.process import DEFAULT_MEMORY, MAX_INTERVALS, Process, b
 from pymc_probnum.ode.tracing import trace_noise
 
 from .theta_method import Stepper
+from .time_grid import TimeGrid
 
 KNOTS_PER_MEMORY = 2  # each costs a solve, so there are fewer than for an ODE
 
@@ -32,41 +33,38 @@ class StepNoise:
 
     def __init__(self, noise: Noise, stepper: Stepper, errors: TensorVariable, span: float) -> None:
         self.stepper, grid = stepper, stepper.grid
-        self._process, self._extent, self._memory = _process(
-            noise, grid.steps, grid.lengths[0], span
-        )
+        self._process, self._extent, self._memory = _process(noise, grid, span)
         self._shape = self._process.n_knots, noise.size(stepper.size)
         self.n_normals = int(np.prod(self._shape))
         self._traced = trace_noise(noise, stepper.method.order, stepper.size)
-        self._times, self._errors = pt.constant(grid.nodes[:-1]), stepper.local_errors(errors)
+        self._errors = stepper.local_errors(stepper.rows(errors))
         # The default's bound tames nonlinear equations. Without it, this linear one stays Gaussian.
         self._limit = None if type(noise) is LocalErrorNoise else noise.limit
 
     def response(self, normals: TensorVariable) -> TensorVariable:
         zetas = bounded(self._zetas(normals), self._limit)
-        t, state, error, zeta = self._placeholders()
-        kick = self._kick(t, state, error, zeta, *self._traced.parameters)
+        placeholders = _, _, state, _, _ = self._placeholders()
+        kick = self._kick(*placeholders, *self._traced.parameters)
         if state in ancestors([kick]):
             return self._fed_back(zetas)
-        return self._along_the_path(kick, [t, state, error, zeta], zetas)
+        return self._along_the_path(kick, placeholders, zetas)
 
     def linearised_response(self, normals: TensorVariable) -> TensorVariable:
         """`response` to first order in `zeta`, about zero, as in an ODE's filter."""
-        t, state, error, zeta = self._placeholders()
+        *others, zeta = self._placeholders()
         zero = pt.zeros(zeta.type.shape, "float64").copy()
-        kick = self._kick(t, state, error, zero, *self._traced.parameters)
+        kick = self._kick(*others, zero, *self._traced.parameters)
         kick += pushforward(kick, zero, zeta, disconnected_outputs="ignore")
-        return self._along_the_path(kick, [t, state, error, zeta], self._zetas(normals))
+        return self._along_the_path(kick, [*others, zeta], self._zetas(normals))
 
     def _placeholders(self) -> list[TensorVariable]:
-        """For one step's time, state, local error and `zeta`."""
-        shapes = (), (self.stepper.size,), (self.stepper.size,), self._shape[1:]
+        """For one step's time, length, state, local error and `zeta`."""
+        shapes = (), (), (self.stepper.size,), (self.stepper.size,), self._shape[1:]
         return [pt.tensor(dtype="float64", shape=shape) for shape in shapes]
 
-    def _kick(self, t: TensorVariable, *arguments: TensorVariable) -> TensorVariable:
+    def _kick(self, *arguments: TensorVariable) -> TensorVariable:
         """From the placeholders' values and the noise's parameters, to what one step adds."""
-        h = pt.constant(self.stepper.grid.lengths[0], dtype="float64")
-        state, error, *rest = arguments
+        t, h, state, error, *rest = arguments
         return self._traced.graph.bind([t, h, h, state, error, pt.zeros_like(error), *rest])[1]
 
     def _zetas(self, normals: TensorVariable) -> TensorVariable:
@@ -74,13 +72,15 @@ class StepNoise:
         grid = self.stepper.grid
         knots = self._process.at_knots(normals.reshape(self._shape), self._memory / self._extent)
         cells = np.arange(grid.steps, dtype=float)
-        progress = (cells + 0.5) * grid.lengths[0] / self._extent
+        progress = (grid.stages(0.5) - grid.t0) / self._extent
         knot, left, right = self._process.locate(pt.constant(cells), pt.constant(progress))
         knot = knot.astype("int64")
         return left[:, None] * knots[knot] + right[:, None] * knots[knot + 1]
 
     def _sequences(self, zetas: TensorVariable) -> list[TensorVariable]:
-        return [self._times, self.stepper.states[:-1], self._errors, zetas]
+        grid, states = self.stepper.grid, self.stepper.rows(self.stepper.states)
+        times, lengths = pt.constant(grid.nodes[:-1]), pt.constant(grid.lengths)
+        return [times, lengths, states[:-1], self._errors, zetas]
 
     def _along_the_path(
         self, kick: TensorVariable, placeholders: list[TensorVariable], zetas: TensorVariable
@@ -93,27 +93,30 @@ class StepNoise:
     def _fed_back(self, zetas: TensorVariable) -> TensorVariable:
         """A kick that reads the state must wait for the kicks before it."""
         stepper, start = self.stepper, pt.zeros((1, self.stepper.size), "float64")
-        before = start.type()
-        carry = capture([before], [stepper.carried(before)])
+        numbers = pt.constant(np.arange(stepper.grid.steps)[:, None])
+        before, number = start.type(), pt.tensor(dtype=numbers.dtype, shape=(1,))
+        carry = capture([before, number], [stepper.carried(before, number)])
         n = len(carry.parameters)
 
-        def step(t: Any, state: Any, error: Any, zeta: Any, change: Any, *parameters: Any) -> Any:
-            kick = self._kick(t, state + change[0], error, zeta, *parameters[n:])
-            return carry.graph.bind([change, *parameters[:n]])[0] + kick * stepper.equation.free
+        def step(k: Any, t: Any, h: Any, state: Any, error: Any, zeta: Any, *rest: Any) -> Any:
+            change, *parameters = rest
+            kick = self._kick(t, h, state + change[0], error, zeta, *parameters[n:])
+            return carry.graph.bind([change, k, *parameters[:n]])[0] + kick * stepper.free
 
         changes = pytensor.scan(
             step,
-            sequences=self._sequences(zetas),
+            sequences=[numbers, *self._sequences(zetas)],
             outputs_info=start,
             non_sequences=[*carry.parameters, *self._traced.parameters],
             return_updates=False,
         )
         changes = pt.specify_shape(changes[:, 0], (stepper.grid.steps, stepper.size))
-        return pt.concatenate([start, changes])
+        return stepper.as_states(pt.concatenate([start, changes]))
 
 
-def _process(noise: Noise, steps: int, h: float, span: float) -> tuple[Process, float, Any]:
+def _process(noise: Noise, grid: TimeGrid, span: float) -> tuple[Process, float, Any]:
     """The noise's process, the time that its knots cover, and its correlation time."""
+    steps, h = grid.steps, grid.lengths.mean()
     if noise.independent:
         return Process(steps, independent=True, extended=False), steps * h, pt.constant(0.0)
     given, default = noise.correlation_time, DEFAULT_MEMORY * span

@@ -122,6 +122,7 @@ def _largest_difference(x: np.ndarray, y: np.ndarray) -> float:
     return np.nan if np.isnan(total) else largest
 
 
+@register_jitable(**NUMBA_OPTIONS)
 def factorise(
     order: np.ndarray,
     starts: np.ndarray,
@@ -164,6 +165,12 @@ def factorise(
     return storage
 
 
+@register_jitable
+def step_tolerance(steps: int) -> float:
+    """The errors of coupled steps add up."""
+    return max(TOLERANCE / max(steps, 1), MIN_TOLERANCE)
+
+
 def solve(
     order: np.ndarray,
     starts: np.ndarray,
@@ -184,8 +191,7 @@ def solve(
         return np.full(loads.shape, np.nan)
     tiles = np.ascontiguousarray(storage).reshape(len(tile_columns) + 1, SIDE, SIDE)
     factor, matrix = (order, starts, tile_columns, tiles), (rows, columns, entries)
-    # The errors of coupled steps add up.
-    tolerance = max(TOLERANCE / max(len(loads), 1), MIN_TOLERANCE) if len(coupling) else TOLERANCE
+    tolerance = step_tolerance(len(loads) if len(coupling) else 1)
     out, load = np.zeros(loads.shape), np.empty(size)
     watch = new_watch()
     for step in range(len(loads)):
@@ -195,15 +201,13 @@ def solve(
         if step and len(coupling):
             add_product(rows, columns, coupling, out[step - 1], load)
         solve_once(factor, load, out[step])
-        if error > tolerance and not _refine(factor, matrix, load, out[step], tolerance):
+        if error > tolerance and not refine(factor, matrix, load, out[step], tolerance):
             return np.full(loads.shape, np.nan)
     return out
 
 
 @register_jitable(**NUMBA_OPTIONS)
-def _refine(
-    factor: Tiled, matrix: tuple, load: np.ndarray, x: np.ndarray, tolerance: float
-) -> bool:
+def refine(factor: Tiled, matrix: tuple, load: np.ndarray, x: np.ndarray, tolerance: float) -> bool:
     """Iterative refinement of `x`, and whether it reached the tolerance."""
     rows, columns, entries = matrix
     excess, correction = np.empty(len(x)), np.zeros(len(x))

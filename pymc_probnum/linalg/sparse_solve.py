@@ -72,9 +72,17 @@ class System:
 
         It gives NaN if the matrix is not positive definite, or if rounding spoils the solution.
         """
-        tiling, pattern = self.tiling, self.pattern
-        tiles = indices(tiling.order), indices(tiling.starts), indices(tiling.columns)
-        matrix = indices(pattern.rows), indices(pattern.columns), entries
-        factor = Factorise(tiling.length)(*tiles, indices(tiling.targets), *matrix)
         coupling = np.empty(0) if coupling is None else coupling
-        return CholeskySolve()(*tiles, factor, *matrix, coupling, loads)
+        return CholeskySolve()(
+            *self._tiles(), self.factor(entries), *self._ends(), entries, coupling, loads
+        )
+
+    def factor(self, entries: TensorVariable) -> TensorVariable:
+        layout = *self._tiles(), indices(self.tiling.targets), *self._ends()
+        return Factorise(self.tiling.length)(*layout, entries)
+
+    def _tiles(self) -> list[TensorVariable]:
+        return [indices(x) for x in (self.tiling.order, self.tiling.starts, self.tiling.columns)]
+
+    def _ends(self) -> list[TensorVariable]:
+        return [indices(self.pattern.rows), indices(self.pattern.columns)]

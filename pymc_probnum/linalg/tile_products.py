@@ -1,6 +1,7 @@
 """Products of tiles, for Numba kernels. They are LLVM vectors: Numba leaves short loops scalar.
 
 Every array here is contiguous. `tiles[t, j]` is column `j` of tile `t`, and fills one vector.
+To solve `SIDE` problems at once, a vector holds one unknown of each, a problem to a *lane*.
 """
 
 from typing import Any
@@ -78,6 +79,71 @@ def subtract_transposed_product(typing: Any, x: Any, i: Any, tiles: Any, t: Any,
     return types.void(x, types.intp, tiles, types.intp, types.intp), generate
 
 
+@intrinsic(prefer_literal=True)
+def subtract_lane_product(
+    typing: Any, x: Any, i: Any, tiles: Any, t: Any, j: Any, transposed: Any
+) -> Any:
+    """`x[i] -= tiles[t] @ x[j]`, or with the tile `transposed`, for blocks of `SIDE` unknowns."""
+    if not isinstance(transposed, types.BooleanLiteral):
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        x, i, tiles, t, j, _ = _unpacked(context, builder, signature, arguments)
+        totals = [COLUMN([-0.0] * SIDE)] * SIDE
+        for k in range(SIDE):
+            source = builder.load(_column(builder, x, j, k), align=8)
+            for row in range(SIDE):
+                column, place = (row, k) if transposed.literal_value else (k, row)
+                entry = _entry(builder, _column(builder, tiles, t, column), place)
+                term = builder.fmul(source, entry, flags=FAST)
+                totals[row] = builder.fadd(totals[row], term, flags=FAST)
+        for row, total in enumerate(totals):
+            _subtract(builder, _column(builder, x, i, row), total)
+
+    return types.void(x, types.intp, tiles, types.intp, types.intp, transposed), generate
+
+
+@intrinsic
+def add_lanes(typing: Any, out: Any, i: Any, weight: Any, x: Any, j: Any) -> Any:
+    """`out[i] += weight * x[j]`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        out, i, weight, x, j = _unpacked(context, builder, signature, arguments)
+        source = builder.load(_vector(builder, x, j), align=8)
+        term = builder.fmul(source, _spread(builder, builder.fneg(weight)), flags=FAST)
+        _subtract(builder, _vector(builder, out, i), term)
+
+    return types.void(out, types.intp, types.float64, x, types.intp), generate
+
+
+@intrinsic
+def add_flux(typing: Any, out: Any, weight: Any, x: Any, i: Any, j: Any) -> Any:
+    """Adds `weight * (x[j] - x[i])` to `out[i]`, and takes it from `out[j]`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        out, weight, x, i, j = _unpacked(context, builder, signature, arguments)
+        flux = builder.fmul(_difference(builder, x, i, j), _spread(builder, weight), flags=FAST)
+        _subtract(builder, _vector(builder, out, i), flux)
+        _subtract(builder, _vector(builder, out, j), builder.fneg(flux))
+
+    return types.void(out, types.float64, x, types.intp, types.intp), generate
+
+
+@intrinsic
+def dot_differences(typing: Any, x: Any, y: Any, i: Any, j: Any) -> Any:
+    """`(x[i] - x[j]) @ (y[i] - y[j])`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        x, y, i, j = _unpacked(context, builder, signature, arguments)
+        terms = builder.fmul(_difference(builder, x, i, j), _difference(builder, y, i, j))
+        while (half := terms.type.count // 2) > 0:
+            masks = (ir.VectorType(LANE, half)(list(range(k, k + half))) for k in (0, half))
+            terms = builder.fadd(*(builder.shuffle_vector(terms, terms, mask) for mask in masks))
+        return builder.extract_element(terms, LANE(0))
+
+    return types.float64(x, y, types.intp, types.intp), generate
+
+
 def _unpacked(context: Any, builder: Any, signature: Any, arguments: Any) -> list[Any]:
     """The arguments, with a pointer in place of each array."""
     return [
@@ -97,10 +163,16 @@ def _column(builder: Any, tiles: Any, t: Any, j: int) -> Any:
 def _entry(builder: Any, vector: Any, j: int) -> Any:
     """Entry `j` of the vector at this address, in every lane."""
     entries = builder.bitcast(vector, ir.DoubleType().as_pointer())
-    first = builder.insert_element(
-        COLUMN(None), builder.load(builder.gep(entries, [INDEX(j)])), LANE(0)
-    )
+    return _spread(builder, builder.load(builder.gep(entries, [INDEX(j)])))
+
+
+def _spread(builder: Any, number: Any) -> Any:
+    first = builder.insert_element(COLUMN(None), number, LANE(0))
     return builder.shuffle_vector(first, first, ir.VectorType(LANE, SIDE)(None))
+
+
+def _difference(builder: Any, x: Any, i: Any, j: Any) -> Any:
+    return builder.fsub(*(builder.load(_vector(builder, x, k), align=8) for k in (i, j)))
 
 
 def _subtract(builder: Any, at: Any, value: Any) -> None:

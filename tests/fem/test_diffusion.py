@@ -316,7 +316,7 @@ TWO_PIECES = skfem.MeshLine1(np.array([[0.0, 1, 2, 3]]), np.array([[0, 2], [1, 3
         ({"coefficient": lambda x: x[0] - 0.5}, "positive"),
         ({"source": np.nan}, "finite"),
         ({"source": lambda x, t: 1}, "only `x`"),
-        ({"neumann": 0}, "no unique solution"),
+        ({"neumann": 0, "source": 1}, "incompatible.*bring in 1,"),
         (
             {
                 "basis": skfem.Basis(TWO_PIECES, skfem.ElementLineP1()),

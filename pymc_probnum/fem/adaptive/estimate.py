@@ -40,6 +40,7 @@ CORNER_DIVE, CORNER_SHARE = 3, 2.0
 def estimate(problem_at: Callable[[Sample], Problem], experiment: Experiment) -> CheckedSolve:
     searched = experiment.prior.draws(SEARCHED_DRAWS)
     problem = problem_at(searched)
+    _require_finite_outputs(problem, experiment)
     level = _first_level(problem, searched)
     budget, corners, tighter = _budget(level), np.zeros(0, int), np.ones(2)
     draws, errors = _checked(level, experiment)
@@ -66,13 +67,21 @@ def estimate(problem_at: Callable[[Sample], Problem], experiment: Experiment) ->
     return best.resolved("Use a finer mesh or a shorter step.")
 
 
-def _first_level(problem: Problem, searched: Draws) -> Discretisation:
-    if len(infinite := problem.infinite_outputs):
+def _require_finite_outputs(problem: Problem, experiment: Experiment) -> None:
+    is_infinite, data = problem.infinite_outputs, experiment.data
+    # When wells take turns to pump, each is a sensor in all experiments but its own.
+    if problem.equation.batch and data is not None and data.values.size == is_infinite.size:
+        is_infinite = is_infinite & ~np.isnan(data.values).reshape(is_infinite.shape)
+    if is_infinite.any():
         raise ValueError(
-            f"Output {infinite[0]} lies on a point source, where the exact solution is infinite, "
-            "so its error has no size. Pass `points` that keep off the sources, such as at a "
-            "well's radius."
+            f"Output {is_infinite.nonzero()[1][0]} lies on a point source, where the exact "
+            "solution is infinite, so its error has no size. Pass `points` that keep off the "
+            "sources, such as at a well's radius. With `experiments`, InflatedNormal also takes "
+            "NaN data there."
         )
+
+
+def _first_level(problem: Problem, searched: Draws) -> Discretisation:
     if problem.time.substeps > MAX_SUBSTEPS:
         raise ValueError(
             "A source or a boundary value has a pulse that is far shorter than the step, so that "

@@ -77,11 +77,20 @@ class Problem:
         return self.equation.space.basis.mesh.dim()
 
     @cached_property
+    def _wells_of_each(self) -> list[np.ndarray]:
+        """For each experiment, the fixed point sources at which the solution is infinite."""
+        found = []
+        for experiment in self.equation.each:
+            sites, space = (experiment.point_sources or [None])[0], experiment.space
+            if not (isinstance(sites, np.ndarray) and self.refines_mesh):
+                sites = np.empty((self.dim, 0))
+            is_on_axis = space.axisymmetric & (sites[0] <= AT_A_WELL * space.basis.mesh.p.max())
+            found.append(sites[:, is_on_axis | (self.dim > 1)])
+        return found
+
+    @cached_property
     def wells(self) -> np.ndarray:
-        """The point sources at which the solution is infinite."""
-        sources = self.equation.point_sources
-        is_singular = sources is not None and self.dim > 1 and self.refines_mesh
-        return sources[0] if sources and is_singular else np.empty((self.dim, 0))
+        return np.hstack(self._wells_of_each)
 
     @cached_property
     def _distances(self) -> np.ndarray:
@@ -96,15 +105,19 @@ class Problem:
 
     @property
     def infinite_outputs(self) -> np.ndarray:
-        return np.flatnonzero(np.isnan(self._distances).any(axis=0))
+        """Which outputs lie on a well, `(row, output)`."""
+        ends = np.cumsum([wells.shape[1] for wells in self._wells_of_each])
+        found = np.zeros((len(ends), self.equation.readout.shape[0]), bool)
+        for row, distances in zip(found, np.split(self._distances, ends[:-1]), strict=True):
+            row[: distances.shape[1]] = np.isnan(distances).any(axis=0)
+        return np.resize(found, (len(self.time.has_data), found.shape[1]))
 
     @cached_property
     def weights(self) -> np.ndarray:
         """Of each output, `(row, output)`. They turn a functional into an average of the field."""
         sizes = abs(self.equation.readout).sum(axis=1)
         weights = 1 / np.where(sizes > 0, sizes, np.inf)
-        weights[self.infinite_outputs] = 0
-        return np.outer(self.time.has_data, weights)
+        return np.outer(self.time.has_data, weights) * ~self.infinite_outputs
 
     def first_level(self, sample: Sample) -> "Discretisation":
         """The user's mesh, graded towards the wells and cut along the jumps that `sample` shows."""
@@ -261,15 +274,16 @@ class Discretisation:
         hats = prolongation((linear, self.simplices), fine, parents)
         lifted = prolongation((self.equation.space, self.simplices), fine, parents)
 
-        rows = np.flatnonzero(problem.time.has_data)
-        rows = rows[np.unique(np.linspace(0, len(rows) - 1, MAX_INDICATED_ROWS).astype(int))]
+        rows = np.flatnonzero(problem.time.has_data).reshape(-1, len(check.each))
+        count = max(MAX_INDICATED_ROWS // len(check.each), 2)
+        rows = rows[np.unique(np.linspace(0, len(rows) - 1, count).astype(int))].ravel()
         entries = problem.operator(check)
         error = better[rows] - product(self._fields[rows], lifted.T)
         residuals = check.space.pattern.multiply(entries, error)
 
-        weights = problem.weights[rows[0]]
+        weights = problem.weights.max(axis=0)
         mixtures = np.random.default_rng(0).standard_normal((DUALS, len(weights)))
         mixtures = np.eye(len(weights)) if len(weights) <= DUALS else mixtures
-        duals = check.system.solve(entries, pt.constant(mixtures * weights @ check.readout))
+        duals = check.solve(entries, pt.constant(mixtures * weights @ check.readout))
         terms = (residuals[:, None] * duals).reshape((-1, int(check.space.basis.N)))
         return pt.sqrt((product(terms, hats) ** 2).sum(axis=0))

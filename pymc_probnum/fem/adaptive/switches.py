@@ -1,5 +1,6 @@
-"""Finds the times at which a source or a boundary value jumps, and pulses between the steps."""
+"""Finds the times at which a term of the equation jumps, and pulses between the steps."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -9,7 +10,7 @@ from pytensor.tensor import TensorVariable
 
 from pymc_probnum.remainder.draws import Sample
 
-from ..coefficient import Coefficient
+from ..coefficient import Coefficient, functions
 from ..equation import Equation
 from ..geometry import corners, facet_middles
 from ..time_grid import TimeGrid
@@ -21,14 +22,22 @@ MAX_PLACES = 256  # at which a source is watched
 INTERVALS_PER_STEP = 2
 
 
-def switches(equation: Equation, grid: TimeGrid, sample: Sample) -> tuple[tuple[float, ...], int]:
-    """Those times, and into how many parts a step must be split to feel every smooth pulse."""
+def switches(
+    equation: Equation, grid: TimeGrid, sample: Sample, coefficients: Sequence[Coefficient] = ()
+) -> tuple[tuple[float, ...], int]:
+    """Those times, and into how many parts a step must be split to feel every smooth pulse.
+
+    `coefficients` are further terms over the domain.
+    """
     mesh = equation.space.root.mesh
     centres = np.random.default_rng(0).permutation(corners(mesh).mean(axis=1), axis=1)
-    places = [(equation.source, centres[:, :MAX_PLACES])]
-    places += [(part.value, facet_middles(mesh, part.facets)) for part in equation.conditions]
-    if equation.point_sources is not None:
-        places.append(equation.point_sources[::-1])
+    sources = (x.source for x in equation.each)
+    places = [(term, centres[:, :MAX_PLACES]) for term in functions(*coefficients, *sources)]
+    for experiment in equation.each:
+        for part in experiment.conditions:
+            places += [(f, facet_middles(mesh, part.facets)) for f in (part.value, part.transfer)]
+        if experiment.point_sources is not None:
+            places.append(experiment.point_sources[::-1])
     terms: list[Term] = [partial(_watched, f, x, grid.t0) for f, x in places if f.takes_time]
     return jumps_in_time(terms, grid, sample)
 
