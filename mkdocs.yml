@@ -16,6 +16,7 @@ nav:
       - randomised.md
       - sdes.md
       - fem.md
+      - fem-studies.md
       - simulator.md
       - modes.md
       - black-boxes.md

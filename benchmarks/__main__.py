@@ -15,6 +15,7 @@ TIMINGS = (
     "work_precision",
     "fem",
     "fem_factorisation",
+    "experiments",
     "quadrature",
     "hand_written",
     "equal_cost",

@@ -9,6 +9,7 @@ import skfem
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.forward import Evaluate
+from pymc_probnum.linalg import sharing  # noqa: F401  (it registers its rewrites)
 from pymc_probnum.output_noise import MeasuredErrorModel
 from pymc_probnum.remainder.draws import Sample, at_one_point
 from pymc_probnum.remainder.estimate import CheckedSolve

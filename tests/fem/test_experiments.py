@@ -1,8 +1,13 @@
 """Many experiments on one factorisation."""
 
+from collections import Counter
+
 import numpy as np
+import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.compile.mode import Mode
+from pytensor.graph import vectorize_graph
 
 import pymc_probnum as pmp
 from tests.fem.helpers import assert_gradient, draw, function, grid, unit_basis, value
@@ -81,3 +86,24 @@ def test_high_contrast_is_corrected_in_every_lane():
 def test_misuse_raises(experiments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build(None, experiments=experiments)
+
+
+@pytest.mark.parametrize("method", [None, EVEN])
+def test_separate_models_and_vectorised_rates_share_the_work(method):
+    theta, rates = pt.tensor(shape=(2,)), pt.tensor(shape=(8,))
+    shared = {"coefficient": lambda x: pt.exp(theta @ x)}
+    forward = build(method, point_sources=(WELLS.T, rates), **shared)
+    ways = [
+        pt.stack([build(method, point_sources=(well, 1), **shared).solve() for well in WELLS]),
+        vectorize_graph(forward.solve(), {rates: pt.constant(np.eye(8))}),
+    ]
+    at, weights = np.array([0.3, -0.6]), np.random.default_rng(0).normal(size=ways[0].type.shape)
+    costs = [(weights * way**2).sum() for way in ways]
+    expected = function([theta], [costs[0], pt.grad(costs[0], theta)])(at)
+    for cost in costs:
+        f = pytensor.function([theta], [cost, pt.grad(cost, theta)], mode=Mode("py", "fast_run"))
+        for found, needed in zip(f(at), expected, strict=True):
+            np.testing.assert_allclose(found, needed, rtol=1e-9)
+        kinds = Counter(type(node.op).__name__ for node in f.maker.fgraph.apply_nodes)
+        counts = [kinds[name] for name in ("Factorise", "StackSolve", "CholeskySolve", "Blocks")]
+        assert counts == [1, 2, 0, 2]
