@@ -20,7 +20,7 @@ from pymc_probnum.remainder.draws import Sample
 
 from .adaptive.jumps import Term
 from .adaptive.level import Discretisation, Problem, Time
-from .adaptive.switches import switches
+from .adaptive.switches import switches, timed_terms
 from .equation import Equation, as_rows
 from .extrapolation import Extrapolation
 from .model import FiniteElementModel
@@ -68,9 +68,9 @@ class EvolvingModel(FiniteElementModel):
     def _terms(self) -> list[Term]:
         """The functions of `x` that may jump, with a row for each of `_scanned_times`."""
 
-    def _switches(self, sample: Sample) -> tuple[tuple[float, ...], int]:
-        """The times at which a term jumps, and the parts of a step that its pulses need."""
-        return switches(self.equation, self.grid, sample, self._coefficients())
+    def _timed_terms(self) -> list[Term]:
+        """The functions of the time since `t0` that may jump."""
+        return timed_terms(self.equation, self.t0, self._coefficients())
 
     def _discretise(self) -> None:
         self.grid = TimeGrid.of(self.method, self.t0, self.times.max(), int(self.basis.N))
@@ -143,7 +143,7 @@ class EvolvingModel(FiniteElementModel):
         rows_per_time = int(np.prod(self._solution.type.shape)) // outputs
         has_data = np.repeat(np.isin(self.times, self.data_times), rows_per_time)
         steps = self.grid.steps_until(self.t0 + self._span)
-        jumps, substeps = self._switches(sample)
+        jumps, substeps = switches(self._timed_terms(), self.grid, sample)
         time = Time(has_data, steps, partial(self._scheme, jumps), substeps)
         return Problem(
             self.equation, self._rows, self._spreading, self._terms(), time, self.randomise_mesh

@@ -18,11 +18,11 @@ from pymc_probnum.noise.low_rank import LowRankGaussian
 from pymc_probnum.ode.methods import FixedStep
 from pymc_probnum.ode.status import SolveReport
 from pymc_probnum.output_noise import additive, local_error
-from pymc_probnum.prior_draws import Sample
+from pymc_probnum.remainder.draws import Sample
 
 from .adaptive.jumps import Term
 from .adaptive.level import STEADY, Problem
-from .adaptive.switches import jumps_in_time, switches
+from .adaptive.switches import timed_terms
 from .arguments import read_equation
 from .coefficient import Coefficient
 from .equation import Equation
@@ -203,8 +203,10 @@ class _SteadyPDE(PDE):
         return self._whole_field()
 
     def _problem(self, sample: Sample) -> Problem:
-        rows = replace(STEADY, has_data=np.ones(len(self.equation.parts), bool))
-        return Problem(self.equation, self._fields, Equation.operator, self._terms(), rows)
+        m = len(self.equation.parts)
+        rows = replace(STEADY, has_data=np.ones(m, bool))
+        terms = self._terms()
+        return Problem(self.equation, self._fields, Equation.operator, terms, rows, components=m)
 
     def _refined(self) -> Self:
         return self._with(equation=self.equation.enriched)
@@ -231,7 +233,9 @@ class _EvolvingPDE(PDE, EvolvingModel):
     def _spreading(self, equation: Equation) -> TensorVariable:
         return equation.operator()
 
-    def _switches(self, sample: Sample) -> tuple[float, ...]:
-        terms = self.equation.terms.functions_of_time(self.t0)
-        found = [switches(part, self.grid, sample) for part in self.equation.parts]
-        return tuple(np.unique(np.concatenate([*found, jumps_in_time(terms, self.grid, sample)])))
+    def _timed_terms(self) -> list[Term]:
+        at_edge = [term for part in self.equation.parts for term in timed_terms(part, self.t0)]
+        return [*at_edge, *self.equation.terms.functions_of_time(self.t0)]
+
+    def _problem(self, sample: Sample) -> Problem:
+        return replace(super()._problem(sample), components=len(self.equation.parts))

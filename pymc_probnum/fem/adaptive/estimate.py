@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from pytensor.tensor import TensorVariable
 
 from pymc_probnum.remainder.draws import Draws, Sample
 from pymc_probnum.remainder.estimate import CheckedSolve
@@ -113,7 +112,7 @@ def _allowed(
 
 def _checked(level: Discretisation, experiment: Experiment) -> tuple[Draws, Errors]:
     """New draws at which the level can be solved, and its errors there."""
-    outputs = _like(experiment.solution, level.outputs)
+    outputs = level.problem.arranged(experiment.solution.type.shape, level.outputs)
     draws = experiment.draws(outputs, int(np.clip(_affordable(level, 1), MIN_DRAWS, DRAWS)))
     errors = level.errors(draws)
     if not errors.kept.any():
@@ -143,26 +142,22 @@ def _measured(
         seen = np.nan_to_num(draws(unchecked)[0])
         missed = _without(seen, missed, weights)
         doubt = None if doubt is None else _without(seen, doubt, weights)
-    shaped, shape = partial(_like, experiment.solution), experiment.solution.type.shape
+    shaped = partial(level.problem.arranged, experiment.solution.type.shape)
     return CheckedSolve(
         shaped(outputs),
         [*map(shaped, level.changes)],
-        weights.reshape(shape),
+        shaped(weights),
         draws,
-        missed.reshape(-1, *shape),
+        shaped(missed),
         experiment.sigma_is_unknown,
         [*map(shaped, unchecked)],
-        doubt if doubt is None else doubt.reshape(-1, *shape),
+        doubt if doubt is None else shaped(doubt),
     )
 
 
 def _without(direction: np.ndarray, errors: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """What is left of each draw's errors by a multiple of at most 1 of its direction."""
     return errors - multiples(errors, direction, weights).clip(-1, 1)[:, None, None] * direction
-
-
-def _like(solution: TensorVariable, rows: TensorVariable) -> TensorVariable:
-    return rows[0] if solution.ndim == 1 else rows.reshape(solution.type.shape)
 
 
 def _affordable(level: Discretisation, depth: int) -> int:

@@ -60,6 +60,7 @@ class Problem:
         terms: The functions of `x` that may jump.
         time: See `Time`.
         refines_mesh: Whether the mesh's error counts, as well as the steps'.
+        components: How many rows in turn belong to one field. The solution has their axis last.
     """
 
     equation: Equation
@@ -68,6 +69,14 @@ class Problem:
     terms: list[Term]
     time: Time = STEADY
     refines_mesh: bool = True
+    components: int = 1
+
+    def arranged(self, shape: tuple[int, ...], rows: Any) -> Any:
+        """An array or a tensor `(..., row, output)`, with those two axes as in the solution."""
+        leading = rows.shape[:-2] if isinstance(rows, np.ndarray) else ()
+        if self.components > 1:
+            rows = rows.reshape((-1, self.components, shape[-2])).swapaxes(1, 2)
+        return rows.reshape((*leading, *shape))
 
     def fields(self, equation: Equation, gain: int, substeps: int) -> TensorVariable:
         return self.solve(equation, self.time.scheme(gain, substeps))

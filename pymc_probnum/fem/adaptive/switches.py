@@ -22,13 +22,10 @@ MAX_PLACES = 256  # at which a source is watched
 INTERVALS_PER_STEP = 2
 
 
-def switches(
-    equation: Equation, grid: TimeGrid, sample: Sample, coefficients: Sequence[Coefficient] = ()
-) -> tuple[tuple[float, ...], int]:
-    """Those times, and into how many parts a step must be split to feel every smooth pulse.
-
-    `coefficients` are further terms over the domain.
-    """
+def timed_terms(
+    equation: Equation, t0: float, coefficients: Sequence[Coefficient] = ()
+) -> list[Term]:
+    """Functions of the time since `t0`, which jump where the data or the `coefficients` do."""
     mesh = equation.space.root.mesh
     centres = np.random.default_rng(0).permutation(corners(mesh).mean(axis=1), axis=1)
     sources = (x.source for x in equation.each)
@@ -38,12 +35,11 @@ def switches(
             places += [(f, facet_middles(mesh, part.facets)) for f in (part.value, part.transfer)]
         if experiment.point_sources is not None:
             places.append(experiment.point_sources[::-1])
-    terms: list[Term] = [partial(_watched, f, x, grid.t0) for f, x in places if f.takes_time]
-    return jumps_in_time(terms, grid, sample)
+    return [partial(_watched, f, x, t0) for f, x in places if f.takes_time]
 
 
-def jumps_in_time(terms: list[Term], grid: TimeGrid, sample: Sample) -> tuple[float, ...]:
-    """Those of functions of the time since the grid's start."""
+def switches(terms: list[Term], grid: TimeGrid, sample: Sample) -> tuple[tuple[float, ...], int]:
+    """When they jump, and into how many parts a step must be split to feel every smooth pulse."""
     if not terms:
         return (), 1
     # Irrational, so that no node of this scan lies where a user would put a switch.
