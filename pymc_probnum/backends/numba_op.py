@@ -118,7 +118,9 @@ def _array_types(signature: Signature) -> tuple[Any, ...]:
 
 
 @cache
-def _compiled(kernel: Callable, signature: Signature, takes_address: bool) -> Callable:
+def _compiled(
+    kernel: Callable, signature: Signature, takes_address: bool
+) -> numba.core.dispatcher.Dispatcher:
     interrupts.listen()
     types = _array_types(signature)
     if takes_address:

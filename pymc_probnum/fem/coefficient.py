@@ -130,8 +130,8 @@ def _takes_time(function: Callable, name: str) -> bool:
     if any(_SOLUTION.fullmatch(argument) for argument in names):
         raise TypeError(
             f"{given} only `x`, or `(x, t)`: Diffusion and Heat are linear, so no term can depend "
-            "on the solution. Put a term that is linear in u in `reaction`. Write a nonlinear PDE "
-            "for pmp.ODE, by the method of lines, or for pmp.Simulator."
+            "on the solution. Put a term that is linear in u in `reaction`. A nonlinear equation "
+            "goes in the `flux` and `source` of pmp.PDE."
         )
     is_time = [bool(_TIME.fullmatch(argument)) for argument in names]
     is_unused_time = len(names) == 2 and names[1].startswith("_")

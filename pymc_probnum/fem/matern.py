@@ -211,7 +211,7 @@ def _evenly(mesh: skfem.Mesh, spacing: float) -> list[np.ndarray]:
             f"`spacing` is {spacing}, which needs {' x '.join(f'{n:.0f}' for n in counts)} cells, "
             f"but the limits are {MAX_CELLS:,} along an axis and {MAX_GRID:,} in all."
         )
-    return [np.linspace(*ends, int(n) + 1) for *ends, n in zip(lows, highs, counts, strict=True)]
+    return [np.linspace(a, b, int(n) + 1) for a, b, n in zip(lows, highs, counts, strict=True)]
 
 
 def _wraps(mesh: skfem.Mesh, axis: int) -> bool:

@@ -113,13 +113,11 @@ class PDE(FiniteElementModel):
         space, sensors = Space.of(basis, axisymmetric), Sensors(basis, points, functionals)
 
         def each(name: str, value: Any, length: int, unit: str) -> list[Coefficient]:
-            parts = [field_component(value, name, c, m, length) for c in range(m or 0)] or [value]
+            parts = [field_component(value, name, c, m, length) for c in range(m)] if m else [value]
             return [Coefficient(name, part, length, unit) for part in parts]
 
-        capacities, self._start = (
-            None,
-            None if guess is None else each("guess", guess, basis.N, "node"),
-        )
+        capacities = None
+        self._start = [] if guess is None else each("guess", guess, basis.N, "node")
         if isinstance(self, EvolvingModel):
             if initial is None or times is None or method is None or guess is not None:
                 raise TypeError(
@@ -133,7 +131,7 @@ class PDE(FiniteElementModel):
         terms.require_local()
         edge = {"dirichlet": dirichlet, "neumann": neumann, "robin": robin}
         edge["point_sources"] = point_sources
-        split = [component_arguments(edge, c, m) for c in range(m or 0)] or [edge]
+        split = [component_arguments(edge, c, m) for c in range(m)] if m else [edge]
         parts = [read_equation(space, sensors, **own) for own in split]
         self.equation = WeakEquation.of(terms, parts)
         self._discretise()
@@ -141,9 +139,6 @@ class PDE(FiniteElementModel):
     @abstractmethod
     def _marching(self) -> Marching:
         """The solve by this model's own method."""
-
-    def _matrix(self) -> TensorVariable:
-        return self.equation.operator()
 
     def _arranged(self, outputs: TensorVariable) -> TensorVariable:
         """From `(..., component, output)`."""

@@ -29,7 +29,7 @@ class StackMultiply(NumbaOp):
 
     def gradients(self, inputs: Any, output: Any, cotangent: Any) -> list[TensorVariable]:
         *layout, entries, x = inputs
-        return [_outer(*layout, entries, cotangent, x), self(*layout, entries, cotangent)]
+        return [_outer(layout, entries, cotangent, x), self(*layout, entries, cotangent)]
 
 
 class StackOuter(NumbaOp):
@@ -51,9 +51,10 @@ class StackOuter(NumbaOp):
         return [StackMultiply()(*layout, cotangent, other) for other in (y, x)]
 
 
-def _outer(rows: Any, columns: Any, which: Any, entries: Any, x: Any, y: Any) -> TensorVariable:
+def _outer(layout: list[Any], entries: Any, x: Any, y: Any) -> TensorVariable:
+    """`layout` is the pattern, and which matrix each step takes."""
     shape = entries.type.shape
-    return StackOuter(shape)(rows, columns, which, indices(shape[:1]), x, y)
+    return StackOuter(shape)(*layout, indices(shape[:1]), x, y)
 
 
 class StackSolve(NumbaOp):
@@ -79,8 +80,8 @@ class StackSolve(NumbaOp):
         adjoint = self(*layout, *backwards, entries, couplings, cotangent[::-1])[::-1]
         pattern, couplings_bar = layout[-2:], pt.zeros_like(couplings)
         if couplings.type.shape[0]:
-            couplings_bar = _outer(*pattern, coupled[1:], couplings, adjoint[1:], output[:-1])
-        return [-_outer(*pattern, which, entries, adjoint, output), couplings_bar, adjoint]
+            couplings_bar = _outer([*pattern, coupled[1:]], couplings, adjoint[1:], output[:-1])
+        return [-_outer([*pattern, which], entries, adjoint, output), couplings_bar, adjoint]
 
 
 @dataclass(frozen=True, eq=False)

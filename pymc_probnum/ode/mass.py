@@ -132,7 +132,7 @@ def _dependent_rows(matrix: sparse.csr_array) -> tuple[list[int], list[int], lis
     rows, columns = (np.flatnonzero(abs(scaled).sum(axis=axis)) for axis in (1, 0))
     if len(rows) > _ALWAYS_INVERTED and _has_independent_rows(scaled[rows]):
         return [], [], []
-    part = current_value(_dense(scaled[rows][:, columns], "to find its constraints"))
+    part = np.asarray(current_value(_dense(scaled[rows][:, columns], "to find its constraints")))
     triangle, by_row = linalg.qr(part.T, mode="r", pivoting=True)
     rank = np.count_nonzero(abs(triangle.diagonal()) > _RANK_TOLERANCE)
     by_column = linalg.qr(part[by_row[:rank]], mode="r", pivoting=True)[1]

@@ -163,7 +163,7 @@ class WeakEquation(Equation):
             return edge, pt.constant(np.empty((0, len(matrices))))
         # A pattern holds the rows' sums, and each pair once.
         pairs = sparse.eye_array(len(pattern.rows), format="csr")
-        ends = sum(_picking(x, size) for x in (pattern.rows, pattern.columns)).T
+        ends = (_picking(pattern.rows, size) + _picking(pattern.columns, size)).T
         entries = sparse.block_array([[sparse.eye_array(size), None, None], [-ends, pairs, pairs]])
         return edge, product(pt.stack(matrices), sparse.csc_array(entries)[:, slots]).T
 
@@ -180,10 +180,10 @@ class WeakEquation(Equation):
         everywhere = np.arange(self.space.basis.N)
         return self._interleaved([self.space.at_nodes(term, everywhere) for term in terms])
 
-    def steady(self, guess: Sequence[Coefficient] | None) -> Marching:
+    def steady(self, guess: Sequence[Coefficient]) -> Marching:
         loads = self._interleaved([part.load() for part in self._parts])
         prescribed = self._interleaved([part.prescribed() for part in self._parts])
-        if guess is not None:
+        if guess:
             start = self._at_nodes(guess)
         elif self.integrand.is_linear:
             start = self._interleaved([None] * len(self.parts))

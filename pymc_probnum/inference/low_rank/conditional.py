@@ -77,9 +77,9 @@ class Conditionals:
         place = self.differences.at(x)
         if place.logp == -np.inf:
             raise NoDensityError
+        guess = self._rescaled(guess, place.x)
         while True:
             for _ in range(_PASSES):
-                guess = self._rescaled(guess, place.x)
                 place = climbed(self.differences, place, guess, _AIM)
                 hessian, guess = self.differences.hessian(place), self._rescaled(guess, place.x)
                 guess, ratios = guess.fitted(hessian, _ERROR_AIM, self._rng)
