@@ -8,7 +8,7 @@ import pytensor.tensor as pt
 from numba.core.compiler_lock import global_compiler_lock
 from pytensor.graph import Apply
 
-from pymc_probnum.compiler import flow, ir
+from pymc_probnum.compiler import flow, foreign, ir
 from pymc_probnum.compiler.ir import INDEX, POINTER, Module, Routine
 from pymc_probnum.compiler.memory import Block
 
@@ -76,9 +76,9 @@ class _Deferred:
             self.table[0] = self.table[0] or self.build()
 
     def finish_with(self, buffers: ir.Value, lengths: ir.Value) -> None:
-        table = ir.external_data(self)
+        table = foreign.external_data(self)
         kernel, call_python, this = (ir.load(ir.offset(table, i), POINTER) for i in range(3))
-        with flow.when(~ir.is_nonzero(kernel)):
+        with flow.when(~foreign.is_nonzero(kernel)):
             outcome = runtime.call_kernel(call_python, this, ir.NULL, ir.NULL)
             with flow.when(ir.compare("ne", outcome, Outcome.DONE)):
                 flow.finish(outcome)
@@ -97,7 +97,7 @@ def _check_lengths(axes: Sequence[int | str], lengths: ir.Value) -> None:
 def reserve(doubles: Any, earlier: ir.Value = ir.NULL) -> ir.Value:
     """Heap memory, grown from `earlier`, to be freed; the kernel is refused if there is none."""
     pointer = ir.call(POINTER, "realloc", earlier, doubles * 8)
-    with flow.when(~ir.is_nonzero(pointer)):
+    with flow.when(~foreign.is_nonzero(pointer)):
         flow.finish(Outcome.REFUSED)
     return pointer
 

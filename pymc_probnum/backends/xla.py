@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pymc_probnum.compiler import flow, ir, jit, python_api
+from pymc_probnum.compiler import flow, foreign, ir, jit, python_api
 from pymc_probnum.compiler.ir import INDEX, INT32, POINTER, Module, Routine, Value
 
 from . import interrupts, runtime
@@ -145,9 +145,9 @@ def handler_module() -> Module:
 
 def _answer_query(extension: Value) -> None:
     """XLA asks a new handler for its version. We claim the oldest that we know."""
-    with flow.when(ir.is_nonzero(extension)):
+    with flow.when(foreign.is_nonzero(extension)):
         kind = _read(extension, "Metadata_Extension", "extension_base.type", INT32)
-        with flow.when(ir.is_equal(kind, _ASKS_FOR_METADATA)):
+        with flow.when(foreign.is_equal(kind, _ASKS_FOR_METADATA)):
             metadata = _read(extension, "Metadata_Extension", "metadata")
             major, minor = KNOWN_VERSIONS[0]
             ir.store(_field(metadata, "Metadata", "api_version.major_version"), minor << 32 | major)
@@ -175,7 +175,7 @@ def _gather_buffers(frame: Value) -> Value:
 def _fail(frame: Value, message: str) -> None:
     fields = WORDS["Error_Create_Args"]
     arguments = ir.allocate(len(fields))
-    values = (8 * len(fields), ir.NULL, ir.string(message), _ABORTED)
+    values = (8 * len(fields), ir.NULL, foreign.string(message), _ABORTED)
     for word, value in zip(fields.values(), values, strict=True):
         ir.store(ir.offset(arguments, word), value)
     create = _read(_read(frame, "CallFrame", "api"), "Api", "XLA_FFI_Error_Create")

@@ -181,7 +181,7 @@ def _make_vector(op: basic.MakeVector, node: Apply, *entries: Array) -> Array:
     return settled([arrays.scalar(entry) for entry in entries])
 
 
-def _flat_positions(op: Any, full: tuple, indices: Sequence[Any], variables: Sequence) -> Array:
+def flat_positions(op: Any, full: tuple, indices: Sequence[Any], variables: Sequence) -> Array:
     """The flat positions that an index picks; NaN where a computed index is out of range."""
     pairs = list(zip(indices, variables, strict=True))
     static: list[Any] = []
@@ -214,7 +214,7 @@ def _moved(n: int, stride: int, position: Any, i: Any) -> Any:
 @array_rule.register(subtensor.Subtensor)
 @array_rule.register(subtensor.AdvancedSubtensor)
 def _take(op: Op, node: Apply, array: Array, *indices: Any) -> Array:
-    flat = _flat_positions(op, array.shape, indices, node.inputs[1:])
+    flat = flat_positions(op, array.shape, indices, node.inputs[1:])
     if is_constant(flat):
         return rearranged(array, lambda at: at.ravel()[np.asarray(flat, int)])
     block = arrays.in_memory(arrays.resolved(array))
@@ -235,7 +235,7 @@ def _is_long_run(flat: Any, values: Array, array: Array) -> bool:
 @array_rule.register(subtensor.IncSubtensor)
 @array_rule.register(subtensor.AdvancedIncSubtensor)
 def _put(op: Any, node: Apply, array: Array, values: Array, *indices: Any) -> Array:
-    flat: Any = _flat_positions(op, array.shape, indices, node.inputs[2:])
+    flat: Any = flat_positions(op, array.shape, indices, node.inputs[2:])
     arrays.require_fit(values.shape, flat.shape)
     if getattr(op, "ignore_duplicates", False) and not op.set_instead_of_inc:
         raise Unsupported("an increment that ignores duplicates")

@@ -1,4 +1,4 @@
-"""Arrays of fixed shape in generated code.
+"""Operations on arrays of fixed shape in generated code.
 
 A small array is a NumPy array of `Value`s and numbers, so that it lives in registers and its
 zeros cost nothing. A large one lies in memory and is worked on by loops.
@@ -8,84 +8,30 @@ import math
 import operator
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
-from itertools import accumulate, pairwise, zip_longest
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from . import ir
+from . import ir, vectors
+from .array_kinds import (
+    Array,
+    Lazy,
+    Pieces,
+    Scattered,
+    entry_of,
+    is_small,
+    require_fit,
+    require_shape,
+)
 from .flow import Variable, count
 from .ir import Value, active
 from .memory import Block, Shape, table
 
-type Array = np.ndarray | Block | Lazy | Pieces | Scattered
-
-_MAX_SMALL_SIZE, _MAX_SMALL_LENGTH = 36, 12
 _MAX_JOINTS = 16
 _LONG = 128  # a shorter vector is quicker to copy than to loop over in pieces
-_ADVICE = "Check the shapes of the parameters and data that the function uses."
-
-
-def is_small(shape: Shape) -> bool:
-    return math.prod(shape) <= _MAX_SMALL_SIZE and max(shape, default=0) <= _MAX_SMALL_LENGTH
-
-
-# Generated code checks no bounds but those of a computed index. These two checks make that safe.
-
-
-def require_shape(shape: Shape, stated: Shape, what: Any) -> None:
-    """`stated` may hold None for any length."""
-    if len(shape) != len(stated) or any(
-        m not in (n, None) for n, m in zip(shape, stated, strict=True)
-    ):
-        raise ValueError(f"{what} has shape {shape}, but {stated} is needed. {_ADVICE}")
-
-
-def require_fit(shape: Shape, target: Shape) -> None:
-    """An array of this shape must broadcast to `target`."""
-    if any(n not in (1, m) for n, m in zip_longest(shape[::-1], target[::-1], fillvalue=1)):
-        raise ValueError(f"An array of shape {shape} cannot fill one of shape {target}. {_ADVICE}")
-
-
-@dataclass(frozen=True, eq=False)
-class Lazy:
-    """An elementwise result that is computed inside the loop of whatever reads it."""
-
-    shape: Shape
-    function: Callable[..., Any]
-    operands: Sequence[Any]
-
-    def at(self, *position: Any) -> Any:
-        return self.function(*(_entry(operand, position) for operand in self.operands))
-
-
-@dataclass(frozen=True, eq=False)
-class Pieces:
-    """Vectors end to end. A loop over them splits at the joints, so a shift needs no copy."""
-
-    parts: Sequence[Array]
-
-    @property
-    def joints(self) -> list[int]:
-        return list(accumulate((part.shape[0] for part in self.parts), initial=0))
-
-    @property
-    def shape(self) -> Shape:
-        return (self.joints[-1],)
-
-
-@dataclass(frozen=True, eq=False)
-class Scattered:
-    """`base`, plus values added at flat positions. This is what the gradient of indexing is."""
-
-    base: Array
-    terms: list[tuple[Array, Array]]
-
-    @property
-    def shape(self) -> Shape:
-        return self.base.shape
 
 
 def is_constant(array: Any) -> bool:
@@ -178,13 +124,6 @@ def _operand(array: Array) -> Any:
     if array.size and (not any(array.strides) or (array == array.flat[0]).all()):
         return scalar(array.flat[:1])
     return in_memory(array)
-
-
-def _entry(operand: Any, position: Sequence[Any]) -> Any:
-    if not isinstance(operand, Block | Lazy):
-        return operand
-    trailing = position[len(position) - len(operand.shape) :]
-    return operand.at(*(0 if n == 1 else i for i, n in zip(trailing, operand.shape, strict=True)))
 
 
 def positions(shape: Shape) -> Iterator[tuple[Any, ...]]:
@@ -281,8 +220,10 @@ def assign(block: Block, array: Array, accumulate: bool = False) -> None:
         _assign_entries(block, np.broadcast_to(unrolled(array), block.shape), accumulate)
     elif not (accumulate and is_zero(array)):
         operand = _operand(array)
+        if vectors.assign(block, operand, accumulate):
+            return
         for position in positions(block.shape):
-            entry = _entry(operand, position)
+            entry = entry_of(operand, position)
             block[position] = block.at(*position) + entry if accumulate else entry
 
 
@@ -332,7 +273,7 @@ def scatter(block: Block, at: Array, values: Array, accumulate: bool) -> None:
             )
     targets, entries, memory = _operand(at), _operand(values), block.memory()
     for position in positions(at.shape):
-        target, entry = _entry(targets, position), _entry(entries, position)
+        target, entry = entry_of(targets, position), entry_of(entries, position)
         if not is_constant(at):
             valid = ir.compare("eq", target, target)
             target, entry = ir.select(valid, target, 0.0), ir.select(valid, entry, math.nan)
@@ -380,19 +321,22 @@ def reduced(
         rows = unrolled(array).transpose(*kept, *axes).reshape(math.prod(shape), -1)
         totals = [reduce(combine, row) if row.size else start for row in rows]
         return settled(totals).reshape(shape)
-    operand, result = _operand(array), Block.new(shape)
+    operand = _operand(array)
+    if axes and (found := vectors.fold(combine, start, operand, array.shape)) is not None:
+        return settled(found)
+    result = Block.new(shape)
     assign(result, np.array(start))
     for outer in _nested(array.shape[:-1]):
         if len(outer) in axes:
             target = tuple(outer[axis] for axis in kept)
             total = Variable(result.at(*target))
             for i in count(array.shape[-1]):
-                total.value = combine(total.value, _entry(operand, (*outer, i)))
+                total.value = combine(total.value, entry_of(operand, (*outer, i)))
             result[target] = total.value
         else:
             for i in count(array.shape[-1]):
                 target = tuple((*outer, i)[axis] for axis in kept)
-                result[target] = combine(result.at(*target), _entry(operand, (*outer, i)))
+                result[target] = combine(result.at(*target), entry_of(operand, (*outer, i)))
     return snapshot(result)
 
 

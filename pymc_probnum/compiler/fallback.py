@@ -22,7 +22,7 @@ from pytensor.tensor.subtensor import (
     unflatten_index_variables,
 )
 
-from . import flow, ir, python_api
+from . import flow, foreign, ir, python_api
 from .arrays import assign
 from .memory import Block
 
@@ -38,13 +38,13 @@ def call_through_numba(
     If the graph raises, the outputs are NaN.
     """
     # A Numba function returns a status, and first takes room for its result and its exception.
-    name = ir.external(_NumbaGraph(inputs, outputs))
+    name = foreign.external(_NumbaGraph(inputs, outputs))
     status = ir.call(ir.INT32, name, ir.allocate(1), ir.allocate(1), *pointers)
     ir.active().hidden_cost += _COST
-    with flow.when(flow.rarely(ir.is_nonzero(status))):
+    with flow.when(flow.rarely(foreign.is_nonzero(status))):
         for var, pointer in zip(outputs, pointers[len(inputs) :], strict=True):
             assign(Block.over(pointer, var.type.shape), np.array(np.nan))
-        with flow.when(ir.is_equal(status, _PYTHON_RAISED)):
+        with flow.when(foreign.is_equal(status, _PYTHON_RAISED)):
             python_api.clear_exception()
 
 

@@ -30,6 +30,7 @@ _VECTORISE_FIRST = (
     '!{!"llvm.loop.unroll.disable"}, '
     '!{!"llvm.loop.vectorize.followup_all", !{!"llvm.loop.isvectorized", i32 1}}'
 )
+_AS_WRITTEN = '!{!"llvm.loop.unroll.disable"}, !{!"llvm.loop.isvectorized", i32 1}'
 
 
 class Variable:
@@ -101,7 +102,7 @@ def loop(hints: str = "") -> Iterator[Callable[[Any], None]]:
         routine.lines += [f"br label %{start}{hints}", f"{end}:"]
 
 
-def count(stop: Any, start: Any = 0) -> Iterator[Any]:
+def count(stop: Any, start: Any = 0, hints: str = _VECTORISE_FIRST) -> Iterator[Any]:
     """`for i in count(n)` writes its body once, inside a loop."""
     if is_number(stop, 1) and is_number(start, 0):
         yield 0
@@ -109,7 +110,7 @@ def count(stop: Any, start: Any = 0) -> Iterator[Any]:
     routine, counter = active(), Variable(start)
     declarations = routine.module.declarations
     name = f"!{len(declarations)}"
-    declarations[name] = f"{name} = distinct !{{{name}, {_VECTORISE_FIRST}}}"
+    declarations[name] = f"{name} = distinct !{{{name}, {hints}}}"
     cost_before = routine.cost
     with loop(f", !llvm.loop {name}") as leave_if:
         i = counter.value
@@ -118,6 +119,11 @@ def count(stop: Any, start: Any = 0) -> Iterator[Any]:
         counter.value = i + 1
     if not isinstance(passes := stop - start, Value):
         routine.hidden_cost += (routine.cost - cost_before) * max(int(passes) - 1, 0)
+
+
+def walk(stop: Any, start: Any = 0) -> Iterator[Any]:
+    """`count`, for a loop that it would not pay LLVM to vectorise or unroll."""
+    return count(stop, start, _AS_WRITTEN)
 
 
 def finish(result: Any) -> None:

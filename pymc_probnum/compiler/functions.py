@@ -85,6 +85,14 @@ class Function(GeneratedOp):
     def reads(self, position: int) -> bool:
         return self.inputs[position] in ancestors(self.outputs)
 
+    def length(self, used: Sequence[bool]) -> int:
+        """How many operations the outputs that are `used` take."""
+        return len(list(applys_between(self.inputs, kept(self.outputs, used))))
+
+    def only(self, position: int) -> "Function":
+        """With just this output."""
+        return Function(self.inputs, [self.outputs[position]])
+
     @cached_property
     def adjoint(self) -> "Function":
         """Maps the inputs, then a cotangent for each output, to one for each input."""
@@ -101,12 +109,17 @@ class Function(GeneratedOp):
     def jacobian(self, position: int) -> "Function":
         """The derivative of the one output, a vector, with respect to one input."""
         if position not in self._jacobians:
-            mapped = (*[False] * len(self.inputs), True)
-            rows = Map(self.adjoint, mapped, stacked=(True,) * len(self.inputs))
-            basis = np.eye(*self.outputs[0].type.shape)
-            matrix = rows(*self.inputs, basis, return_list=True)[position]
-            self._jacobians[position] = Function(self.inputs, [matrix])
+            self._jacobians[position] = self._jacobian(position)
         return self._jacobians[position]
+
+    def _jacobian(self, position: int) -> "Function":
+        basis = np.eye(*self.outputs[0].type.shape)
+        return Function(self.inputs, [self.adjoint.for_each(self.inputs, basis)[position]])
+
+    def for_each(self, shared: Sequence[Variable], rows: np.ndarray) -> list[TensorVariable]:
+        """The outputs, stacked, from the inputs `shared` and then each of `rows`."""
+        calls = Map(self, [*[False] * len(shared), True], stacked=[True] * len(self.outputs))
+        return calls(*shared, rows, return_list=True)
 
     def inline(
         self,
@@ -117,13 +130,13 @@ class Function(GeneratedOp):
         """Write the body here and now."""
         used = used or [True] * len(self.outputs)
         given = dict(zip(self.inputs, map(arrays.snapshot, arguments), strict=True))
-        return _spread(lower(_kept(self.outputs, used), given, destinations), used)
+        return spread(lower(kept(self.outputs, used), given, destinations), used)
 
     def routine(self, used: Sequence[bool]) -> tuple[Routine, bool]:
         """The body as a routine of its own, and whether it is loop-free and was lowered."""
         module, key = active().module, (self, tuple(used))
         if key not in module.memo:
-            outputs = _kept(self.outputs, used)
+            outputs = kept(self.outputs, used)
             try:
                 module.memo[key] = self._write(outputs, used, through_numba=False)
             except Unsupported:
@@ -142,7 +155,7 @@ class Function(GeneratedOp):
                 return routine, False
             pairs = zip(variables, routine.arguments, strict=True)
             blocks = [Block.new(var.type.shape, pointer) for var, pointer in pairs]
-            results = _kept(self.inline(blocks[: len(self.inputs)], used), used)
+            results = kept(self.inline(blocks[: len(self.inputs)], used), used)
             is_straight = not routine.has_loops
             for block, result in zip(blocks[len(self.inputs) :], results, strict=True):
                 is_straight &= not isinstance(result, arrays.Lazy | arrays.Pieces)
@@ -153,20 +166,20 @@ class Function(GeneratedOp):
         routine, is_straight = self.routine(used)
         if is_straight and len(routine.lines) <= _INLINE_LINES:
             return self.inline(arguments, used)
-        results = [Block.new(var.type.shape) for var in _kept(self.outputs, used)]
+        results = [Block.new(var.type.shape) for var in kept(self.outputs, used)]
         routine(*(block.pointer for block in [*map(arrays.packed, arguments), *results]))
-        return _spread([arrays.snapshot(block) for block in results], used)
+        return spread([arrays.snapshot(block) for block in results], used)
 
     def evaluate(self, *arguments: Array) -> Any:
         """Write a call for the first output."""
         return self.lower(arguments, [i == 0 for i in range(len(self.outputs))])[0]
 
 
-def _kept(items: Sequence[Any], used: Sequence[bool]) -> list[Any]:
+def kept(items: Sequence[Any], used: Sequence[bool]) -> list[Any]:
     return [item for item, keep in zip(items, used, strict=True) if keep]
 
 
-def _spread(items: Sequence[Any], used: Sequence[bool]) -> list[Any]:
+def spread(items: Sequence[Any], used: Sequence[bool]) -> list[Any]:
     remaining = iter(items)
     return [next(remaining) if keep else None for keep in used]
 
@@ -179,7 +192,7 @@ class Map(GeneratedOp):
 
     def make_node(self, *inputs: Any) -> Apply:
         tensors = [pt.as_tensor(x) for x in inputs]
-        rows = next(x.type.shape[0] for x in _kept(tensors, self.mapped) if x.type.shape[0])
+        rows = next(x.type.shape[0] for x in kept(tensors, self.mapped) if x.type.shape[0])
         outputs = [
             placeholder(*[rows] * is_stacked, *var.type.shape)
             for var, is_stacked in zip(self.function.outputs, self.stacked, strict=True)
@@ -189,20 +202,17 @@ class Map(GeneratedOp):
     def pullback(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
         # Leaving out the unused outputs keeps their cotangents from ever being formed.
         used = [not isinstance(cotangent.type, DisconnectedType) for cotangent in cotangents]
-        function = Function(self.function.inputs, _kept(self.function.outputs, used))
-        adjoint = Map(function.adjoint, [*self.mapped, *_kept(self.stacked, used)], self.mapped)
-        return adjoint(*inputs, *_kept(cotangents, used), return_list=True)
+        function = Function(self.function.inputs, kept(self.function.outputs, used))
+        adjoint = Map(function.adjoint, [*self.mapped, *kept(self.stacked, used)], self.mapped)
+        return adjoint(*inputs, *kept(cotangents, used), return_list=True)
 
     def lower(self, arguments: Sequence[Array], used: Sequence[bool]) -> list[Any]:
         given = [arrays.resolved(array) for array in arguments]
-        n_rows = _kept(given, self.mapped)[0].shape[0]
-        n_nodes = len(
-            list(applys_between(self.function.inputs, _kept(self.function.outputs, used)))
-        )
+        n_rows = kept(given, self.mapped)[0].shape[0]
         is_straight = self.function.routine(used)[1]
-        if is_straight and n_rows * n_nodes <= _UNROLL_NODES:
-            return _spread(self._unrolled(given, used, n_rows), used)
-        return _spread(self._looped(given, used, n_rows), used)
+        if is_straight and n_rows * self.function.length(used) <= _UNROLL_NODES:
+            return spread(self._unrolled(given, used, n_rows), used)
+        return spread(self._looped(given, used, n_rows), used)
 
     def _unrolled(self, arguments: list, used: Sequence[bool], n_rows: int) -> list[Array]:
         """Copies of the body fold the zeros of constant rows, so a sparse Jacobian is cheap."""
@@ -216,13 +226,13 @@ class Map(GeneratedOp):
                 arrays.rearranged(x, lambda at, row=row: at[row]) if is_mapped else x  # type: ignore[misc]
                 for x, is_mapped in zip(loaded, self.mapped, strict=True)
             ]
-            calls.append(_kept(self.function.inline(picked, used), used))
+            calls.append(kept(self.function.inline(picked, used), used))
         return [
             arrays.stacked([arrays.resolved(part) for part in parts])
             if is_stacked
             else arrays.add(*parts)
             for parts, is_stacked in zip(
-                zip(*calls, strict=True), _kept(self.stacked, used), strict=True
+                zip(*calls, strict=True), kept(self.stacked, used), strict=True
             )
         ]
 
@@ -231,16 +241,16 @@ class Map(GeneratedOp):
             arrays.in_memory(x) if is_mapped else arrays.packed(x)
             for x, is_mapped in zip(arguments, self.mapped, strict=True)
         ]
-        stacked = _kept(self.stacked, used)
+        stacked = kept(self.stacked, used)
         results = [
             Block.new((n_rows, *var.type.shape))
             if is_stacked
             else arrays.copied(np.zeros(var.type.shape))
-            for var, is_stacked in zip(_kept(self.function.outputs, used), stacked, strict=True)
+            for var, is_stacked in zip(kept(self.function.outputs, used), stacked, strict=True)
         ]
         for row in count(n_rows):
             picked = [x[row] if m else x for x, m in zip(blocks, self.mapped, strict=True)]
-            parts = _kept(self.function.lower(picked, used), used)
+            parts = kept(self.function.lower(picked, used), used)
             for result, part, is_stacked in zip(results, parts, stacked, strict=True):
                 arrays.assign(result[row] if is_stacked else result, part, not is_stacked)
         return [arrays.snapshot(result) for result in results]

@@ -36,11 +36,13 @@ class Module:
 
     Attributes:
         lanes: How many independent problems a wide value holds, one in each vector lane.
+        longest_small: The length up to which a vector's entries each take a register.
         externals: The tables and functions that the code refers to, by symbol.
         memo: Routines already written, by whatever their authors key them with.
     """
 
     lanes: int = 1
+    longest_small: int = 12
     routines: list["Routine"] = field(default_factory=list)
     declarations: dict[str, str] = field(default_factory=dict)
     externals: dict[str, Any] = field(default_factory=dict)
@@ -60,11 +62,14 @@ class Routine:
     Attributes:
         work: The first argument. It points to scratch memory, of which `scratch` doubles are used.
         context: A pointer that every call hands on. An exported routine may set it.
+        stays_apart: Whether LLVM is forbidden to copy it into its callers.
         hidden_cost: Roughly how many instructions run beyond those in `lines`, in loops and calls.
     """
 
-    def __init__(self, module: Module, n_arguments: int, export_as: str | None = None) -> None:
-        self.module = module
+    def __init__(
+        self, module: Module, n_arguments: int, export_as: str = "", stays_apart: bool = False
+    ) -> None:
+        self.module, self.stays_apart = module, stays_apart
         self.name = export_as or f"routine{len(module.routines)}"
         self.linkage = "" if export_as else "internal"
         self.work, *self.arguments = (Value(f"%a{i}", POINTER) for i in range(n_arguments + 1))
@@ -89,7 +94,8 @@ class Routine:
     def __str__(self) -> str:
         pointers = [self.work, *self.arguments, *([self.context] if self.linkage else [])]
         arguments = ", ".join(f"ptr noalias {pointer.name}" for pointer in pointers)
-        head = f"define {self.linkage} i64 @{self.name}({arguments}) nounwind {{"
+        attributes = "nounwind noinline" if self.stays_apart else "nounwind"
+        head = f"define {self.linkage} i64 @{self.name}({arguments}) {attributes} {{"
         cost = f"@{self.name}.cost = private constant i64 {self.cost}"
         return "\n".join([cost, head, *self.stack, *self.lines, "ret i64 0", "}"])
 
@@ -134,8 +140,8 @@ class Value:
         if is_number(other, 0):
             return self
         total = _arithmetic("add", self, other)
-        if self.masked and _is_masked(other):  # as where two untaken branches share a term
-            return select(_may_be_nonzero(self) | _may_be_nonzero(other), total, 0.0)
+        if self.masked and is_masked(other):  # as where two untaken branches share a term
+            return select(may_be_nonzero(self) | may_be_nonzero(other), total, 0.0)
         return total
 
     def __sub__(self, other: Any) -> Any:
@@ -152,7 +158,7 @@ class Value:
             return self if other else other
         if self.masked:
             return self._in_branches(lambda x: x * other)
-        return other * self if _is_masked(other) else _arithmetic("mul", self, other)
+        return other * self if is_masked(other) else _arithmetic("mul", self, other)
 
     def __truediv__(self, other: Any) -> Any:
         if self.masked:
@@ -196,14 +202,14 @@ def is_number(x: Any, number: float) -> bool:
     return not isinstance(x, Value) and x == number
 
 
-def _may_be_nonzero(x: Any) -> Any:
-    if not _is_masked(x):
+def may_be_nonzero(x: Any) -> Any:
+    if not is_masked(x):
         return not is_number(x, 0)
     condition, a, b = x.masked
-    return (flag(condition) & _may_be_nonzero(a)) | (~flag(condition) & _may_be_nonzero(b))
+    return (flag(condition) & may_be_nonzero(a)) | (~flag(condition) & may_be_nonzero(b))
 
 
-def _is_masked(x: Any) -> bool:
+def is_masked(x: Any) -> bool:
     return isinstance(x, Value) and x.masked is not None
 
 
@@ -280,16 +286,6 @@ def flag(x: Any) -> Any:
     return x if kind_of(x) == FLAG else compare("ne", x, 0)
 
 
-def is_nonzero(x: Value) -> Value:
-    """`flag`, for a pointer or a C `int`."""
-    return emit(FLAG, f"icmp ne {typed(x)}, zeroinitializer")
-
-
-def is_equal(a: Value, b: Any) -> Value:
-    """`compare("eq", a, b)`, for C's `int`s."""
-    return instruction(FLAG, "icmp eq {t} {0}, {1}", a, b)
-
-
 def _alike(a: Any, b: Any) -> tuple[Any, Any]:
     return (a, b) if kind_of(a) == kind_of(b) == INDEX else (real(a), real(b))
 
@@ -332,7 +328,7 @@ def select(condition: Any, a: Any, b: Any) -> Any:
     wide = any(map(is_wide, (condition, a, b)))
     operands = f"{typed(flag(condition))}, {typed(a, wide)}, {typed(b, wide)}"
     result = emit(kind_of(a), f"select {operands}", wide)
-    if result.kind == REAL and any(is_number(x, 0) or _is_masked(x) for x in (a, b)):
+    if result.kind == REAL and any(is_number(x, 0) or is_masked(x) for x in (a, b)):
         result.masked = (condition, a, b)
     return result
 
@@ -382,27 +378,3 @@ def allocate(doubles: int) -> Value:
     routine.scratch_in_use += math.ceil(doubles / CACHE_LINE) * CACHE_LINE
     routine.scratch = max(routine.scratch, routine.scratch_in_use)
     return pointer
-
-
-def string(message: str) -> Value:
-    """A pointer to a C string."""
-    data, declarations = message.encode() + b"\0", active().module.declarations
-    name = f"@string{len(declarations)}"
-    escaped = "".join(f"\\{byte:02X}" for byte in data)
-    declarations[name] = f'{name} = private constant [{len(data)} x i8] c"{escaped}"'
-    return Value(name, POINTER)
-
-
-def external_data(thing: Any) -> Value:
-    """A pointer to memory outside the module, which may change while the code runs."""
-    name = external(thing)
-    active().module.declarations[name] = f"@{name} = external global [0 x i64]"
-    return Value(f"@{name}", POINTER)
-
-
-def external(thing: Any) -> str:
-    """A symbol for a table or a function that lives outside the module."""
-    externals = active().module.externals
-    name = f"pymc_probnum_external{len(externals)}"
-    externals[name] = thing
-    return name

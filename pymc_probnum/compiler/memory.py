@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from . import ir
+from . import foreign, ir
 from .ir import POINTER, REAL, Value, active, real
 
 type Shape = tuple[Any, ...]
@@ -101,6 +101,23 @@ class Block:
 
 
 def table(constant: np.ndarray) -> Block:
-    name = ir.external(np.array(constant, dtype=float, order="C"))
+    name = foreign.external(np.array(constant, dtype=float, order="C"))
     active().module.declarations[name] = f"@{name} = external constant [{constant.size} x double]"
     return Block.over(Value(f"@{name}", POINTER), constant.shape)
+
+
+class Indices:
+    """A constant table of positions, as compact as it can be."""
+
+    def __init__(self, positions: np.ndarray) -> None:
+        self._bits = 16 if positions.max(initial=0) < 2**16 else 32
+        name = foreign.external(np.array(positions, f"uint{self._bits}", order="C"))
+        declaration = f"@{name} = external constant [{len(positions)} x i{self._bits}]"
+        active().module.declarations[name] = declaration
+        self._pointer = Value(f"@{name}", POINTER)
+
+    def __getitem__(self, place: Any) -> Value:
+        kind = f"i{self._bits}"
+        source = f"getelementptr inbounds {kind}, {ir.typed(self._pointer)}, {ir.typed(place)}"
+        entry = ir.emit(kind, f"load {kind}, {ir.typed(ir.emit(POINTER, source))}")
+        return ir.emit(ir.INDEX, f"zext {ir.typed(entry)} to i64")

@@ -62,7 +62,8 @@ def smaller(a: Any, b: Any) -> Any:
 def fast_maximum(a: Any, b: Any) -> Value:
     """The maximum of two numbers that are not NaN, in a form that LLVM vectorises."""
     is_larger = instruction(FLAG, "fcmp nnan nsz ogt {t} {0}, {1}", real(a), real(b))
-    return emit(REAL, f"select nnan nsz {typed(is_larger)}, {typed(real(a))}, {typed(real(b))}")
+    choices = ", ".join(typed(real(x), is_larger.wide) for x in (a, b))
+    return emit(REAL, f"select nnan nsz {typed(is_larger)}, {choices}", is_larger.wide)
 
 
 def is_finite(x: Any) -> Any:

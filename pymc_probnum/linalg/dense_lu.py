@@ -190,7 +190,7 @@ def solve(lu: Array, order: Array, b: Array, transposed: bool = False) -> Array:
 class Factor(GeneratedOp):
     """A factorisation, opaque but for `Solve`. Its cotangent stands for that of the matrix."""
 
-    __props__ = ()
+    __props__: tuple[str, ...] = ()
 
     def make_node(self, matrix: TensorVariable) -> Apply:
         return Apply(self, [matrix], [like(matrix), placeholder(matrix.type.shape[0])])
@@ -206,12 +206,12 @@ class Factor(GeneratedOp):
 
 
 class Solve(GeneratedOp):
-    __props__ = ("transposed",)
+    __props__: tuple[str, ...] = ("transposed",)
 
     def __init__(self, transposed: bool = False) -> None:
         self.transposed = transposed
 
-    def make_node(self, lu: TensorVariable, order: TensorVariable, b: TensorVariable) -> Apply:
+    def make_node(self, lu: TensorVariable, order: TensorVariable, b: TensorVariable, /) -> Apply:
         b = shaped(b, (*b.type.shape[:-1], *order.type.shape))
         return Apply(self, [lu, order, b], [like(b)])
 

@@ -1,4 +1,4 @@
-"""Orders of elimination that keep a Cholesky factor sparse.
+"""Orders of elimination that keep a factor sparse.
 
 An order lists the unknowns. It may hold `PADDING`, which takes up a row and stands for none.
 """
@@ -59,6 +59,18 @@ def nested_dissection(graph: sparse.csr_array, x: np.ndarray, tile: int) -> np.n
     starts_leaf = (np.diff(group[order], prepend=0) > 0) & ~is_separator[order]
     firsts = np.flatnonzero(starts_leaf)
     return np.insert(order, np.repeat(firsts, -np.diff(firsts, prepend=0) % tile), PADDING)
+
+
+def coupled_by_elimination(matrix: sparse.csr_array | sparse.csc_array) -> Iterator[set[int]]:
+    """For each unknown, the later ones that it touches in the factor, given those in the matrix."""
+    indices, starts = matrix.indices.tolist(), matrix.indptr.tolist()
+    inherited: dict[int, set[int]] = {}
+    for step in range(matrix.shape[0]):
+        later = inherited.pop(step, set()).union(indices[starts[step] : starts[step + 1]])
+        later.discard(step)
+        if later:  # eliminating an unknown couples all that it touches; the first passes that on
+            inherited.setdefault(min(later), set()).update(later)
+        yield later
 
 
 def _halves(x: np.ndarray, region: np.ndarray, sizes: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import sparse
 
-from .ordering import PADDING, candidates
+from .ordering import PADDING, candidates, coupled_by_elimination
 from .sparse_ops import Pattern
 
 SIDE = 8
@@ -85,14 +85,8 @@ def _fill(
     i, j = i[j >= 0], j[j >= 0]
     n = len(order) // SIDE
     matrix = sparse.csc_array((np.ones(len(i), bool), (i // SIDE, j // SIDE)), shape=(n, n))
-    rows, starts = matrix.indices.tolist(), matrix.indptr.tolist()
-    inherited: dict[int, set[int]] = {}
     filled, stops, cost = array("i"), [0], 0.0
-    for column in range(n):
-        below = inherited.pop(column, set()).union(rows[starts[column] : starts[column + 1]])
-        below.discard(column)
-        if below:  # eliminating a column couples all its rows; the first of them passes that on
-            inherited.setdefault(min(below), set()).update(below)
+    for column, below in enumerate(coupled_by_elimination(matrix)):
         filled.extend([column, *below])
         stops.append(len(filled))
         cost += (len(below) + 1) * (len(below) / 2 + TILE_COST)

@@ -1,7 +1,7 @@
 """A checked initial value problem, and the Op that solves it."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,22 +17,26 @@ from pymc_probnum.ode.methods.controls import FixedGrid
 from pymc_probnum.per_row import RowFunction
 
 from . import simd  # noqa: F401 (registers a rewrite)
+from .loop.build import graphs_for
 from .mass import takes_mass
 from .ops import Integrate
 from .program import INPUTS, EquationGraph, Input, NoiseGraph, Program
 from .queue import queue_of
 from .schedule import Jumps, Schedule, as_subjects
 from .steady import SteadyRows, settling_method
+from .step.resolvent import MAX_DENSE_STATES, linear_system
+from .tracing import in_float64
 
 # By their kind in `INPUTS`. A kind that has several is a list.
 type Inputs = Mapping[str, TensorVariable | list[TensorVariable]]
 
 _OF_NOISE = ("knots", "span", "memory", "cell")
 
-MAX_STATES, MAX_IMPLICIT_STATES = 1_000_000, 4_000
+MAX_STATES, MAX_IMPLICIT_STATES = 1_000_000, 200_000
 
 # In doubles. Pages that are never written cost nothing, and past the tape, checkpoints serve.
 _LARGEST_TAPE = 4_000_000  # about the most that malloc reuses
+_LARGE_SYSTEM_TAPE, _LARGE_SYSTEM_MOST = 2**11, 2**26  # for each state, and in all
 _TAPE_PER_STATE, _LONG_GRID = 2**19, 5_000
 
 
@@ -154,6 +158,8 @@ class Definition:
             smooth=smooth,
             settles=settles,
         )
+        if program.formula.is_implicit and self.n_states > MAX_DENSE_STATES:
+            _require_sparse(program, described.values())
         return Integrate(program)(*described.values())
 
     def _described(self, inputs: Inputs) -> Iterator[tuple[Input, TensorVariable]]:
@@ -181,10 +187,20 @@ class Definition:
         is_long = isinstance(grid := self.method.control, FixedGrid) and (
             rows.today is None or not rows.is_fixed or grid.n_cells(*rows.today) > _LONG_GRID
         )
+        if self.n_states * _LARGE_SYSTEM_TAPE > _LARGEST_TAPE:
+            return min(self.n_states * _LARGE_SYSTEM_TAPE, _LARGE_SYSTEM_MOST)
         if self.is_batch or is_long:
             return _LARGEST_TAPE
         entries = self.n_states**2 if is_filtered else self.n_states
         return min(_TAPE_PER_STATE * entries, _LARGEST_TAPE)
+
+
+def _require_sparse(program: Program, inputs: Iterable[TensorVariable]) -> None:
+    """Refuse now what compiling would refuse, if today's shapes are known."""
+    shapes = [current_shape(tensor) for tensor in inputs]
+    if None not in shapes:
+        field = in_float64(graphs_for)(program, program.input_layouts(shapes)).field
+        in_float64(linear_system)(field.function, field.mass)
 
 
 def _queued(name: str, entries: Schedule | Jumps) -> dict[str, TensorVariable]:

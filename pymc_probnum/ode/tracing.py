@@ -27,6 +27,7 @@ from pymc_probnum.inputs import as_numbers, as_tensor, current_shape, is_symboli
 from pymc_probnum.noise import Noise, Step
 from pymc_probnum.ode.rhs.graph import operation
 from pymc_probnum.ode.rhs.indices import without_padding
+from pymc_probnum.ode.rhs.matrices import with_products_first
 from pymc_probnum.per_row import RowFunction, one_row
 
 from .event import Event
@@ -164,7 +165,7 @@ def trace_equation(
         outputs.append(mass.times(tracer.z))
     if replacements := without_padding(outputs):
         outputs = graph_replace(outputs, replacements)
-    captured = capture([tracer.t, tracer.z], outputs)
+    captured = capture([tracer.t, tracer.z], with_products_first(outputs))
     directions = tuple(int(np.sign(event.direction)) for event in events)
     has_reset = tuple(event.reset is not None for event in events)
     graph = EquationGraph(captured.graph, directions, has_reset, has_mass, mass.constraints)

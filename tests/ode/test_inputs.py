@@ -214,7 +214,7 @@ def with_if(t, y):
         ({"method": pmp.RK4(step=1e-10)}, "limit is 100,000,000"),
         ({"method": pmp.RK4(grid=[0, 0.5])}, "`grid`.*Extend"),
         ({"method": pmp.Tsit5(atol=[1, 1])}, "`atol`.*each of 1 states"),
-        ({"method": pmp.Rosenbrock(), "y0": np.ones(5000)}, "5000 states.*4,000"),
+        ({"method": pmp.Rosenbrock(), "y0": np.ones(200_001)}, "200001 states.*200,000"),
         ({"jumps": ([-1], [1])}, "`jumps`.*before t0"),
         ({"jumps": ([0.1, 0.2], [1, 1]), "y0": [1, 2]}, r"`jumps`.*\(2, 2\) is needed"),
         ({"jumps": [0.1]}, r"\(times, increments\)"),

@@ -150,9 +150,9 @@ class AdaptiveSweep(ControlledSweep):
     def _log_step(self, trial: Trial, first_row: Any, h: Any, elapsed: Any) -> None:
         start = {"state": self.state, "stages": [self.slope, *trial.stages]}
         if self.tape is not None and self.graphs.tapes_in_place:
-            # The stages are all that the gradient of a plain step reads, and a large copy is dear.
+            # The gradient of a plain explicit step reads only the stages, and a large copy is dear.
             is_plain = compare("eq", self["row"], first_row) & compare("eq", elapsed, h)
-            with when(~is_plain | (self["is_fresh"] > 0)):
+            with when(~is_plain | (self["is_fresh"] > 0) | self.program.formula.is_implicit):
                 self.records.record.put(self.next_record, **start)
             start = {"state": []}
         self.log(Record.TO_NODE, first_row, h=h, elapsed=elapsed, **start)

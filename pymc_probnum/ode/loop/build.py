@@ -87,7 +87,7 @@ class KernelWriter:
         self.cursor = self.sweep_class.cursor_layout(self.graphs)
         self.records = self.sweep_class.tape_layout(self.graphs)
         self.piece = max(_PIECE // self.records.size, _LEAST_RECORDS) + self.records.reserve
-        self.module = Module()
+        self.module = Module(longest_small=self.graphs.longest_small)
         all_layouts = [*input_layouts, *program.output_layouts]
         with Routine(self.module, len(all_layouts) + 2) as self.sweep:
             *pointers, cursor, tape = self.sweep.arguments

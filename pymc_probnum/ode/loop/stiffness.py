@@ -1,10 +1,12 @@
 """Notices that an explicit formula's steps are held back by stability, and gives up in time."""
 
+import math
 from typing import Any
 
 from pymc_probnum.compiler import flow, ir
 from pymc_probnum.compiler.flow import when
 from pymc_probnum.compiler.ir import compare, select
+from pymc_probnum.ode.step.resolvent import implicit_cost
 
 from .assessment import StepAssessment
 from .tolerance import mean_square
@@ -16,14 +18,11 @@ _STIFF_FROM = 1.5  # step times eigenvalue; accuracy alone keeps it well below t
 _PATIENCE = 96  # steps, which outlasts the rest between two spikes of a neuron
 
 
-def implicit_cost(n_states: int) -> float:
-    """Roughly that of an implicit step, with its Jacobian and factorisation, in explicit ones."""
-    return 3 + n_states / 3 + n_states**2 / 300
-
-
 def watch_stiffness(sweep: Any, step: StepAssessment) -> None:
     """After an accepted step: leave the sweep if the stiff formula would finish sooner."""
     if sweep.program.stiff_formula is None:
+        return
+    if (cost := implicit_cost(sweep.equation.field)) == math.inf:
         return
     phase = ir.instruction(ir.INDEX, "and {t} {0}, {1}", sweep["steps"], _CHECK_EVERY - 1)
     with when(flow.rarely(compare("eq", phase, _CHECK_EVERY - 1))):
@@ -35,7 +34,7 @@ def watch_stiffness(sweep: Any, step: StepAssessment) -> None:
         sweep["stiff_steps"] = select(count > 0, count, 0)
         # The implicit formula would start again, and need the steps so far for accuracy alone.
         useful = sweep["steps"] - count + _PATIENCE
-        budget = implicit_cost(sweep.program.n_states) * ir.real(useful)
+        budget = cost * ir.real(useful)
         left = (sweep["last_time"] - sweep["t"]) / step.h
         is_worth_it = (left > budget) | (left > 0.8 * (sweep.control.max_steps - sweep["steps"]))
         with when((count >= _PATIENCE) & is_worth_it):

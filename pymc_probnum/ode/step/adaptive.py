@@ -18,6 +18,7 @@ from pymc_probnum.ode.program import Program
 
 from .graphs import StepGraphs
 from .pushforward import pushforward
+from .resolvent import ALWAYS_DENSE, sparse_system
 from .tangent import Dual, TangentField
 
 _TAPE_STAGES_UP_TO = {"explicit": 1000, "implicit": 12}  # states
@@ -74,6 +75,12 @@ class AdaptiveStepGraphs(StepGraphs):
         self.directions = [like(var) for var in self.own("equation")]
         self.tangent_field = TangentField(self.field, self.directions)
         self.inputs = [self.t, self.z, *self.field.parameters, self.h, self.slope]
+
+    @property
+    def longest_small(self) -> int:
+        """Sparse solves take the state through memory, where whole vectors are the quicker."""
+        system = self.formula.is_implicit and sparse_system(self.field.function, self.field.mass)
+        return ALWAYS_DENSE if system and system.is_written_out else super().longest_small
 
     def _stages_of(self, attempt: Attempt) -> list[Variable]:
         limit = _TAPE_STAGES_UP_TO["implicit" if self.formula.is_implicit else "explicit"]

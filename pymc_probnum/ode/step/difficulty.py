@@ -15,6 +15,7 @@ from pytensor.tensor import TensorVariable
 from pymc_probnum.ode.methods.formula import Formula, LocalError, stage_time
 
 from .equation import HybridEquation
+from .resolvent import linear_system
 from .vector_field import VectorField
 
 POWER = 8
@@ -104,8 +105,9 @@ def _squared(vector: TensorVariable) -> TensorVariable:
 
 def _loops(f: VectorField, t: TensorVariable, z: TensorVariable) -> TensorVariable:
     """`J_ij J_ji`. These sum to the squared eigenvalues, and have none of the states' units."""
-    jacobian = f.function.jacobian(1)(t, z, *f.parameters)
-    return jacobian * jacobian.T
+    system = linear_system(f.function, None)
+    jacobian = system.jacobian(t, z, *f.parameters)
+    return jacobian * system.transposed(jacobian)
 
 
 def _forcing(f: VectorField, t: TensorVariable, h: TensorVariable, z: TensorVariable) -> object:

@@ -17,6 +17,7 @@ from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.compiler.functions import Function, like, placeholder, shaped
+from pymc_probnum.compiler.scalar_function import as_scalars
 from pymc_probnum.ode.program import EquationGraph
 from pymc_probnum.ode.rhs import pulses
 from pymc_probnum.ode.rhs.enclosure import Enclosure, Magnitude
@@ -63,7 +64,8 @@ class HybridEquation:
         self.modes = placeholder(self.n_modes)
         self.point = [self.t, self.z, self.modes, *self.parameters]
         self._regular = regularised(self._pieces.steppable, self.t, self.z, excuses_stages)
-        self.field = self._function([shaped(self._regular.derivative, self.z.type.shape)])
+        derivative = shaped(self._regular.derivative, self.z.type.shape)
+        self.field = as_scalars(self._function([derivative]))
         self.mass = Function(self.point, outputs[-1:]) if graph.has_mass else None
         self.constraint = self.mass and Constraint(self.field, self.mass, graph.constraints)
 

@@ -2,20 +2,27 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 from pytensor.graph import Variable
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.compiler.functions import Function, like, placeholder
+from pymc_probnum.compiler.ir import Module
 from pymc_probnum.ode.methods.controls import ErrorControl
-from pymc_probnum.ode.program import Program
+from pymc_probnum.ode.program import EquationGraph, Program
 
 from .equation import HybridEquation
 from .vector_field import VectorField
 
 type Shapes = list[tuple[int, ...]]
+
+
+@cache
+def _equation(graph: EquationGraph, shapes: tuple, excuses_stages: bool) -> HybridEquation:
+    """An equation's kernels share the work of reading and differentiating it."""
+    return HybridEquation(graph, [placeholder(*shape) for shape in shapes], excuses_stages)
 
 
 class StepGraphs(ABC):
@@ -25,10 +32,10 @@ class StepGraphs(ABC):
         self.program = program
         self.parameters = {x.name: placeholder(*shapes[x.name]) for x in program.parameters}
         self.t, self.h, self.z = placeholder(), placeholder(), placeholder(program.n_states)
-        arguments = [self.t, self.z, *self.own("equation")]
+        point = tuple(var.type.shape for var in (self.t, self.z, *self.own("equation")))
         # Under error control a stage may leave a power's domain, because the result is checked.
         excuses_stages = isinstance(program.control, ErrorControl)
-        self.equation = HybridEquation(program.equation, arguments, excuses_stages)
+        self.equation = _equation(program.equation, point, excuses_stages)
         self.modes = like(self.equation.modes)
         parameters = [self.modes, *self.own("equation")]
         self.field = VectorField(self.equation.field, parameters, self.equation.mass)
@@ -37,6 +44,11 @@ class StepGraphs(ABC):
     def own(self, kind: str) -> list[TensorVariable]:
         """The parameters of one of the program's graphs."""
         return [self.parameters[x.name] for x in self.program.parameters if x.kind == kind]
+
+    @property
+    def longest_small(self) -> int:
+        """That of the module in which they are written."""
+        return Module.longest_small
 
     @property
     def initial_extras(self) -> list[np.ndarray]:

@@ -11,9 +11,8 @@ from pymc_probnum.compiler.arrays import Array, elementwise
 from pymc_probnum.compiler.functions import Function, like, shaped
 from pymc_probnum.compiler.lowering import GeneratedOp
 from pymc_probnum.compiler.scalars import absolute, is_finite
-from pymc_probnum.linalg import dense_lu
 
-from .resolvent import Resolvent
+from .resolvent import Resolvent, linear_system
 
 _NEWTON_ITERATIONS = 50
 _NEWTON_TOLERANCE = 1e-7  # on the last correction, which leaves an error of about its square
@@ -49,23 +48,21 @@ class ImplicitStage(GeneratedOp):
 
     def lower(self, arguments: Sequence[Array], used: Sequence[bool]) -> list[Array]:
         t, base, weight, *parameters = map(arrays.snapshot, arguments)
-        (n,) = base.shape
+        (n,), system = base.shape, linear_system(self.function, self.mass)
         z, previous = arrays.copied(base), arrays.copied(np.zeros(n))
         converged = flow.Variable(False, wide=z.lanes is not None)
         iterations, least_misfit = flow.Variable(0), flow.Variable(np.inf)
         with flow.loop() as leave_if:
             point = (t, arrays.snapshot(z), *parameters)
-            slope, jacobian = (
-                self.function.evaluate(*point),
-                self.function.jacobian(1).evaluate(*point),
-            )
-            inertia, lag = np.eye(n), elementwise(lambda b, x: b - x, base, z)
-            if self.mass is not None:
-                inertia = self.mass.jacobian(1).evaluate(*point)
+            slope, jacobian = self.function.evaluate(*point), system.jacobian.evaluate(*point)
+            inertia, lag = system.identity, elementwise(lambda b, x: b - x, base, z)
+            if self.mass is not None and system.inertia is not None:
+                inertia = system.inertia.evaluate(*point)
                 lag = self.mass.evaluate(t, lag, *parameters)
             matrix = elementwise(lambda i, w, j: i - w * j, inertia, weight, jacobian)
             residual = elementwise(lambda x, w, f: x + w * f, lag, weight, slope)
-            change = arrays.snapshot(dense_lu.solve(*dense_lu.factor(matrix), residual))
+            factors = system.factor.lower([matrix], [True, True])
+            change = arrays.snapshot(system.solve().lower([*factors, residual], [True])[0])
 
             # An entry near zero inherits rounding from the rest; allow for more if we stall.
             size = arrays.total(elementwise(absolute, point[1]))

@@ -7,10 +7,13 @@ from pytensor.graph import graph_replace
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.compiler.functions import Function, like, pull_back, shaped
+from pymc_probnum.compiler.scalar_function import ScalarFunction
 
 
 def pushforward(function: Function, positions: Sequence[int]) -> Function:
     """From the inputs and a tangent for each of `positions`, to the outputs and their tangents."""
+    if isinstance(function, ScalarFunction):
+        return function.forward_mode(positions)
     tangents = {i: like(function.inputs[i]) for i in positions}
     try:
         results = _transposed_pullback(function, tangents)

@@ -51,7 +51,7 @@ class TangentField:
     @cached_property
     def _second_derivative(self) -> Function:
         """The tangent's slope, and its change with `t` and the state."""
-        return pushforward(Function(self.function.inputs, self.function.outputs[1:]), [0, 1])
+        return pushforward(self.function.only(1), [0, 1])
 
     def change(self, t: Any, z: Dual, in_time: Any, in_state: TensorVariable) -> TensorVariable:
         """How the tangent's slope changes as `t` and the state move."""
