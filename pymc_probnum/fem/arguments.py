@@ -42,7 +42,7 @@ def read_equation(
 
     if experiments is None:
         return forced(**forcing)
-    each = [forced(**_overridden(forcing, own)) for own in as_experiments(experiments)]
+    each = [forced(**overridden(forcing, own)) for own in as_experiments(experiments)]
     for number, other in enumerate(each):
         if _matrix_terms(other) != _matrix_terms(each[0]):
             raise ValueError(
@@ -69,7 +69,7 @@ def as_experiments(value: Any, allowed: Sequence[str] = FORCING) -> list[Mapping
     return list(value)
 
 
-def _overridden(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+def overridden(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     """Boundary values are replaced part by part, and any other argument as a whole."""
     boundary = {kind: by_part(shared.get(kind)) | by_part(own.get(kind)) for kind in KINDS}
     return {**shared, **own, **boundary}

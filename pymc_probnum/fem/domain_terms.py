@@ -44,6 +44,16 @@ def over_domain(
     )
 
 
+def at_points(term: Coefficient, x: np.ndarray, mesh: skfem.Mesh) -> TensorVariable:
+    """A row of its values at any points of the user's mesh, or of one value for all."""
+    if term.function:
+        return term.at(x)
+    if term.values.type.shape[1] == 1:
+        return term.values
+    cells, X = locate(mesh, x)
+    return term.within(cells, X) if isinstance(term, NodalTerm) else term.values[:, cells]
+
+
 class NodalTerm(Coefficient):
     """The function of `element` that has these values; `numbers` are each element's nodes."""
 
@@ -71,6 +81,10 @@ class NodalTerm(Coefficient):
             X = np.repeat(region.X, n_elements, axis=1)
         else:
             X, _ = invert(mesh.elem(), nodes(mesh)[:, :, cells], quadrature_points(region))
+        return self.within(cells, X)
+
+    def within(self, cells: np.ndarray, X: np.ndarray) -> TensorVariable:
+        """At a reference point of each of those elements."""
         weights, size = shape_functions(self.element, X)[0], self.values.type.shape[1]
         values = product(self.values, spreading(weights.T, self.numbers[:, cells].T, size).T)
         # Between positive values, a polynomial of higher degree may not be positive.

@@ -198,19 +198,30 @@ class Equation:
     def solve(
         self, entries: TensorVariable, loads: Any, interior: Assembler | None = None
     ) -> TensorVariable:
-        """The field for each row of `loads`, zero where it is prescribed.
-
-        That of a pure Neumann problem has mean zero. What the errors of the mesh leave of a load's
-        sum is taken off evenly, so that holding one node at zero draws no flux there.
-        """
+        """The field for each row of `loads`, zero where it is prescribed, or with mean zero."""
         if self.compatible is None:
             return self.system.solve(entries, loads)
-        volumes = (interior or Assembler(self.space)).load(Coefficient("volume", 1.0))
-        shares, free = volumes / volumes.sum(), self.free.copy()
-        free[self.space.used[0]] = False
-        balanced = loads - pt.sum(loads, axis=1, keepdims=True) * shares
-        fields = self.space.system(free).solve(entries, balanced)
-        return (fields - (fields * shares).sum(axis=1, keepdims=True)) * self.free
+        fields = self.space.system(self.unknown).solve(entries, self.balanced(loads, interior))
+        return self.centred(fields, interior)
+
+    @cached_property
+    def unknown(self) -> np.ndarray:
+        """The free degrees of freedom, less one that a pure Neumann problem holds at zero."""
+        unknown = self.free.copy()
+        unknown[self.space.used[0]] &= self.compatible is None
+        return unknown
+
+    def _shares(self, interior: Assembler | None) -> TensorVariable:
+        """Each node's, of the domain's volume."""
+        volumes = (interior or Assembler(self.space)).load(Coefficient("volume", 1.0))[0]
+        return volumes / volumes.sum()
+
+    def balanced(self, loads: Any, interior: Assembler | None = None) -> TensorVariable:
+        """Less what the mesh's errors leave of their sums, so that the held node draws no flux."""
+        return loads - pt.sum(loads, axis=-1, keepdims=True) * self._shares(interior)
+
+    def centred(self, fields: TensorVariable, interior: Assembler | None = None) -> TensorVariable:
+        return (fields - (fields * self._shares(interior)).sum(-1, keepdims=True)) * self.free
 
     def steady_state(self, interior: Assembler | None = None) -> TensorVariable:
         """With one row, or one for each experiment."""

@@ -25,19 +25,21 @@ from .adaptive.level import STEADY, Problem
 from .adaptive.switches import timed_terms
 from .arguments import read_equation
 from .coefficient import Coefficient
-from .equation import Equation
+from .domain_terms import over_domain
+from .equation import Equation, as_rows
 from .evolving import EvolvingModel
 from .geometry import edge_lengths
-from .model import FiniteElementModel
+from .model import FiniteElementModel, stray_source
 from .sensors import Sensors
 from .space import Space
 from .theta_method import ThetaMethod
 from .time_grid import TimeGrid
-from .weak.components import component_arguments, field_component, scalar_basis
+from .weak.components import by_component, field_component, scalar_basis
 from .weak.form import Marching, WeakEquation
 from .weak.marching import FAILURE, STEP
 from .weak.newton import Failure
 from .weak.terms import Terms
+from .zero_mean import Balance
 
 _REASONS = {
     Failure.NOT_FINITE: (
@@ -78,9 +80,12 @@ class PDE(FiniteElementModel):
             derivative. A component's capacity may be 0.
         guess: Where Newton's method starts on a steady problem, given as `initial` is. By default,
             at the harmonic function that has the Dirichlet values.
+        experiments: A list of dicts, each with its own `point_sources` or boundary values. The
+            solution gains an axis for them, before that of the outputs.
     """
 
     equation: WeakEquation
+    _balance: Balance | None = None  # of a pure Neumann problem
 
     def __new__(cls, *args: Any, **given: Any) -> Self:
         evolves = any(given.get(name) is not None for name in ("initial", "times", "method"))
@@ -106,18 +111,21 @@ class PDE(FiniteElementModel):
         t0: float = 0.0,
         capacity: Any = 1.0,
         guess: Any = None,
+        experiments: Any = None,
     ) -> None:
         if not callable(flux):
             raise TypeError("`flux` must be a function, such as lambda p: a * p.grad.")
         basis, m = scalar_basis(basis)
         space, sensors = Space.of(basis, axisymmetric), Sensors(basis, points, functionals)
 
-        def each(name: str, value: Any, length: int, unit: str) -> list[Coefficient]:
-            parts = [field_component(value, name, c, m, length) for c in range(m)] if m else [value]
-            return [Coefficient(name, part, length, unit) for part in parts]
+        def each(name: str, value: Any) -> list[Any]:
+            return [field_component(value, name, c, m, basis.N) for c in range(m)] if m else [value]
+
+        def by_node(name: str, value: Any) -> list[Coefficient]:
+            return [Coefficient(name, part, basis.N, "node") for part in each(name, value)]
 
         capacities = None
-        self._start = [] if guess is None else each("guess", guess, basis.N, "node")
+        self._start = [] if guess is None else by_node("guess", guess)
         if isinstance(self, EvolvingModel):
             if initial is None or times is None or method is None or guess is not None:
                 raise TypeError(
@@ -125,15 +133,19 @@ class PDE(FiniteElementModel):
                     "method=pmp.ImplicitEuler(step=0.1), and takes no `guess`."
                 )
             self._read_times(times, method, t0, randomise_mesh=True)
-            self._start = each("initial", initial, basis.N, "node")
-            capacities = each("capacity", capacity, basis.nelems, "element")
+            self._start = by_node("initial", initial)
+            capacities = [over_domain("capacity", x, basis) for x in each("capacity", capacity)]
         terms = Terms(flux, source, m, capacities, basis)
         terms.require_local()
-        edge = {"dirichlet": dirichlet, "neumann": neumann, "robin": robin}
-        edge["point_sources"] = point_sources
-        split = [component_arguments(edge, c, m) for c in range(m)] if m else [edge]
+        edge = dict(dirichlet=dirichlet, neumann=neumann, robin=robin, point_sources=point_sources)
+        split = by_component(edge, experiments, m)
         parts = [read_equation(space, sensors, **own) for own in split]
         self.equation = WeakEquation.of(terms, parts)
+        if self.equation.floats:  # its source becomes a load, whose sum can be judged
+            loaded = read_equation(space, sensors, source=terms.source_at, **split[0])
+            self._balance = Balance.of(loaded)
+            loaded = replace(loaded, compatible=self._balance.factor())
+            self.equation = WeakEquation.of(replace(terms, source=0.0), [loaded])
         self._discretise()
 
     @abstractmethod
@@ -145,6 +157,10 @@ class PDE(FiniteElementModel):
         return (
             pt.swapaxes(outputs, -1, -2) if self.equation.terms.components else outputs[..., 0, :]
         )
+
+    def _of_experiments(self, states: TensorVariable) -> TensorVariable:
+        """From `(node, experiment, ...)`, without that axis unless experiments were given."""
+        return states if self.equation.batch else states[:, 0]
 
     def _terms(self) -> list[Term]:
         return self.equation.terms.functions_of_x()
@@ -174,6 +190,9 @@ class PDE(FiniteElementModel):
         marching = self._marching()
         failure, steps = evaluate(marching.record[: STEP + 1]).astype(int).tolist()
         reason = _REASONS.get(Failure(failure), "")
+        if failure == Failure.NOT_FINITE:
+            imbalance = self._balance and self._balance.fault(evaluate)
+            reason = stray_source(self.equation, evaluate) or imbalance or reason
         return SolveReport(not failure, reason, float(marching.nodes[steps]), steps)
 
     def failure(self, evaluate: Evaluate) -> str | None:
@@ -184,8 +203,11 @@ class _SteadyPDE(PDE):
     def _marching(self) -> Marching:
         return self.equation.steady(self._start)
 
-    def _fields(self, equation: Any, scheme: None = None) -> TensorVariable:
-        return equation.steady(self._start).states[1, 0]
+    def _fields(self, equation: Any) -> TensorVariable:
+        return self._of_experiments(equation.steady(self._start).states)[1]
+
+    def _rows(self, equation: Equation, scheme: None) -> TensorVariable:
+        return as_rows(self._fields(equation))
 
     def _discretise(self) -> None:
         self._solution = self._arranged(self.equation.observed(self._fields(self.equation)))
@@ -199,9 +221,9 @@ class _SteadyPDE(PDE):
 
     def _problem(self, sample: Sample) -> Problem:
         m = len(self.equation.parts)
-        rows = replace(STEADY, has_data=np.ones(m, bool))
+        rows = replace(STEADY, has_data=np.ones(m * len(self.equation.each), bool))
         terms = self._terms()
-        return Problem(self.equation, self._fields, Equation.operator, terms, rows, components=m)
+        return Problem(self.equation, self._rows, Equation.operator, terms, rows, components=m)
 
     def _refined(self) -> Self:
         return self._with(equation=self.equation.enriched)
@@ -219,7 +241,7 @@ class _EvolvingPDE(PDE, EvolvingModel):
     ) -> TensorVariable:
         # Nodal values serve even if it `projects`: a projection could leave the terms' domain.
         finer = grid.through_switches()
-        states = equation.evolved(self._start, method.theta, finer).states[:, 0]
+        states = self._of_experiments(equation.evolved(self._start, method.theta, finer).states)
         return states if finer is grid else states[np.searchsorted(finer.nodes, grid.nodes)]
 
     def _solved(self) -> TensorVariable:

@@ -8,6 +8,9 @@ import skfem
 
 from pymc_probnum.inputs import as_tensor, current_shape
 
+from ..arguments import as_experiments, overridden
+from ..boundary import by_part
+
 
 def scalar_basis(basis: Any) -> tuple[Any, int | None]:
     """The basis of each component, and their number if `basis` has an axis of them."""
@@ -44,15 +47,27 @@ def _picking(function: Callable, name: str, c: int, m: int) -> Callable:
 
 def field_component(value: Any, name: str, c: int, m: int, size: int) -> Any:
     """As `component`, but also of values at the nodes: `(size, m)`, or flat as scikit-fem's are."""
-    if not (callable(value) or isinstance(value, list | tuple)):
+    if not (callable(value) or isinstance(value, list | tuple | Mapping)):
         tensor = as_tensor(value, name)
         if current_shape(tensor) in ((size, m), (size * m,)):
             return tensor.reshape((size, m))[:, c]
     return component(value, name, c, m)
 
 
-def component_arguments(arguments: Mapping[str, Any], c: int, m: int) -> dict[str, Any]:
-    """Of the boundary arguments and `point_sources`. A Dirichlet value of None leaves it free."""
+def by_component(edge: dict[str, Any], experiments: Any, m: int | None) -> list[dict[str, Any]]:
+    """The arguments of `read_equation` for each, from the boundary ones and `point_sources`."""
+
+    def own(arguments: dict[str, Any], c: int) -> dict[str, Any]:
+        return _component_arguments(arguments, c, m) if m else arguments
+
+    if experiments is None:
+        return [own(edge, c) for c in range(m or 1)]
+    each = [overridden(edge, x) for x in as_experiments(experiments, [*edge])]
+    return [{"experiments": [own(x, c) for x in each]} for c in range(m or 1)]
+
+
+def _component_arguments(arguments: Mapping[str, Any], c: int, m: int) -> dict[str, Any]:
+    """A Dirichlet value of None leaves it free."""
 
     def own(name: str, value: Any) -> Any:
         if name in ("dirichlet", "neumann") or not isinstance(value, list | tuple):
@@ -74,7 +89,5 @@ def component_arguments(arguments: Mapping[str, Any], c: int, m: int) -> dict[st
     named = [where for x in found.values() if isinstance(x, Mapping) for where in x]
     neumann = found.get("neumann")
     if free and (neumann is None or isinstance(neumann, Mapping)):
-        found["neumann"] = {where: 0.0 for where in free if where not in named} | {
-            **(neumann or {})
-        }
+        found["neumann"] = {where: 0.0 for where in free if where not in named} | by_part(neumann)
     return found

@@ -59,15 +59,23 @@ class WeakEquation(Equation):
         shared = {field.name: getattr(first, field.name) for field in fields(first)}
         shared["reaction"] = Coefficient("reaction", extent**-2)
         shared["conditions"] = [x for x in first.conditions if x.prescribed]
-        return cls(**shared, terms=terms, parts=parts)
+        return cls(**shared | {"compatible": None}, terms=terms, parts=parts)
+
+    @property
+    def floats(self) -> bool:
+        """Whether it is one steady equation, any solution of which is another plus a constant."""
+        if len(self.parts) > 1 or self.terms.capacities or not self.parts[0].is_pure_neumann:
+            return False
+        (flux_reads_u, _), source_reads = self.integrand.reads
+        return not (flux_reads_u or any(source_reads))
 
     @cached_property
     def _parts(self) -> list[Equation]:
-        return [replace(part, space=self.space) for part in self.parts]
+        return [replace(x, space=self.space, dense_source=self.dense_source) for x in self.parts]
 
     @cached_property
     def _is_free(self) -> np.ndarray:
-        return np.stack([part.free for part in self._parts], axis=1)
+        return np.stack([part.unknown for part in self._parts], axis=1)
 
     @cached_property
     def _block_system(self) -> BlockSystem:
@@ -189,7 +197,12 @@ class WeakEquation(Equation):
             start = self._interleaved([None] * len(self.parts))
         else:
             start = self._interleaved([*map(_harmonic, self._parts)])
-        return Marching(*self._marched(np.zeros((2, 1)), 1.0, start, loads, prescribed), _NEVER)
+        if (first := self._parts[0]).compatible is not None:
+            loads = first.balanced(loads) * first.compatible
+        states, record = self._marched(np.zeros((2, 1)), 1.0, start, loads, prescribed)
+        return Marching(
+            states if first.compatible is None else first.centred(states), record, _NEVER
+        )
 
     def evolved(self, initial: Sequence[Coefficient], theta: float, grid: TimeGrid) -> Marching:
         require_storable(grid.steps, self._is_free.size)

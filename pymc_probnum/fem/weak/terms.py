@@ -27,6 +27,7 @@ from pymc_probnum.ode.rhs.graph import Substitution
 from pymc_probnum.ode.tracing import in_float64
 
 from ..coefficient import Coefficient
+from ..domain_terms import at_points, over_domain
 from ..geometry import corners
 from .components import component
 
@@ -176,12 +177,15 @@ class Terms:
                     "over the points, so name the axis of a sum, as in (p.grad**2).sum(axis=0)."
                 )
 
+    def source_at(self, x: np.ndarray) -> TensorVariable:
+        """The first component's, for a source that does not read the solution."""
+        trace = self._traced(x, lambda term, x: at_points(term, x, self.basis.mesh)[0])
+        return Substitution({r: pt.zeros(r.type.shape) for r in trace.roots})(trace.outputs[1])[0]
+
     def functions_of_time(self, t0: float) -> list[Callable[[np.ndarray], TensorVariable]]:
         """Of the time since `t0`: one that jumps if the terms do, unless they do not read it."""
-        trace, rng = (
-            self._traced(self._some_points(_WATCHED_POINTS), _if_function),
-            np.random.default_rng(0),
-        )
+        trace = self._traced(self._some_points(_WATCHED_POINTS), _if_function)
+        rng = np.random.default_rng(0)
         t, *unknowns = trace.roots
         total = pt.add(*((x * rng.uniform(1, 2, x.type.shape)).sum() for x in trace.outputs))
         generic = {x: pt.constant(rng.uniform(0.1, 0.5, x.type.shape)) for x in unknowns}
@@ -217,7 +221,7 @@ class Terms:
         u, grad, rate = fields if self.components else (field[0] for field in fields)
 
         def value(given: Any, name: str = "p.value") -> TensorVariable:
-            return pt.broadcast_to(read(Coefficient(name, given, self.basis.nelems), x), (n,))
+            return pt.broadcast_to(read(over_domain(name, given, self.basis), x), (n,))
 
         points = Points(x.copy(), u, grad, value, (t, rate) if self.capacities else None)
         flux, source = _called(self.flux, "flux", points, grad.type.shape), self.source
