@@ -9,10 +9,20 @@ import skfem
 from scipy import optimize
 
 import pymc_probnum as pmp
+from benchmarks import equations
+from benchmarks.equations import PI, box, bump, fisher, sensors, stress
 from pymc_probnum.fem.weak.marching import FACTORISATIONS
-from tests.fem.equations import EQUATIONS, PI, box, bump, fisher, sensors, stress
 from tests.support import assert_gradient_matches_differences, value
 
+# Each with a mesh on which the error is in its asymptotic range.
+EQUATIONS = {
+    equations.conduction: 8,
+    equations.advection: 16,
+    equations.helmholtz: 16,
+    equations.elasticity: 6,
+    equations.solid: 3,
+    fisher: 32,
+}
 EACH_EQUATION = pytest.mark.parametrize("equation", EQUATIONS, ids=lambda f: f.__name__)
 LINE = np.linspace(0.05, 0.95, 10)
 
@@ -32,7 +42,7 @@ def test_the_order_is_one_above_the_degree(equation, degree):
     def build(n):
         # Steps short enough to leave the mesh's error.
         steps = {"method": pmp.ImplicitMidpoint(n**-1.5 / 2)} if equation is fisher else {}
-        return equation([1.0, 1.0], n, degree, **steps)
+        return equation(np.ones(4), n, degree, **steps)
 
     n = EQUATIONS[equation]
     assert fitted_order(build, [n, 3 * n // 2, 2 * n]) == pytest.approx(degree + 1, abs=0.35)
@@ -41,14 +51,14 @@ def test_the_order_is_one_above_the_degree(equation, degree):
 @pytest.mark.parametrize("method", [pmp.ImplicitEuler, pmp.ImplicitMidpoint])
 def test_the_order_in_time_on_an_uneven_grid(method):
     def build(n):
-        return fisher([1.0, 1.0], 200, 2, method(grid=np.linspace(0, 1, n + 1) ** 2))
+        return fisher(np.ones(4), 200, 2, method(grid=np.linspace(0, 1, n + 1) ** 2))
 
     assert fitted_order(build, [100, 200, 400]) == pytest.approx(method.order, abs=0.15)
 
 
 @EACH_EQUATION
 def test_the_gradient(equation):
-    assert_gradient_matches_differences(lambda a: equation(a, 4)[0].solve(), [1.1, 0.9])
+    assert_gradient_matches_differences(lambda a: equation(a, 4)[0].solve(), [1.1, 0.9, 1.2, 0.8])
 
 
 def all_terms(a):
@@ -87,7 +97,9 @@ def test_it_agrees_with_heat_on_one_factorisation(method):
     assert factorisations(pde) == 1
 
 
-@pytest.mark.parametrize("mode", ["py", "NUMBA", "JAX"])
+@pytest.mark.parametrize(
+    "mode", ["py", *(pytest.param(x, marks=pytest.mark.slow) for x in ("NUMBA", "JAX"))]
+)
 def test_every_argument_has_a_gradient(mode):
     def build(a):
         return pmp.PDE(

@@ -7,7 +7,7 @@ import pytest
 import skfem
 
 import pymc_probnum as pmp
-from tests.fem.equations import PI, box, sensors, stress
+from benchmarks.equations import PI, box, sensors, stress
 from tests.support import assert_gradient_matches_differences, value
 
 POINTS = sensors(2, 5)

@@ -1,4 +1,4 @@
-"""One equation of each kind, with a solution in closed form at the parameters `a = (1, 1)`."""
+"""One PDE of each kind, with a solution in closed form where its four parameters `a` are 1."""
 
 import numpy as np
 import pytensor.tensor as pt
@@ -32,14 +32,18 @@ def bump(x):
     return np.sin(PI * x).prod(axis=0)
 
 
+def tilt(a, x):
+    return pt.exp((a - 1) * (2 * x[0] - 1))
+
+
 def conduction(a, n, degree=1):
     """Kirchhoff's transform, `exp(u) - 1`, solves Poisson's equation."""
     x = sensors(2)
     model = pmp.PDE(
         box(2, n, degree),
-        flux=lambda p: a[0] * pt.exp(a[1] * p.u) * p.grad,
-        source=lambda p: 6 * PI**2 * bump(p.x),
-        dirichlet=lambda x: np.log1p(x[0]),
+        flux=lambda p: tilt(a[0], p.x) * pt.exp(a[1] * p.u) * p.grad,
+        source=lambda p: 6 * PI**2 * a[2] * bump(p.x),
+        dirichlet=lambda x: a[3] * np.log1p(x[0]),
         points=x,
     )
     return model, np.log1p(3 * bump(x) + x[0])
@@ -53,11 +57,10 @@ def advection(a, n, degree=1):
     model = pmp.PDE(
         box(2, n, degree),
         flux=lambda p: a[0] / 6 * p.grad,
-        source=lambda p: -p.grad[0] - a[1] / 2 * p.grad[1] + wind(p.x),
-        dirichlet=layer,
+        source=lambda p: wind(p.x) - a[1] * p.grad[0] - a[2] / 2 * p.grad[1],
+        dirichlet=lambda x: a[3] * layer(x),
         points=x,
     )
-
     return model, layer(x) + bump(x)
 
 
@@ -76,9 +79,9 @@ def helmholtz(a, n, degree=1):
     x = sensors(2)
     model = pmp.PDE(
         box(2, n, degree),
-        flux=lambda p: p.grad,
-        source=lambda p: 36 * a[0] * p.u,
-        dirichlet=lambda x: a[1] * wave(x),
+        flux=lambda p: tilt(a[0], p.x) * p.grad,
+        source=lambda p: 36 * a[1] * tilt(a[2], p.x[1:]) * p.u,
+        dirichlet=lambda x: a[3] * wave(x),
         points=x,
     )
     return model, wave(x)
@@ -101,9 +104,9 @@ def elasticity(a, n, degree=1, dim=2):
     x = sensors(dim)
     model = pmp.PDE(
         box(dim, n, degree, dim),
-        flux=lambda p: stress(p, a[0], 2 * a[1]),
+        flux=lambda p: stress(p, a[0] * tilt(a[1], p.x), 2 * a[2]),
         source=lambda p: squared * (4 * waves(p.x)[0] + waves(p.x)[1]),
-        dirichlet=lambda x: sum(waves(x)),
+        dirichlet=lambda x: a[3] * sum(waves(x)),
         points=x,
     )
     return model, sum(waves(x)).T
@@ -123,15 +126,11 @@ def fisher(a, n, degree=1, method=None):
     model = pmp.PDE(
         box(1, n, degree),
         flux=lambda p: a[0] / 100 * p.grad,
-        source=lambda p: 6 * a[1] * p.u * (1 - p.u),
+        source=lambda p: 6 * a[1] * tilt(a[2], p.x) * p.u * (1 - p.u),
         dirichlet=front,
-        initial=lambda x: front(x, 0),
+        initial=lambda x: front(x, 0) ** a[3],
         times=times,
         method=method or pmp.ImplicitMidpoint(step=1 / n),
         points=x,
     )
     return model, front(x, times[:, None])
-
-
-# Each with a mesh on which the error is in its asymptotic range.
-EQUATIONS = {conduction: 8, advection: 16, helmholtz: 16, elasticity: 6, solid: 3, fisher: 32}
