@@ -59,7 +59,8 @@ class WeakEquation(Equation):
         shared = {field.name: getattr(first, field.name) for field in fields(first)}
         shared["reaction"] = Coefficient("reaction", extent**-2)
         shared["conditions"] = [x for x in first.conditions if x.prescribed]
-        return cls(**shared | {"compatible": None}, terms=terms, parts=parts)
+        shared["compatible"] = None
+        return cls(**shared, terms=terms, parts=parts)
 
     @property
     def floats(self) -> bool:
