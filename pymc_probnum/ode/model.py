@@ -311,8 +311,14 @@ class ODE(Randomisable):
     def failure(self, evaluate: Evaluate) -> str | None:
         for i, report in enumerate(diagnosed(self._problem, evaluate, any(self._splits))):
             if not report.ok:
-                return f"Subject {i}: {report}" if self._problem.is_batch else str(report)
+                return (
+                    f"{self.subject_name(i)}: {report}" if self._problem.is_batch else str(report)
+                )
         return None
+
+    def subject_name(self, subject: int) -> str:
+        """What the reason for a failure calls one subject of a batch."""
+        return f"Subject {subject}"
 
     def fitted_to(self, data: TensorVariable) -> Self:
         other, has_data = copy.copy(self), ~pt.isnan(data).all(range(1, data.ndim))

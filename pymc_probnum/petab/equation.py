@@ -31,7 +31,8 @@ class NetworkEquation:
     """
 
     def __init__(self, network: Network, events: EventSystem, numbers: Mapping[str, float]) -> None:
-        self.states = [*network.derivatives]
+        derivatives = {**network.derivatives, **events.memory}
+        self.states = [*derivatives]
         self._moving: set[Formula] = {TIME, *self.states}
         self._names: dict[Formula, str] = {}
         split = Evaluator(lambda name: numbers.get(name, name), network.rules, self._split)
@@ -41,7 +42,7 @@ class NetworkEquation:
             return lambda t, y, *constants: [*map(self._in_tensors(t, y, *constants), formulas)]
 
         self._in_tensors = cache(self._evaluator)
-        self.rhs = prepared([*network.derivatives.values()])
+        self.rhs = prepared([*derivatives.values()])
         self.events = []
         for i, event in enumerate(events.events):
             # The solver would miss a trigger that starts on its threshold and turns true at once.

@@ -1,7 +1,7 @@
 """SBML's events, as formulas for the state after them. The solver locates each trigger."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from .formula import (
@@ -21,6 +21,7 @@ from .formula import (
 from .network import Network, NetworkEvent, unsupported
 
 _MAX_ROUNDS = 4  # of events that set off earlier ones at the same instant; then the solve fails
+_LAST_TIME = "<time of the last timed event>"
 _STEPS = {*COMPARISONS, *ROUNDINGS}
 
 
@@ -30,6 +31,9 @@ class EventSystem:
     Args:
         network: Any.
         instant: A time that is too short to matter, but that the solver can resolve.
+
+    Attributes:
+        memory: The derivatives, all 0, of the further states that the events need.
     """
 
     def __init__(self, network: Network, instant: float) -> None:
@@ -45,13 +49,15 @@ class EventSystem:
             )
             for event in network.events
         ]
+        timed = {x.trigger: self._fixed_time(x) for x in self.events if not self.reads_motion(x)}
+        self.memory = {_LAST_TIME: 0.0} if len(timed) > 1 and None in timed.values() else {}
 
     def _locatable(self, trigger: Formula, name: str) -> Formula:
         """The solver sees no difference between `time > 5` and `time >= 5`, nor `time == 5` at all.
 
         So the first opens an instant late, and the last stays open for an instant.
         """
-        earlier = substitution({TIME: call("subtract", TIME, self.instant)})
+        earlier = _shifted(-self.instant)
         has_steps = Evaluator(lambda _: False, None, _any_step, lambda _: False)
         moves = Evaluator(lambda x: x == TIME or x in self._drifting, None, _moves, lambda _: False)
 
@@ -97,16 +103,30 @@ class EventSystem:
     def reset(self, position: int) -> Mapping[str, Formula]:
         """The states that change when this event is set off.
 
-        The first of those that are known to coincide acts for them all, because each may need the
-        values from before any of them.
+        The first of those that coincide acts for them all, because each may need the values from
+        before any of them. Where only the solve can tell which those are, a state notes the time.
         """
-        together = [self._coincide(self.events[position], other) for other in self.events]
-        is_first = negation(any_of(*together[:position]))
-        return self.after([all_of(x, is_first) for x in together[position:]], position)
+        event = self.events[position]
+        together = [self._coincide(event, other) for other in self.events]
+        if not self.memory or self.reads_motion(event):
+            is_first = negation(any_of(*together[:position]))
+            return self._after([all_of(x, is_first) for x in together])
+        before, after = (_shifted(share * self.instant) for share in (-0.5, 0.5))
+        for i, other in enumerate(self.events):
+            if together[i] != 1 and not self.reads_motion(other):
+                together[i] = all_of(after(other.trigger), negation(before(other.trigger)))
+        is_first = call("less", _LAST_TIME, before(TIME))
+        return self._after([all_of(x, is_first) for x in together]) | {_LAST_TIME: TIME}
 
-    def after(self, due: Sequence[Formula], first: int = 0) -> Mapping[str, Formula]:
-        """The states that change, if each event from `first` on happens where it is `due`."""
-        pending: list[Formula] = [*[0.0] * first, *due]
+    def at_start(self, were_true: Sequence[Formula]) -> Mapping[str, Formula]:
+        """The states that change at a period's start, given what the triggers were before it."""
+        pairs = zip(self.events, were_true, strict=True)
+        changed = self._after([all_of(x.trigger, negation(was_true)) for x, was_true in pairs])
+        return changed | dict.fromkeys(self.memory, _shifted(-self.instant)(TIME))
+
+    def _after(self, due: Sequence[Formula]) -> dict[str, Formula]:
+        """The states that change, if each event happens where it is `due`."""
+        pending = [*due]
         values: dict[str, Formula] = {}
         at_trigger = [dict(event.assignments) for event in self.events]
         has_priorities = any(event.priority is not None for event in self.events)
@@ -137,6 +157,10 @@ class EventSystem:
                     for name, formula in other.assignments.items()
                 }
         return {name: call("where", any_of(*pending), math.nan, x) for name, x in values.items()}
+
+
+def _shifted(delay: float) -> Callable[[Formula], Formula]:
+    return substitution({TIME: call("add", TIME, delay)})
 
 
 def _any_step(operation: str, *operands: bool) -> bool:

@@ -46,6 +46,11 @@ class PeriodRun:
     def start(self) -> float:
         return 0.0 if self.is_steady else self.period.start
 
+    @property
+    def description(self) -> str:
+        part = "pre-equilibration" if self.is_steady else f"period from t = {self.start:g}"
+        return f"The {part} of the experiment {self.experiment!r}"
+
 
 def stages_of(problem: PetabProblem, network: Network) -> list[list[PeriodRun]]:
     """The pre-equilibrations, then each experiment's first run, and so on."""

@@ -13,13 +13,22 @@ from pymc_probnum.ode.model import ODE
 
 from .equation import NetworkEquation, armed_from
 from .events import EventSystem
-from .formula import TIME, Evaluator, Formula, all_of, call, negation
+from .formula import TIME, Evaluator, Formula, call
 from .periods import PeriodRun, Values, stages_of
 from .priors import unscaled
 from .problem import PetabProblem
 from .worksheet import Cells, Worksheet
 
-_INSTANT = 2.0**-32  # of the problem's longest time
+_INSTANT = 2.0**-37  # of the problem's longest time: eight times what the solver can tell apart
+
+
+class ExperimentBatch(ODE):
+    """A batch whose failures name the experiment."""
+
+    names: Sequence[str]
+
+    def subject_name(self, subject: int) -> str:
+        return self.names[subject]
 
 
 class Simulation:
@@ -35,7 +44,6 @@ class Simulation:
         self.problem, self.method = problem, method
         self.network = problem.network.reduced_to(problem.formulas())
         self.sheet, self.times = Worksheet(), problem.column("time")
-        self._positions = {name: i for i, name in enumerate(self.network.derivatives)}
         scaled = {name: f"<scaled {name}>" for name in problem.estimated}
         cells = self.sheet.read(parameters, (len(scaled),)).tolist()
         self._scaled = dict(zip(scaled.values(), cells, strict=True))
@@ -55,6 +63,7 @@ class Simulation:
             self.network, _INSTANT * (moments[moments < math.inf].max() or 1)
         )
         self._equation = NetworkEquation(self.network, self._events, self._numbers())
+        self._positions = {name: i for i, name in enumerate(self._equation.states)}
         self._states = np.zeros((len(self.times), len(self._positions)), int)
         for stage in stages:
             self._solve(stage)
@@ -77,7 +86,7 @@ class Simulation:
         """The constants that neither a parameter's value nor a condition can change."""
         targets = self.problem.targets
         folded = Evaluator(definitions={k: x for k, x in self._initial.items() if k not in targets})
-        constants = self._initial.keys() - self._positions.keys() - self.network.rules.keys()
+        constants = self._initial.keys() - {*self.network.derivatives, *self.network.rules}
         return {name: x for name in constants if isinstance(x := folded(name), float)}
 
     # A period's start.
@@ -126,11 +135,10 @@ class Simulation:
     def _start_formulas(self) -> tuple[Mapping[str, Formula], Mapping[str, Formula]]:
         """The states after the events that a period's start sets off, and when each is armed."""
         events = self._events.events
-        due = [all_of(x.trigger, negation(_was_true(i))) for i, x in enumerate(events)]
         soon = call("add", TIME, self._events.instant)
         past = call("subtract", TIME, self._events.instant)
         armed = {armed_from(i): call("where", x.trigger, past, soon) for i, x in enumerate(events)}
-        return self._events.after(due), armed
+        return self._events.at_start([*map(_was_true, range(len(events)))]), armed
 
     def _started(self, run: PeriodRun) -> Values:
         before, events = run.before, self._events.events
@@ -165,27 +173,29 @@ class Simulation:
     def _solve(self, runs: Sequence[PeriodRun]) -> None:
         """Runs that agree in all that the solver reads are one subject."""
         subjects: dict[tuple, int] = {}
-        asked = []
+        asked, names = [], {}
         for run in runs:
             run.values = self._started(run)
             subject = subjects.setdefault(self._subject(run), len(subjects))
+            names[subject] = run.description
             times = [*self.times[run.rows], *([] if run.end is None else [self._last_time(run)])]
             asked.append(np.column_stack([np.full(len(times), subject), times]))
         if not self._positions:
             return
         rows, row_of = np.unique(np.concatenate(asked), axis=0, return_inverse=True)
-        solution = self._batch([*subjects], rows).solve()
-        solved = self.sheet.read(solution, (len(rows), len(self._positions)))[row_of]
+        batch = self._batch([*subjects], rows)
+        batch.names = [names[i] for i in range(len(subjects))]
+        solved = self.sheet.read(batch.solve(), (len(rows), len(self._positions)))[row_of]
         parts = np.split(solved, np.cumsum([*map(len, asked)])[:-1])
         for run, own in zip(runs, parts, strict=True):
             self._states[run.rows], run.last_state = own[: len(run.rows)], own[-1]
 
-    def _batch(self, subjects: Sequence[tuple], rows: np.ndarray) -> ODE:
+    def _batch(self, subjects: Sequence[tuple], rows: np.ndarray) -> ExperimentBatch:
         starts, states, constants, own_doses = zip(*subjects, strict=True)
         doses = np.array([(i, *dose) for i, own in enumerate(own_doses) for dose in own], ndmin=2)
         cells = np.array(states), np.array(constants), doses[:, 2:]
         y0, constants, increments = self.sheet.tensors(*cells)
-        return ODE.batch(
+        return ExperimentBatch.batch(
             self._equation.rhs,
             y0,
             rows[:, 1],
