@@ -39,6 +39,7 @@ STUDIES = (
     "sharp_modes",
     "filter_gap",
     "integrators",
+    "petab_accuracy",
 )
 
 for name in sys.argv[1:] or (*TIMINGS, *STUDIES):

@@ -36,6 +36,11 @@ def from_petab(problem: Any, *, method: Method = DEFAULT_METHOD) -> pm.Model:
         NotImplementedError: For a feature that is not supported, which it names.
     """
     problem = read_problem(problem)
+    for name in sorted(problem.estimated.keys() & {"chain", "draw"}):
+        raise ValueError(
+            f"The parameter {name} has the name of a dimension of every fit, which would leave it "
+            "out. Give it another id."
+        )
     row, simulation, measurement = (
         _unused(name, problem) for name in ("row", "simulation", "measurement")
     )

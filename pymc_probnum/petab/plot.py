@@ -93,6 +93,8 @@ def _selected(problem: PetabProblem, **choices: Sequence[str] | None) -> PetabPr
             if unknown := [name for name in chosen if name not in known]:
                 raise ValueError(f"`{field}s` has {unknown[0]!r}, but the data have {[*known]}.")
             kept = [x for x in kept if getattr(x, field) in chosen]
+    if not kept:
+        raise ValueError("None of those observables was measured in any of those experiments.")
     return replace(problem, measurements=kept)
 
 

@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -56,7 +56,7 @@ class Measurement:
 
 @dataclass(frozen=True)
 class PetabProblem:
-    """The model and the tables. Making one checks that they fit together.
+    """The model and the tables.
 
     Attributes:
         estimated: The prior of each parameter that is estimated.
@@ -71,12 +71,14 @@ class PetabProblem:
     observables: Mapping[str, Observable]
     measurements: Sequence[Measurement]
 
-    def __post_init__(self) -> None:
+    def checked(self) -> Self:
+        """This problem, if its parts fit together."""
         if not self.measurements:
             raise ValueError("The problem has no measurements.")
         for row, measurement in enumerate(self.measurements, 1):
             self._check_measurement(measurement, f"Row {row} of the measurement table")
         self._check_names()
+        return self
 
     @property
     def targets(self) -> set[str]:

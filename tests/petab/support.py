@@ -7,14 +7,10 @@ import numpy as np
 import pandas as pd
 import petab.v1
 import petab.v2
-import pymc as pm
-import pytensor
-import pytensor.tensor as pt
 from petab.v1.models.sbml_model import SbmlModel
 
 import pymc_probnum as pmp
-from pymc_probnum.model_graph.rewrite import substituted
-from tests.support import ONE_SOLVE
+from benchmarks.petab_accuracy import function_of_parameters
 
 
 def fill(element, **attributes):
@@ -127,14 +123,6 @@ def version2(document, observables, times, estimated=(), periods=((0, {}),)):
     return problem
 
 
-def function_of_parameters(model, build):
-    """`build(vector, replace)` gives the outputs; `replace` puts the vector into a graph."""
-    vector = pt.vector(shape=(len(model.free_RVs),))
-    entries = {rv: vector[i] for i, rv in enumerate(model.free_RVs)}
-    outputs = build(vector, lambda graph: substituted([graph], entries)[0])
-    return pytensor.function([vector], outputs, mode=ONE_SOLVE, on_unused_input="ignore")
-
-
 def nominal(model):
     return np.array([rv.owner.op.prior.start for rv in model.free_RVs])
 
@@ -143,28 +131,3 @@ def simulated(problem):
     model = pmp.from_petab(problem)
     simulate = function_of_parameters(model, lambda _, replace: replace(model["simulation"]))
     return simulate(nominal(model))
-
-
-def log_likelihood(model, with_gradient=False):
-    """As a function of the free variables' values."""
-    (rv,) = model.observed_RVs
-
-    def build(vector, replace):
-        total = replace(pm.logp(rv, model.rvs_to_values[rv], warn_rvs=False).sum())
-        return [total, pt.grad(total, vector)] if with_gradient else total
-
-    return function_of_parameters(model, build)
-
-
-def assert_gradient_is_right(function, point, step=1e-5, rtol=1e-4):
-    """Along each coordinate, or some random directions if they are many."""
-    _, gradient = function(point)
-    n = len(point)
-    directions = np.eye(n) if n < 6 else np.random.default_rng(0).normal(size=(2, n)) / np.sqrt(n)
-    differences = [
-        (function(point + step * d)[0] - function(point - step * d)[0]) / (2 * step)
-        for d in directions
-    ]
-    size = np.abs(differences).max()
-    assert size > 0
-    np.testing.assert_allclose(directions @ gradient, differences, rtol=rtol, atol=rtol * size)

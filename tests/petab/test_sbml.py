@@ -8,11 +8,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import pymc_probnum as pmp
+from benchmarks.petab_accuracy import gradient_error, log_likelihood
 
 from .support import (
-    assert_gradient_is_right,
     fill,
-    log_likelihood,
     nominal,
     sbml,
     simulated,
@@ -141,6 +140,7 @@ def test_a_sink_does_not_prevent_a_steady_state():
     assert_solves_to(document, expected, times, conditions=conditions, before="before")
 
 
+@pytest.mark.slow
 def test_periods_dose_and_change_constants_which_then_stay():
     document = sbml(species={"A": 0}, parameters={"k": 1}, reactions={"A ->": "k * A"})
     doses = [(time, {"A": "A + 2 * dose"}) for time in range(1, 150)]
@@ -163,6 +163,7 @@ def counters(*names):
     return dict.fromkeys(names, 0)
 
 
+@pytest.mark.slow
 def test_triggers_fire_when_they_turn_true():
     events = {
         "at": ("time >= 1", {}),
@@ -188,23 +189,32 @@ def test_triggers_fire_when_they_turn_true():
 
 
 @pytest.mark.slow
-def test_simultaneous_events_follow_their_flags_and_priorities():
+@pytest.mark.parametrize(
+    ("gated", "second"), [("", "time >= when"), ("&& gate > 0", "time - when >= 0")]
+)
+def test_simultaneous_events_follow_their_flags_and_priorities(gated, second):
     document = sbml(
         compartments={"cell": 2},
         species={"kept": 3, "set": 1},
         parameters={"a": 1, "b": 2, "c": 1, "when": 1, "gate": 1, **counters("lost", "stays")},
         events=[
             ("time >= 1", {"a": "b"}, {"priority": "1"}),
-            ("time >= when", {"b": "a"}, {"priority": "1"}),
+            (second, {"b": "a"}, {"priority": "1"}),
             ("time >= 1", {"c": "c + 1"}, {"priority": "1", "early": False}),
             ("time >= 1", {"c": "c * 10"}, {"priority": "2", "early": False}),
-            ("time >= 2 && gate > 0", {"lost": "1"}, {"priority": "1", "persistent": False}),
-            ("time >= 2 && gate > 0", {"stays": "1"}, {"priority": "1"}),
-            ("time >= 2 && gate > 0", {"gate": "0"}, {"priority": "2"}),
+            (f"time >= 2 {gated}", {"lost": "1"}, {"priority": "1", "persistent": False}),
+            (f"time >= 2 {gated}", {"stays": "1"}, {"priority": "1"}),
+            (f"time >= 2 {gated}", {"gate": "0"}, {"priority": "2"}),
             ("time >= 2", {"cell": "4", "set": "5"}, {"priority": "0"}),
         ],
     )
-    expected = {"a": [1, 2, 2], "b": [2, 1, 1], "c": [1, 11, 11], "lost": 0, "stays": [0, 0, 1]}
+    expected = {
+        "a": [1, 2, 2],
+        "b": [2, 1, 1],
+        "c": [1, 11, 11],
+        "lost": [0, 0, 0 if gated else 1],
+        "stays": [0, 0, 1],
+    }
     expected |= {"kept": [3, 3, 1.5], "set": [1, 1, 2.5]}
     assert_solves_to(document, expected, estimated={"when": 1})
 
@@ -228,7 +238,7 @@ def test_the_gradient_follows_events():
     model = pmp.from_petab(
         version1(document, ["h", "x"], [2, 3.5], estimated), method=pmp.Auto(1e-10)
     )
-    assert_gradient_is_right(log_likelihood(model, with_gradient=True), nominal(model))
+    assert gradient_error(log_likelihood(model, with_gradient=True), nominal(model), 1e-5) < 1e-4
 
 
 def decay(**changes):
@@ -248,7 +258,26 @@ def with_package(model):
     document.setPackageRequired("qual", True)
 
 
+def with_random_function(model):
+    annotation = '<distribution xmlns="http://sbml.org/annotations/distribution"/>'
+    fill(model.getFunctionDefinition(0), annotation=annotation)
+
+
+def test_faults_in_notes_and_annotations_are_let_pass():
+    text = libsbml.writeSBMLToString(decay()).replace(
+        "<listOfCompartments>",
+        "<notes><p>No XHTML</p></notes><annotation><mine/></annotation><listOfCompartments>",
+    )
+    problem = version1(decay(), ["k"], [0])
+    problem.model = type(problem.model).from_string(text)
+    assert problem.model.sbml_document.getNumErrors(libsbml.LIBSBML_SEV_ERROR) > 0
+    assert_allclose(simulated(problem), 1)
+
+
 UNSUPPORTED = {
+    "calls f, .* random draw": lambda: edited(
+        with_random_function, functions={"f": "lambda(x, x)"}, reactions={"A ->": "f(A)"}
+    ),
     "algebraic rule": lambda: edited(lambda x: fill(x.createAlgebraicRule(), math="k - 1")),
     "constraint": lambda: edited(lambda x: fill(x.createConstraint(), math="A > 0")),
     "reaction0 is `fast`": lambda: edited(lambda x: x.getReaction(0).setFast(True), level=(2, 4)),
@@ -265,6 +294,7 @@ MISTAKES = {
     "uses q, which the model does not define": lambda: decay(reactions={"A ->": "q * A"}),
     "calls f with 1": lambda: decay(reactions={"A ->": "f(A)"}),
     "k has no value": lambda: decay(parameters={"k": None}),
+    "rules has k 2 times": lambda: decay(rules={"k": "1"}, rates={"k": "1"}),
     "circle": lambda: decay(initial={"k": "A", "A": "k"}),
     "Both a rule and a reaction change A": lambda: decay(rates={"A": "1"}),
     "B, which is no species": lambda: decay(reactions={"A -> B": "A"}),

@@ -45,6 +45,7 @@ def with_priors(scale):
     return pmp.from_petab(problem)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", ["lin", "log", "log10"])
 def test_a_prior_is_the_librarys_and_its_draws_follow_it(scale):
     model = with_priors(scale)
@@ -166,11 +167,17 @@ def test_a_mistake_in_a_table_is_named(table, column, cell, message):
         pmp.from_petab(problem)
 
 
+def test_a_parameter_that_a_fit_would_lose_is_refused():
+    with pytest.raises(ValueError, match="parameter draw has the name of a dimension"):
+        pmp.from_petab(constants(["draw"]))
+
+
 def test_a_file_that_cannot_be_read_is_named(tmp_path):
     (tmp_path / "problem.yaml").write_text("format_version: 2.0.0\ncondition_files: [doses.tsv]")
     texts = {
         "conditionId,targetId\nlow,A": "doses.tsv has the columns .* lacks conditionId",
         "conditionId\ttargetId\nlow\tA\n\tB": "Row 2 of .*doses.tsv has no conditionId",
+        "conditionId\ttargetId\nlow\tA\n\t": "Row 2 of .*doses.tsv has no conditionId",
         "": "doses.tsv is no table",
     }
     for text, message in texts.items():

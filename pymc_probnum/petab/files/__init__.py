@@ -12,6 +12,6 @@ def read_problem(source: Any) -> PetabProblem:
         raise ImportError(
             'Reading PEtab problems needs the `petab` extra: pip install ".[petab]" in a clone.'
         )
-    from .library import checked_problem
+    from .library import loaded_problem
 
-    return checked_problem(source)
+    return loaded_problem(source).checked()

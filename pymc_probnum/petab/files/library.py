@@ -23,7 +23,7 @@ _ID_COLUMNS = {
 }
 
 
-def checked_problem(source: Any) -> PetabProblem:
+def loaded_problem(source: Any) -> PetabProblem:
     problem = _loaded(Path(source)) if isinstance(source, str | os.PathLike) else source
     if isinstance(problem, petab.v1.Problem):
         _refuse_extensions(problem.extensions_config)
@@ -61,21 +61,24 @@ def _loaded(path: Path) -> Any:
             "the model and the tables."
         )
     _refuse_extensions(config.get("extensions"))
+    is_version1 = get_major_version(config) == 1
     for part in [config, *(config.get("problems") or ())]:
         for table in _ID_COLUMNS:
             for file in np.ravel(part.get(f"{table}_files") or part.get(f"{table}_file") or []):
-                _check_table(path.parent / file, _ID_COLUMNS[table])
+                _check_table(path.parent / file, _ID_COLUMNS[table], is_version1)
     try:
-        version = petab.v1 if get_major_version(config) == 1 else petab.v2
+        version = petab.v1 if is_version1 else petab.v2
         return version.Problem.from_yaml(config, base_path=str(path.parent))
-    except (AssertionError, KeyError, ValueError) as error:
+    except KeyError as error:
+        raise ValueError(f"The files of {path} lack a column or a key: {error}.") from error
+    except (AssertionError, ValueError) as error:
         raise ValueError(f"The files of {path} are not valid PEtab. {error!r}") from error
 
 
-def _check_table(path: Path, id_column: str) -> None:
+def _check_table(path: Path, id_column: str, allows_empty_rows: bool) -> None:
     """The library would not say which file is at fault, and drops some rows that have no id."""
     try:
-        table = pd.read_csv(path, sep="\t").dropna(how="all")
+        table = pd.read_csv(path, sep="\t")
     except ValueError as error:
         raise ValueError(f"{path} is no table of UTF-8 text with tabs. {error}") from None
     if id_column not in table:
@@ -83,6 +86,7 @@ def _check_table(path: Path, id_column: str) -> None:
             f"{path} has the columns {[*table.columns]}, but lacks {id_column}. Columns are named "
             "in the first line, with tabs between them."
         )
+    table = table.dropna(how="all") if allows_empty_rows else table
     if len(gaps := table.index[table[id_column].isna()]):
         raise ValueError(f"Row {gaps[0] + 1} of {path} has no {id_column}.")
 

@@ -169,6 +169,9 @@ def _called(model: Any, name: str, operands: list[Formula], place: str, callers:
             f"{place} calls {name} with {len(operands)} arguments, but the model defines no such "
             "function."
         )
+    # COPASI and Antimony write a stand-in for the body, and the true meaning as an annotation.
+    if "sbml.org/annotations/" in function.getAnnotationString():
+        raise unsupported(f"{place} calls {name}, a derivative or a random draw by annotation")
     if name in callers:
         raise unsupported(f"The function {name} is recursive")
     names = {function.getArgument(i).getName(): x for i, x in enumerate(operands)}

@@ -15,11 +15,14 @@ from pymc_probnum.petab.formula import (
     substitution,
 )
 from pymc_probnum.petab.network import Network, NetworkEvent, unsupported
+from pymc_probnum.petab.problem import require_unique
 
 from .mathematics import from_mathml, rate_of
 
 _HARMLESS_PACKAGES = {"layout", "render", "groups", "l3v2extendedmath"}
 _HARMLESS_ERROR = "attribute '(constant|reversible|fast)' is missing"
+# SBML's rules for metaids, SBO terms, the ids of units, annotations and notes.
+_RULES_OF_FORM = {10307, 10308, 10309, 10311, *range(10401, 10405), *range(10801, 10806)}
 
 
 def read_sbml(model: Any, aliases: Mapping[str, str]) -> Network:
@@ -45,7 +48,8 @@ def _refuse_unsupported(model: Any) -> None:
             )
     for error in map(document.getError, range(document.getNumErrors())):
         message = " ".join(error.getMessage().split())
-        if (error.isError() or error.isFatal()) and not re.search(_HARMLESS_ERROR, message):
+        is_harmless = error.getErrorId() in _RULES_OF_FORM or re.search(_HARMLESS_ERROR, message)
+        if (error.isError() or error.isFatal()) and not is_harmless:
             raise ValueError(f"The SBML is not valid, at line {error.getLine()}: {message}")
     if model.getNumConstraints():
         raise unsupported("The model has a constraint", "Remove it; it changes no solution.")
@@ -171,7 +175,10 @@ class _SbmlReader:
         return name
 
     def _read_rules(self) -> None:
-        for rule in sorted(self.model.getListOfRules(), key=lambda rule: rule.isRate()):
+        rules, assignments = self.model.getListOfRules(), self.model.getListOfInitialAssignments()
+        require_unique((x.getVariable() for x in rules), "The list of rules")
+        require_unique((x.getSymbol() for x in assignments), "The list of initial assignments")
+        for rule in rules:
             name = self._variable(rule.getVariable(), "A rule")
             formula = from_mathml(rule, f"The rule for {name}")
             if rule.isRate():
@@ -179,16 +186,14 @@ class _SbmlReader:
             else:
                 self.rules[name] = formula
                 del self.initial[name]
-        for x in self.model.getListOfInitialAssignments():
+        for x in assignments:
             name = self._variable(x.getSymbol(), "An initial assignment")
             self.initial[name] = from_mathml(x, f"The initial assignment of {name}")
 
     def _assignments(self, event: Any) -> dict[str, Formula]:
-        place = f"The event {event.getId()}"
-        return {
-            self._variable(x.getVariable(), place): from_mathml(x, place)
-            for x in event.getListOfEventAssignments()
-        }
+        place, assignments = f"The event {event.getId()}", event.getListOfEventAssignments()
+        require_unique((x.getVariable() for x in assignments), place)
+        return {self._variable(x.getVariable(), place): from_mathml(x, place) for x in assignments}
 
     def _keep_amounts(self, changing: set[str]) -> dict[str, Formula]:
         """Puts amounts in place of concentrations that can be diluted. Gives the start rules."""
