@@ -12,6 +12,7 @@ nav:
       - sampling.md
       - odes.md
       - steady-states.md
+      - petab.md
       - from-pymc-ode.md
       - randomised.md
       - sdes.md
@@ -31,6 +32,7 @@ nav:
   - Benchmarks:
       - benchmarks/odes.md
       - benchmarks/interfaces.md
+      - benchmarks/petab-accuracy.md
       - benchmarks/calibration.md
       - benchmarks/fem.md
       - benchmarks/sampling.md

@@ -1,6 +1,7 @@
 """Runs the `python` blocks of each page, in order, as a reader would."""
 
 import re
+import shutil
 from pathlib import Path
 
 import matplotlib
@@ -9,6 +10,7 @@ import pytest
 import pymc_probnum as pmp
 
 ROOT = Path(__file__).parents[1]
+EXAMPLE = "case_studies/signalling"  # the PEtab problem that the manual reads
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
@@ -22,6 +24,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 def test_examples_run(page, tmp_path, monkeypatch):
     matplotlib.use("Agg")
     monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / EXAMPLE, tmp_path / EXAMPLE)
     namespace = {"__name__": "example"}
     for block in BLOCK.findall(page.read_text()):
         exec(compile(block, str(page), "exec"), namespace)
