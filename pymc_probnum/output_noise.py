@@ -169,6 +169,10 @@ class MeasuredErrorModel(GaussianErrorModel):
     def _estimate(self, experiment: Experiment) -> CheckedSolve:
         """The exact outputs, for the centred `LocalErrorNoise`."""
 
+    @property
+    def has_data(self) -> bool:
+        return self._data is not None
+
     def near(self, data: np.ndarray, sigma: np.ndarray, observe: Observe | None) -> Self:
         """This model, with its error measured at parameters that explain `data`.
 

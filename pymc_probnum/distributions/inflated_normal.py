@@ -21,7 +21,6 @@ from pymc_probnum.inputs import (
     random_variables,
 )
 from pymc_probnum.noise import Noise
-from pymc_probnum.output_noise import MeasuredErrorModel
 
 from .forward_rv import DEFAULT_NOISE, Size, known_length, replicates, require_kinds
 from .inflated_rv import InflatedNormalRV
@@ -101,8 +100,7 @@ class InflatedNormal(pm.Continuous):
             law = _law(forward, noise, sigma, bound, per_row)
             if callable(sigma):
                 _require_spread(law, observed)
-            if isinstance(forward, MeasuredErrorModel):
-                forward = _near(forward, law, observed)
+            forward = law.near(observed).forward
         options |= {"sigma": sigma, "noise": noise, "size": size}
         options |= {"observe": bound, "per_row": per_row if takes_values(sigma, per_row) else None}
         return super().__new__(cls, name, forward, observed=observed, dims=dims, **options)
@@ -136,17 +134,6 @@ def _law(
     if callable(sigma) or random_variables(sigma) or list(explicit_graph_inputs([sigma])):
         forward = forward.for_unknown_sigma()
     return Observation(forward, noise, sigma, observe)
-
-
-def _near(forward: MeasuredErrorModel, law: Observation, data: TensorVariable) -> Randomisable:
-    if (values := current_value(data.astype("float64"))) is None:
-        return forward
-    replicates = np.ma.masked_invalid(
-        values.reshape(-1, *values.shape[data.ndim - law.mean.ndim :])
-    )
-    values = np.ma.filled(replicates.mean(axis=0), np.nan)
-    sigma = current_value(law.sigma_at(pt.constant(np.nan_to_num(values))))
-    return forward.near(values, np.asarray(1 if sigma is None else sigma), law.observe)
 
 
 def _data_ndim(observed: Any, shape: Any) -> int | None:

@@ -49,16 +49,20 @@ def _logp(
     *inputs: Variable,
     **options: Any,
 ) -> TensorVariable:
-    (value,), callers = values, _callers()
-    _require_measured_shape(op.law, value)
+    (value,), callers, law = values, _callers(), op.law
+    _require_measured_shape(law, value)
+    # Only a model passes `use_jacobian`. A user's own logp might sum the terms, or not.
+    is_direct = "use_jacobian" in options
+    if is_direct and _MIXTURE not in callers and (near := law.near(value)) is not law:
+        given = dict(zip(law.parameters, inputs, strict=True))  # the data came from pm.observe
+        law, inputs = near, tuple(given.get(x, x) for x in near.parameters)
     if _MIXTURE in callers:  # it chooses a component for each whole draw
-        joint = _sequential(op.law, value, inputs).sum(axis=tuple(range(-op.ndim_supp, 0)))
+        joint = _sequential(law, value, inputs).sum(axis=tuple(range(-op.ndim_supp, 0)))
         return maybe_resize(joint, size).astype(pytensor.config.floatX)
     if callers.isdisjoint(_LOG_LIKELIHOOD):
-        terms = _sequential(op.law, value, inputs)
+        terms = _sequential(law, value, inputs)
     else:
-        # Only a model passes `use_jacobian`. A user's own logp might sum the terms, or not.
-        terms = _held_out(op.law, value, inputs, is_direct="use_jacobian" in options)
+        terms = _held_out(law, value, inputs, is_direct)
     if size.type.shape != (0,):
         terms = maybe_resize(terms, pt.stack([*size, *terms.shape[terms.ndim - op.ndim_supp :]]))
     return terms.astype(pytensor.config.floatX)

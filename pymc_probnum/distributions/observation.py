@@ -14,7 +14,9 @@ from pytensor.graph.fg import FrozenFunctionGraph
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.forward import Observe, Randomisable
+from pymc_probnum.inputs import current_value
 from pymc_probnum.noise import Noise
+from pymc_probnum.output_noise import MeasuredErrorModel
 from pymc_probnum.per_row import RowFunction
 
 from .forward_rv import Size, draw_solutions, model_variables
@@ -50,6 +52,30 @@ class Observation:
         if not isinstance(self.sigma, RowFunction):
             return pt.broadcast_to(self.sigma, data.shape)
         return self.forward.fitted_to(data).sigma_given(self.noise, data, self.sigma, self.observe)
+
+    def near(self, data: TensorVariable) -> "Observation":
+        """The same, with the solver's error measured where `data` put the parameters.
+
+        One that has been given data already follows any others by itself.
+        """
+        forward = self.forward
+        if not isinstance(forward, MeasuredErrorModel) or forward.has_data:
+            return self
+        if (values := current_value(data.astype("float64"))) is None:
+            return self
+        rows = values.reshape(-1, *values.shape[data.ndim - self.mean.ndim :])
+        values = np.ma.filled(np.ma.masked_invalid(rows).mean(axis=0), np.nan)
+        if (key := values.tobytes()) not in self._near:
+            sigma = current_value(self.sigma_at(pt.constant(np.nan_to_num(values))))
+            forward = forward.near(values, np.asarray(1 if sigma is None else sigma), self.observe)
+            self._near.clear()
+            self._near[key] = replace(self, forward=forward)
+        return self._near[key]
+
+    @cached_property
+    def _near(self) -> dict[bytes, "Observation"]:
+        """The last result of `near`. A fit asks for its log-density several times."""
+        return {}
 
     def with_row_values(self, per_row: Any, solution: TensorVariable) -> "Observation":
         """The same measurements of the rows of `solution`, which have these values."""

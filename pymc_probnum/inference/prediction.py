@@ -54,7 +54,8 @@ def sample_solution(
         names = [rv.name for rv in _observed_inflated(model)]
         raise ValueError(f"`var_name` is {var_name!r}, but must be one of {names}.")
     (rv,) = candidates
-    seen, data = rv.owner.op.law, _data(model, rv)
+    data = _data(model, rv)
+    seen = rv.owner.op.law.near(data)
     replicates = (current_shape(data) or ())[: data.ndim - seen.mean.ndim]
     each = [_given(seen, data[i] if i else data, times, per_row) for i in np.ndindex(replicates)]
     outputs = {group: _arranged([x[group] for x in each], replicates) for group in each[0]}
@@ -123,9 +124,10 @@ def compute_log_likelihood(
     model = pm.modelcontext(model)
     inflated = _observed_inflated(model)
     refuse_minibatch(model, "leaving one out")
+    observed = {rv.owner: _data(model, rv) for rv in inflated}
     terms = [
-        reconnected([rv.owner.op.law.held_out_logp(_data(model, rv))], rv.owner)[0]
-        for rv in inflated
+        reconnected([node.op.law.near(data).held_out_logp(data)], node)[0]
+        for node, data in observed.items()
     ]
     datasets = []
     for rv, values in zip(inflated, at_posterior(model, terms, idata, mode=mode), strict=True):
