@@ -42,7 +42,7 @@ def _chosen(run: Run, stated: float | None, draws: Draws, sigma_is_unknown: bool
         runs, weights = [x[kept] for x in values], _weights(values[-1][kept])
         earlier, order = order, _observed_order(runs[-3:], weights, stated)
         # A level at which a run fails is of no use, unless the finer ones fail there too.
-        first = next(k for k in range(finest) if np.isfinite(runs[k:]).all())
+        first = next(k for k in range(finest) if is_finite(np.array(runs[k:])).all())
         for level in range(first, finest - 1):
             outputs, change = _corrected(runs[level], runs[level + 1], order)
             # The check has an error of its own, of a somewhat higher order.

@@ -25,12 +25,14 @@ class Draws:
     Attributes:
         settings: Values that stand in for today's `pm.Data`.
         noise: That of the data which these points explain, as a share of their spread.
+        are_near: Whether all of them lie about parameters that fit those data.
     """
 
     variables: list[Variable]
     points: list[Point]
     settings: Mapping[Variable, Variable]
     noise: float = 0.0
+    are_near: bool = False
 
     def first(self, n: int) -> "Draws":
         return replace(self, points=self.points[:n])

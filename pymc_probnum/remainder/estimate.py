@@ -23,6 +23,7 @@ BESIDE_NOISE = 0.1  # ...or of the data's noise,
 USUALLY = 0.9  # at this share of the draws.
 UNRESOLVED = 0.25  # of the signal
 SAFETY = 2.0  # on measured sizes, since the remainder has heavier tails than a Gaussian
+ELSEWHERE = 2.0  # the same again, if the posterior may lie between the draws or beyond them
 MAX_RANK = 12
 OUTLIER = 3  # a draw counts for at most this many times the median one
 UNSEEN = 0.02, 0.2  # bounds on the check's own error, as a share of what it measures
@@ -66,6 +67,7 @@ class CheckedSolve:
         sigma_is_unknown: Whether the data's noise is estimated too.
         unchecked: Directions in which the outputs may be wrong, though the check cannot see it.
         doubt: How far a cruder check was from this one, if there were two.
+        unseen: How large the check's own error may be at each draw, if more is known than `missed`.
         rank: How many shapes the remainder has, if not as many as it needs.
     """
 
@@ -77,6 +79,7 @@ class CheckedSolve:
     sigma_is_unknown: bool
     unchecked: Sequence[TensorVariable] = ()
     doubt: np.ndarray | None = None
+    unseen: np.ndarray | None = None
     rank: int | None = None
 
     @cached_property
@@ -135,12 +138,16 @@ class CheckedSolve:
             unseen = np.maximum(unseen, BEYOND_DOUBT * _spread(doubt, weights))
         rank = self.rank and self.rank - len(doubts)
         shapes, left = _principal_shapes(rest, weights, rank, size(unseen, weights))
+        if self.unseen is not None:
+            unseen = np.maximum(unseen, _spread(self.unseen / scales.reshape(each), weights))
         spread = _spread(left, weights)
         if not self.sigma_is_unknown:  # or else that takes up what this part lacks
             # Neighbours share their errors, which average out less than independent ones would.
             spread *= np.clip(np.sqrt(count(weights) / 5), 2, 4)
         shapes, spread = np.r_[shapes, doubts], np.hypot(spread, unseen)
-        remainder = Remainder(usual, exponent, SAFETY * shares, SAFETY * shapes, spread)
+        wider = 1 if self.draws.are_near or len(scales) == 1 else ELSEWHERE
+        shares, shapes = wider * SAFETY * shares, wider * SAFETY * shapes
+        remainder = Remainder(usual, exponent, shares, shapes, wider * spread)
         return remainder, scales * size(left, weights)
 
     @property
@@ -162,8 +169,9 @@ class CheckedSolve:
     def judged_by(self, other: "CheckedSolve") -> "CheckedSolve":
         """This solve, with what it misses of the exact outputs that `other` found at its draws."""
         missed = other.values[0] + other.missed - other.draws([self.outputs])[0]
+        checked = replace(other, outputs=self.outputs, changes=self.changes, weights=self.weights)
         rank = len(self.remainder.shapes)
-        return replace(self, draws=other.draws, missed=missed, doubt=other.doubt, rank=rank)
+        return replace(checked, missed=missed, unchecked=self.unchecked, rank=rank)
 
 
 def _sizes(outputs: Any, changes: Sequence[Any], weights: np.ndarray) -> tuple[Any, Any]:

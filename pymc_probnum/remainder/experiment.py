@@ -5,7 +5,7 @@ little about the posterior.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -104,11 +104,11 @@ class Experiment:
         if not fits:
             return self.prior.draws(n)
         rows = [self._about(fits[k % len(fits)], residuals) for k in range(n)]
-        if fits[0].misfit > POOR_FIT:
+        if not (are_near := fits[0].misfit <= POOR_FIT):
             others = self.prior.rows(n // 2)
             rows[1 : 2 * len(others) : 2] = others
         noise = fits[0].misfit if self.sigma_is_unknown else min(fits[0].misfit, self.data.noise)
-        return self.prior.as_draws(rows, noise)
+        return replace(self.prior.as_draws(rows), noise=noise, are_near=are_near)
 
     def _residuals(self, data: ObservedData, outputs: TensorVariable) -> Residuals:
         prior, is_present = self.prior, data.weights > 0

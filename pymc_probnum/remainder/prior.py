@@ -59,8 +59,8 @@ class Prior:
             )
         return rows
 
-    def as_draws(self, rows: list[np.ndarray], noise: float = 0.0) -> Draws:
-        return Draws(self._none.variables, [*map(self.point, rows)], self._none.settings, noise)
+    def as_draws(self, rows: list[np.ndarray]) -> Draws:
+        return Draws(self._none.variables, [*map(self.point, rows)], self._none.settings)
 
     def point(self, row: np.ndarray) -> Point:
         return unpacked(row, self._none.variables)

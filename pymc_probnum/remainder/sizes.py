@@ -10,13 +10,14 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
-TINY_VARIANCE = 1e-100
+TINY_VARIANCE, HUGE = 1e-100, 1e100
 # An estimate is in its asymptotic range if it misses at most this share of its own last change...
 SATURATION = 0.15
 NEGLIGIBLE = 2e-4  # ...or this share of the signal.
 # In any case it may miss only this share of the signal, or half the data's noise if that is more.
 # The error of steps changes its shape more with the parameters than a mesh's.
 LARGEST_IN_SPACE, LARGEST_IN_TIME = 0.01, 0.005
+LARGEST_NEAR_DATA = 0.05  # in space, where its shape is measured about the posterior itself
 
 
 def smooth_root(variance: TensorVariable) -> TensorVariable:
@@ -24,15 +25,15 @@ def smooth_root(variance: TensorVariable) -> TensorVariable:
     return pt.sqrt(variance + TINY_VARIANCE)
 
 
-def pooled(error: TensorVariable, axis: int) -> TensorVariable:
+def pooled(error: Any, axis: int) -> Any:
     """The squared size of an error, which does not vanish where the error changes sign."""
     squares = error**2
     return (squares + squares.mean(axis=axis, keepdims=True)) / 2 if error.ndim else squares
 
 
 def is_finite(values: np.ndarray) -> np.ndarray:
-    """At each draw."""
-    return np.isfinite(values).all(axis=tuple(range(1, values.ndim)))
+    """At each draw. A solve that has all but overflowed counts as failed."""
+    return (np.abs(values) < HUGE).all(axis=tuple(range(1, values.ndim)))
 
 
 def count(weights: np.ndarray) -> int:

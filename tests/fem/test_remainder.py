@@ -53,6 +53,50 @@ def test_a_truth_in_the_tails_or_under_a_vague_prior_is_held(truth, prior_sd):
     assert logp(truth) - logp(np.add(truth, [0.01, 0])) > 3  # and sharply
 
 
+@pytest.mark.parametrize("element", ["TetP1", "TetP2"])
+def test_the_checks_own_error_does_not_bias_a_coarse_3d_mesh(element):
+    points, truth = np.random.default_rng(25).uniform(0.05, 0.95, (3, 25)), np.array([2, -1.7, 2.7])
+    data = np.exp(truth @ points)
+    with pm.Model() as model:
+        k = pm.Normal("k", [2, -1.5, 2.5], 0.4)
+        terms = {"reaction": k @ k, "dirichlet": lambda x: pt.exp(k @ x), "points": points}
+        forward = pmp.Diffusion(unit_basis(element, 3), **terms)
+        pmp.InflatedNormal("y", forward, sigma=1e-4 * data.std(), observed=data)
+    logp = log_density(model)
+    assert deviance(logp, truth) < 3
+    assert logp(truth) - logp(np.add(truth, [0.01, 0, 0])) > 3
+
+
+def test_a_sampled_solution_holds_a_truth_that_lies_beyond_its_draws():
+    """It has no data to say where the error should be measured."""
+    theta, truth = pm.Normal.dist(shape=2), np.array([1.0, 5.0])
+    outputs = rod(theta).randomised(pmp.LocalErrorNoise())
+    mean, loadings, spread = function([theta], [*vars(outputs).values()])(truth)
+    error, cov = exact_rod(truth) - mean, loadings.T @ loadings + np.diag(spread**2)
+    assert error @ np.linalg.solve(cov, error) < stats.chi2.ppf(0.95, len(X))
+
+
+def test_data_that_come_by_pm_observe_give_the_density_of_an_observed_model():
+    truth = np.array([-2.0, 5.5])
+    data = exact_rod(truth)
+    with pm.Model() as model:
+        theta = pm.Normal("theta", 0, pm.Data("prior_sd", 1.0), shape=2)
+        pmp.InflatedNormal("y", rod(theta), sigma=1e-3 * data.std())
+    logp = log_density(pm.observe(model, {"y": data}))
+    assert deviance(logp, truth) < 2
+    assert logp(truth) == pytest.approx(log_density(rod_model(truth))(truth))
+
+
+def test_runs_that_all_but_overflow_in_a_vague_priors_tails_are_left_out():
+    rate, times = pm.LogNormal.dist(0, 6), np.arange(1, 9)
+    euler = pmp.Simulator(lambda n: (1 - rate / n) ** (n * times), resolution=4)
+    outputs = euler.randomised(pmp.LocalErrorNoise())
+    mean, loadings, spread = function([rate], [outputs.mean, outputs.loadings, outputs.spread])(0.5)
+    sd = np.sqrt((loadings**2).sum(axis=0) + spread**2)
+    assert (abs(mean - np.exp(-0.5 * times)) < 3 * sd).all() and sd.max() < 0.01
+
+
+@pytest.mark.slow
 def test_new_observations_are_followed_by_a_function_that_is_compiled_already():
     model, truth = rod_model([0.4, -0.6]), np.array([1.0, 2.5])
     logp = model.compile_fn(model.logp(), point_fn=False)

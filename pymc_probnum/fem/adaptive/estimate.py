@@ -13,8 +13,11 @@ from pymc_probnum.remainder.experiment import DRAWS, Experiment
 from pymc_probnum.remainder.sizes import (
     LARGEST_IN_SPACE,
     LARGEST_IN_TIME,
+    LARGEST_NEAR_DATA,
     allowed,
     multiples,
+    pooled,
+    size,
 )
 
 from .jumps import SEARCHED_DRAWS
@@ -34,6 +37,7 @@ SHORTEST_EDGE = 1e-6  # as a share of the domain
 # The change from this many more halvings at the corners is two thirds of what is left after them,
 # at a chequerboard of contrast 100.
 CORNER_DIVE, CORNER_SHARE = 3, 2.0
+UNSEEN = 0.15  # the check's own error, as a share of what it finds, if no deeper one shows it
 
 
 def estimate(problem_at: Callable[[Sample], Problem], experiment: Experiment) -> CheckedSolve:
@@ -45,11 +49,11 @@ def estimate(problem_at: Callable[[Sample], Problem], experiment: Experiment) ->
     draws, errors = _checked(level, experiment)
     # A mesh suits the draws that it was refined at, so it is always judged at new ones.
     for _ in range(ROUNDS):
-        usual = partial(_allowed, problem, draws.noise, (1, 1))
+        usual = partial(_allowed, problem, draws, (1, 1))
         if not (is_poor := excess(level, errors, usual) > 1).any():
             break
         tighter[is_poor] = TIGHTER
-        target = partial(_allowed, problem, draws.noise, tighter)
+        target = partial(_allowed, problem, draws, tighter)
         found = refined(level, draws.first(ADAPTED_DRAWS), target, budget)
         if found.level is level:
             break
@@ -98,11 +102,12 @@ def _first_level(problem: Problem, searched: Draws) -> Discretisation:
 
 
 def _allowed(
-    problem: Problem, noise: float, tighter: Any, errors: Errors
+    problem: Problem, draws: Draws, tighter: Any, errors: Errors
 ) -> tuple[np.ndarray, np.ndarray]:
     # From a higher degree, one more gains less, even where the solution is smooth.
     shares = np.array([problem.equation.space.degree, 1]) / tighter
-    largest = np.maximum([LARGEST_IN_SPACE, LARGEST_IN_TIME], noise / 2)
+    bounds = LARGEST_NEAR_DATA if draws.are_near else LARGEST_IN_SPACE, LARGEST_IN_TIME
+    largest = np.maximum(bounds, draws.noise / 2)
     in_space, in_time = (
         allowed(errors.outputs, share * errors.change, problem.weights, most)
         for share, most in zip(shares, largest, strict=True)
@@ -128,12 +133,12 @@ def _measured(
     level: Discretisation, corners: np.ndarray, draws: Draws, errors: Errors, experiment: Experiment
 ) -> CheckedSolve:
     outputs, missed, weights, unchecked = level.outputs, errors.missed, level.problem.weights, []
-    doubt = None
-    # On a coarse mesh, the check's own error can be a third of what it finds.
-    if level.problem.dim < 3 and _affordable(level, 2) >= 2 * DRAWS:
-        deeper = level.errors(draws, depth=2)
-        if deeper.kept.all():
-            missed, doubt = deeper.missed, deeper.missed - missed
+    if (doubt := _deeper(level, draws, errors)) is None:
+        # Pooled, since the check's own error does not vanish at a sensor where the level's does.
+        unseen = np.sqrt(pooled(UNSEEN * errors.in_space * weights, -1))
+        unseen /= np.where(weights > 0, weights, np.inf)
+    else:
+        missed, unseen = missed + doubt, np.zeros_like(missed)
     if len(corners):
         # A higher degree gains little at a strong singularity, so the check all but misses what is
         # left there. Further halvings show that, at the parameters in hand.
@@ -152,7 +157,24 @@ def _measured(
         experiment.sigma_is_unknown,
         [*map(shaped, unchecked)],
         doubt if doubt is None else shaped(doubt),
+        shaped(unseen),
     )
+
+
+def _deeper(level: Discretisation, draws: Draws, errors: Errors) -> np.ndarray | None:
+    """What a check of one more order adds: on a coarse mesh, up to a third of what this one finds.
+
+    If that is dear, a few draws stand for the others, in proportion to their errors.
+    """
+    affordable = _affordable(level, 2) // 2
+    if affordable < MIN_DRAWS or not replace(level, gain=level.gain + 1).can_be_checked:
+        return None
+    n = min(len(draws.points), DRAWS if affordable >= DRAWS else MIN_DRAWS)
+    deeper = level.errors(draws.first(n), depth=2)
+    if not deeper.kept.all():
+        return None
+    sizes, like = size(errors.missed, level.problem.weights), np.arange(len(draws.points)) % n
+    return (deeper.missed - errors.missed[:n])[like] * (sizes / sizes[like])[:, None, None]
 
 
 def _without(direction: np.ndarray, errors: np.ndarray, weights: np.ndarray) -> np.ndarray:
