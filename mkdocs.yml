@@ -18,6 +18,8 @@ nav:
       - sdes.md
       - fem.md
       - fem-studies.md
+      - pdes.md
+      - fields.md
       - simulator.md
       - modes.md
       - black-boxes.md
@@ -28,6 +30,7 @@ nav:
       - mathematics/odes.md
       - mathematics/randomised.md
       - mathematics/fem.md
+      - mathematics/pdes.md
       - mathematics/quadrature.md
   - Benchmarks:
       - benchmarks/odes.md

@@ -70,7 +70,7 @@ class Coefficient:
         if self.takes_time and times is None:
             raise TypeError(
                 f"`{self.name}` takes the time, but must take only `x`. A steady model and an "
-                "initial field do not change in time."
+                "initial field do not change in time, and a PDE's coefficients do so through p.t."
             )
         if times is not None and not self.takes_time and _has_default_time(self.function):
             raise TypeError(

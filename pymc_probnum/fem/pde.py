@@ -15,7 +15,7 @@ from pymc_probnum.forward import Evaluate
 from pymc_probnum.inputs import value_at
 from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
 from pymc_probnum.noise.low_rank import LowRankGaussian
-from pymc_probnum.ode.methods import FixedStep
+from pymc_probnum.ode.methods import FixedStep, ImplicitMidpoint
 from pymc_probnum.ode.status import SolveReport
 from pymc_probnum.output_noise import additive, local_error
 from pymc_probnum.remainder.draws import Sample
@@ -77,7 +77,7 @@ class PDE(FiniteElementModel):
             Dirichlet value of None leaves that component free, as on a roller.
         neumann: Values of `flux . n`, for the outward normal `n`.
         initial, times, method, t0, capacity: As for `Heat`. The first three give it a time
-            derivative. A component's capacity may be 0.
+            derivative. Under `ImplicitEuler` a component's capacity may be 0.
         guess: Where Newton's method starts on a steady problem, given as `initial` is. By default,
             at the harmonic function that has the Dirichlet values.
         experiments: A list of dicts, each with its own `point_sources` or boundary values. The
@@ -137,6 +137,12 @@ class PDE(FiniteElementModel):
             capacities = [over_domain("capacity", x, basis) for x in each("capacity", capacity)]
         terms = Terms(flux, source, m, capacities, basis)
         terms.require_local()
+        if isinstance(method, ImplicitMidpoint) and (algebraic := terms.algebraic()):
+            raise ValueError(
+                f"Component {algebraic[0]} has no time derivative, as its `capacity` is 0. Under "
+                "ImplicitMidpoint it would swing about its value from step to step. Use "
+                "ImplicitEuler."
+            )
         edge = dict(dirichlet=dirichlet, neumann=neumann, robin=robin, point_sources=point_sources)
         split = by_component(edge, experiments, m)
         parts = [read_equation(space, sensors, **own) for own in split]

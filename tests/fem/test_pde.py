@@ -177,6 +177,47 @@ def test_newton_finds_its_way_from_a_poor_start(terms, exact):
     np.testing.assert_allclose(value(model.solve()), exact, rtol=2e-3)
 
 
+def infiltration(a, step):
+    """Richards' equation for a dry loam, by van Genuchten and Mualem, with a wet top."""
+
+    def saturation(head):
+        return (1 + (3.6 * pt.maximum(-head, 0)) ** 1.56) ** -0.359
+
+    def flux(p):
+        s = saturation(p.u)
+        return a[0] * pt.sqrt(s) * (1 - (1 - s ** (1 / 0.359)) ** 0.359) ** 2 * (p.grad + 1)
+
+    return pmp.PDE(
+        box(1, 100),
+        flux=flux,
+        source=lambda p: -0.35 * pt.grad(saturation(p.u).sum(), p.u) * p.rate,
+        capacity=0,
+        initial=-2,
+        dirichlet={"left": -2, "right": -0.1},
+        times=[1],
+        points=[0.8, 0.9],
+        method=pmp.ImplicitEuler(step),
+    ).solve()
+
+
+def test_a_step_that_is_too_long_for_newton_is_reached_by_continuation():
+    long, short = (value(infiltration([0.25], step)) for step in (0.02, 0.0002))
+    np.testing.assert_allclose(long, short, rtol=0.2)
+    assert_gradient_matches_differences(lambda a: infiltration(a, 0.02), [0.25], 1e-4, 1e-4)
+
+
+def test_components_unpack():
+    def flux(p):
+        (ux, uy), (vx, vy) = p.grad
+        return [[3 * ux + vy, uy + vx], [uy + vx, ux + 3 * vy]]
+
+    unpacked, whole = (
+        pmp.PDE(box(2, 3, components=2), flux=f, source=[1, 2]).solve()
+        for f in (flux, lambda p: stress(p, 1, 1))
+    )
+    np.testing.assert_allclose(value(unpacked), value(whole), atol=1e-12)
+
+
 def test_past_its_fold_a_problem_is_rejected_and_diagnosed():
     """Bratu's equation has two solutions up to 3.51, and then none."""
     with pm.Model() as model:
@@ -226,6 +267,10 @@ def test_linearity_is_read_from_the_graph(terms, is_linear):
         ({"source": lambda p: p.t}, "this PDE is steady"),
         ({"source": lambda p: np.arange(8) * p.u}, "p.value"),
         ({"times": [1]}, "needs all of `initial`"),
+        (
+            {"initial": 0, "times": [1], "method": pmp.ImplicitMidpoint(0.1), "capacity": 0},
+            "no time derivative",
+        ),
         ({"basis": box(2, 2, components=2), "dirichlet": [0, 0, 0]}, "has 2 components"),
     ],
 )

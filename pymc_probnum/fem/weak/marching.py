@@ -79,6 +79,30 @@ def _roughen(u: np.ndarray, is_free: np.ndarray) -> None:
         u[i] += is_free[i] * (0.1 * size or 1.0) * (0.5 + 0.618034 * i % 0.5)
 
 
+@register_jitable(**NUMBA_OPTIONS)
+def _solve(
+    stage: Stage,
+    start: np.ndarray,
+    is_free: np.ndarray,
+    u: np.ndarray,
+    storage: np.ndarray,
+    may_reuse: bool,
+) -> tuple[int, int]:
+    """Newton's method from `start` into `u`, with a second try where one can help."""
+    newton.copy(start, u)
+    failure, count = newton.solve(stage, u, storage, may_reuse)
+    is_steady = stage.settings[SPEED] == 0
+    if not failure or stage.is_linear or (is_steady and count > 1):
+        return failure, count
+    newton.copy(start, u)
+    if is_steady:
+        _roughen(u, is_free)
+        failure, more = newton.solve(stage, u, storage, np.bool_(0))
+    else:
+        failure, more = newton.solve_gradually(stage, u, storage)
+    return failure, count + more
+
+
 def _march(kernel: int, *given: np.ndarray) -> np.ndarray:
     form, plan, entries = _unpacked(kernel, given)
     settings, options, is_free = given[12:15]
@@ -88,7 +112,7 @@ def _march(kernel: int, *given: np.ndarray) -> np.ndarray:
     end = _HEADER + (n_steps + 1) * initial.size
     record = np.empty(end + 2 * TILE * (len(plan[2]) + 1))
     states, storage = record[_HEADER:end].reshape(n_steps + 1, n_experiments, n), record[end:]
-    record[:_HEADER] = 0.0
+    record[:_HEADER], start = 0.0, np.empty(n)
     for e in range(n_experiments):
         for i in range(n):
             states[0, e, i] = initial[e, i]
@@ -99,16 +123,10 @@ def _march(kernel: int, *given: np.ndarray) -> np.ndarray:
             load, history = _row(loads, k, e).copy(), past[: 0 if is_steady else n]
             stage = Stage(form, plan, entries, settings[k].copy(), history, load, is_linear)
             may_reuse = e > 0 or (k > 0 and _shares_matrix(settings, options, k, k - 1))
-            failure = 0
-            for attempt in range(2):
-                for i in range(n):
-                    u[i] = past[i] if is_free[i] else given_values[i]
-                if attempt:
-                    _roughen(u, is_free)
-                failure, count = newton.solve(stage, u, storage, may_reuse and not attempt)
-                record[FACTORISATIONS] += count
-                if not (failure and count == 1 and is_steady and not is_linear):
-                    break
+            for i in range(n):
+                start[i] = past[i] if is_free[i] else given_values[i]
+            failure, count = _solve(stage, start, is_free, u, storage, may_reuse)
+            record[FACTORISATIONS] += count
             if failure:
                 record[FAILURE] = failure
                 record[_HEADER:end] = np.nan

@@ -12,6 +12,7 @@ from numba.extending import register_jitable
 from pymc_probnum.backends.numba_op import NUMBA_OPTIONS
 from pymc_probnum.linalg import lu
 
+from .integrand import SPEED
 from .sweep import Form, pull_back, residual
 
 TOLERANCE = 1e-10  # on what is left to correct, as a share of each component's size
@@ -20,6 +21,7 @@ SINGULAR = 1e-3  # the error of a factorisation that cannot be used
 CONTRACTION = 0.1  # an old factorisation must shrink the correction by this factor
 SMALLEST_SHARE = 1e-5  # of the largest component; a smaller one may be nothing but rounding
 MAX_FACTORISATIONS, MAX_ITERATIONS, LEAST_DAMPING = 60, 200, 1e-12
+MAX_GRADUAL_FACTORISATIONS = 600
 
 
 class Failure(IntEnum):
@@ -81,6 +83,13 @@ def _norm(change: np.ndarray, sizes: np.ndarray) -> float:
 
 
 @register_jitable(**NUMBA_OPTIONS)
+def copy(x: np.ndarray, out: np.ndarray) -> None:
+    """Numba takes seconds to compile `out[:] = x`."""
+    for i in range(len(x)):
+        out[i] = x[i]
+
+
+@register_jitable(**NUMBA_OPTIONS)
 def _subtract(x: np.ndarray, factor: float, y: np.ndarray, out: np.ndarray) -> None:
     for i in range(len(x)):
         out[i] = x[i] - factor * y[i]
@@ -131,6 +140,29 @@ def solve(stage: Stage, u: np.ndarray, storage: np.ndarray, may_reuse: bool) -> 
                 return _NONE, n_factorisations
         change, may_reuse = following, ratio < CONTRACTION
     return _NO_CONVERGENCE, n_factorisations
+
+
+@register_jitable(**NUMBA_OPTIONS)
+def solve_gradually(stage: Stage, u: np.ndarray, storage: np.ndarray) -> tuple[int, int]:
+    """As `solve`, for a long step in time: each shorter step's solution starts a longer one.
+
+    The last is the step itself, so the result and its adjoint are those of `solve`.
+    """
+    speed, start, reached, stride, total = stage.settings[SPEED], u.copy(), 0.0, 1 / 16, 0
+    failure = _NONE
+    while total < MAX_GRADUAL_FACTORISATIONS and stride > 1e-3 * reached + LEAST_DAMPING:
+        share = min(reached + stride, 1.0)
+        stage.settings[SPEED] = speed / share
+        failure, count = solve(stage, u, storage, np.bool_(0))
+        total += count
+        if failure:
+            copy(start, u)
+            stride /= 8
+        elif share == 1:
+            return _NONE, total
+        else:
+            start, reached, stride = u.copy(), share, 2 * stride
+    return failure or _NO_CONVERGENCE, total
 
 
 @register_jitable(**NUMBA_OPTIONS)

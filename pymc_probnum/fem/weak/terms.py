@@ -4,7 +4,7 @@ They are written for all the points at once. So they are called twice: with all,
 values, and with one, which gives a graph that is the same on every mesh.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
@@ -71,6 +71,19 @@ class Points:
         if self._evolving is None:
             raise TypeError("this PDE is steady; give it `initial`, `times` and `method`")
         return self._evolving
+
+
+class _Unpackable(TensorVariable):
+    """As NumPy's arrays are, so that `u, v = p.u` works. PyTensor unpacks only vectors."""
+
+    @classmethod
+    def of(cls, var: TensorVariable) -> TensorVariable:
+        if var.ndim > 1:
+            var.__class__ = cls
+        return var
+
+    def __iter__(self) -> Iterator[TensorVariable]:
+        return (self.of(self[i]) for i in range(self.type.shape[0]))
 
 
 class Kind(Enum):
@@ -156,17 +169,8 @@ class Terms:
     @in_float64
     def require_local(self) -> None:
         """The terms at one point must not change with the solution at the others."""
-        n, rng = _CHECKED_POINTS, np.random.default_rng(0)
-        trace = self._traced(self._some_points(n), lambda *_: placeholder(n))
-
-        def generic(var: TensorVariable) -> np.ndarray:
-            return rng.uniform(0.1, 0.5, _shape(var))
-
-        leaves = [v if is_fixed(v) else pt.constant(generic(v)) for v in trace.leaves]
-        terms = pytensor.function(
-            trace.roots, trace.with_leaves(leaves), INTERPRETED, on_unused_input="ignore"
-        )
-        t, *first = map(generic, trace.roots)
+        n = _CHECKED_POINTS
+        terms, (t, *first) = _generic(self._traced(self._some_points(n), lambda *_: placeholder(n)))
         second = [np.where(np.arange(n) == n // 2, x, 2 * x) for x in first]
         with np.errstate(all="ignore"):
             found = zip(("flux", "source"), terms(t, *first), terms(t, *second), strict=True)
@@ -177,9 +181,21 @@ class Terms:
                     "over the points, so name the axis of a sum, as in (p.grad**2).sum(axis=0)."
                 )
 
+    @in_float64
+    def algebraic(self) -> list[int]:
+        """The components whose rate does not enter the equation, at some place or at all."""
+        terms, (*others, rate) = _generic(self._with_values(self._some_points(_WATCHED_POINTS)))
+
+        def stacked(rate: np.ndarray) -> np.ndarray:
+            return np.vstack([x.reshape(-1, _WATCHED_POINTS) for x in terms(*others, rate)])
+
+        with np.errstate(all="ignore"):
+            changed = [stacked(rate + 1e9 * unit[:, None]) for unit in np.eye(len(rate))]
+            return [c for c, x in enumerate(changed) if (x == stacked(rate)).all(axis=0).any()]
+
     def source_at(self, x: np.ndarray) -> TensorVariable:
         """The first component's, for a source that does not read the solution."""
-        trace = self._traced(x, lambda term, x: at_points(term, x, self.basis.mesh)[0])
+        trace = self._with_values(x)
         return Substitution({r: pt.zeros(r.type.shape) for r in trace.roots})(trace.outputs[1])[0]
 
     def functions_of_time(self, t0: float) -> list[Callable[[np.ndarray], TensorVariable]]:
@@ -209,6 +225,9 @@ class Terms:
         differences = {i: np.not_equal(_shape(a), _shape(b)) for i, (a, b) in pairs}
         return [partial(values, i, int(d.argmax())) for i, d in differences.items() if d.any()]
 
+    def _with_values(self, x: np.ndarray) -> _Trace:
+        return self._traced(x, lambda term, x: at_points(term, x, self.basis.mesh)[0])
+
     def _some_points(self, n: int) -> np.ndarray:
         centres = corners(self.basis.mesh).mean(axis=1)
         return centres[:, np.resize(np.random.default_rng(0).permutation(centres.shape[1]), n)]
@@ -218,7 +237,7 @@ class Terms:
         (dim, n), m = x.shape, self.components or 1
         roots = [placeholder(), placeholder(m, n), placeholder(m, dim, n), placeholder(m, n)]
         t, *fields = roots
-        u, grad, rate = fields if self.components else (field[0] for field in fields)
+        u, grad, rate = (_Unpackable.of(x if self.components else x[0]) for x in fields)
 
         def value(given: Any, name: str = "p.value") -> TensorVariable:
             return pt.broadcast_to(read(over_domain(name, given, self.basis), x), (n,))
@@ -242,6 +261,18 @@ class Terms:
         # These keep the outputs among the nodes that move.
         outputs = [pt.second(roots[2], flux), pt.second(roots[1], source)]
         return _Trace(roots, outputs, _leaves(roots, outputs))
+
+
+def _generic(trace: _Trace) -> tuple[Callable, list[np.ndarray]]:
+    """The terms as a function of the roots, and values for those. Parameters take any values."""
+    rng = np.random.default_rng(0)
+
+    def drawn(var: TensorVariable) -> np.ndarray:
+        return rng.uniform(0.1, 0.5, _shape(var))
+
+    outputs = trace.with_leaves([v if is_fixed(v) else pt.constant(drawn(v)) for v in trace.leaves])
+    terms = pytensor.function(trace.roots, outputs, INTERPRETED, on_unused_input="ignore")
+    return terms, [*map(drawn, trace.roots)]
 
 
 def _if_function(term: Coefficient, x: np.ndarray) -> TensorVariable:
