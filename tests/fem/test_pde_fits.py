@@ -41,7 +41,8 @@ def test_each_use_corrects_a_coarse_mesh(use):
         fit = pm.sample(500, **QUIET)
         assert pmp.check_solver(fit).reliable == (use != "sample")
         if use == "sample":
-            assert (fit := pmp.sample(1000, **QUIET)).attrs["reliable"]
+            fit = pmp.sample(1000, **QUIET)
+            assert fit.attrs["reliable"]
     draws = fit.posterior["b"].values
     assert abs(draws.mean() - mean) < (0.2 * sd if use == "sample" else draws.std())
     assert 0.8 * sd < draws.std() < (1.2 if use == "sample" else 3) * sd
