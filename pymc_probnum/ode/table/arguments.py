@@ -9,7 +9,9 @@ import numpy as np
 import pandas as pd
 import pytensor.tensor as pt
 import xarray as xr
+from pytensor.graph import Variable, ancestors
 from pytensor.tensor import TensorVariable
+from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from pymc_probnum.coercion import holds_numbers
 from pymc_probnum.inputs import as_tensor, current_shape, is_symbolic, model_in_context
@@ -45,7 +47,7 @@ def shape_today(tensor: TensorVariable) -> tuple[Any, ...]:
 
 def varying(value: Any, name: str, records: Records, takes_rows: bool = False) -> Varying:
     """One number, a value for each subject or, if it `takes_rows`, one for each row."""
-    values = as_argument(_in_order_of(records.ids, value, name))
+    values = as_argument(_in_order_of(records, value, name))
     values = values if isinstance(values, TensorVariable) else as_tensor(values, name)
     if not (shape := shape_today(values)):
         return Varying(values, None)
@@ -62,24 +64,47 @@ def varying(value: Any, name: str, records: Records, takes_rows: bool = False) -
     )
 
 
-def _in_order_of(ids: pd.Index, value: Any, name: str) -> Any:
+def _in_order_of(records: Records, value: Any, name: str) -> Any:
     """`groupby` and `np.unique` sort the ids, but subjects are in order of first appearance."""
     if isinstance(value, xr.DataArray) and value.ndim in (1, 2):
         value = value.to_pandas()
-    if isinstance(value, pd.Series | pd.DataFrame):
-        is_numbered = value.index.name is None and value.index.equals(pd.RangeIndex(len(value)))
-        if not is_numbered and _is_permutation(value.index, ids):
-            return value.loc[ids].to_numpy()
-    elif (model := model_in_context()) and getattr(value, "name", None) in model.named_vars:
-        dims = model.named_vars_to_dims.get(value.name) or [None]
-        labels = pd.Index(model.coords.get(dims[0]) or [])
-        # A range may only count the subjects, whatever their ids are.
-        if _is_permutation(labels, ids) and not labels.equals(ids) and not _counts(labels):
-            raise ValueError(
-                f"`{name}` runs along {dims[0]!r}, which lists the table's ids in another order. "
-                "Subjects are in order of first appearance: make that coord table['id'].unique()."
-            )
+    ids, rows = records.ids, records.cells.index
+    if not isinstance(value, pd.Series | pd.DataFrame):
+        _require_same_order(ids, value, name)
+        return value
+    labels = value.index
+    is_by_id = labels.name is not None and labels.name == ids.name and labels.is_unique
+    if is_by_id and (is_absent := ~ids.isin(labels)).any():
+        raise ValueError(
+            f"`{name}` has no entry for the id {ids[is_absent].tolist()[0]!r}. Its labels begin "
+            f"{labels[:3].tolist()}, and must be the table's ids."
+        )
+    is_numbered = labels.name is None and _counts(labels)
+    if is_by_id or (not is_numbered and _is_permutation(labels, ids)):
+        return value.loc[ids].to_numpy()
+    if _is_permutation(labels, rows) and not labels.equals(rows):
+        raise ValueError(
+            f"`{name}` has the labels of the table's rows, in another order. Pass it with "
+            ".loc[table.index] to follow them, or with .to_numpy() if its order is right."
+        )
     return value
+
+
+def _require_same_order(ids: pd.Index, value: Any, name: str) -> None:
+    """Of the variables with dims that `value` is made from, unless it reorders them."""
+    if not (isinstance(value, Variable) and (model := model_in_context())):
+        return
+    picks = [x for x in ancestors([value]) if x.owner and isinstance(x.owner.op, AdvancedSubtensor)]
+    for source in ancestors([value], blockers=picks):
+        for dim in model.named_vars_to_dims.get(source.name) or ():
+            labels = pd.Index(model.coords.get(dim) or [])
+            # A range may only count the subjects, whatever their ids are.
+            if _is_permutation(labels, ids) and not labels.equals(ids) and not _counts(labels):
+                raise ValueError(
+                    f"`{name}` runs along {dim!r}, which lists the table's ids in another order. "
+                    "Subjects are in order of first appearance: make that coord "
+                    "table['id'].unique()."
+                )
 
 
 def _is_permutation(labels: pd.Index, ids: pd.Index) -> bool:

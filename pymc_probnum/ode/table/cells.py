@@ -1,5 +1,6 @@
 """A table's columns as numbers, however pandas read them, or an error that names the cell."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 _MISSING = ("", ".", "na", "n/a", "nan", "null")
+_UNIT = re.compile(r"\s*[(\[].*[)\]]$")
 
 
 def _plain(name: Any) -> str:
@@ -15,7 +17,7 @@ def _plain(name: Any) -> str:
 
 
 class Cells:
-    """Columns are found in any letter case, and rows are taken by position."""
+    """Columns are found in any letter case, with or without a unit. Rows are taken by position."""
 
     def __init__(self, table: Any) -> None:
         if isinstance(table, Mapping):
@@ -27,7 +29,7 @@ class Cells:
             )
         if not len(table):
             raise ValueError("`table` has no rows, but at least one is needed.")
-        self._index = table.index
+        self.index = table.index
         self._columns = [*table.items()]
         own = {_plain(name) for name in table.columns}
         self._columns += [
@@ -37,14 +39,19 @@ class Cells:
         ]
 
     def __len__(self) -> int:
-        return len(self._index)
+        return len(self.index)
 
     def __contains__(self, name: str) -> bool:
-        return any(_plain(own) == _plain(name) for own, _ in self._columns)
+        return bool(self._called(name))
+
+    def _called(self, name: str) -> list[pd.Series]:
+        exact = [x for own, x in self._columns if _plain(own) == _plain(name)]
+        return exact or [
+            x for own, x in self._columns if _UNIT.sub("", _plain(own)) == _plain(name)
+        ]
 
     def column(self, name: str) -> pd.Series:
-        found = [x for own, x in self._columns if _plain(own) == _plain(name)]
-        if not found:
+        if not (found := self._called(name)):
             raise ValueError(
                 f"`table` has no column {name!r}, in any letter case. Its columns are "
                 f"{[own for own, _ in self._columns]}. Rename one, or if the file was misread, "
@@ -65,14 +72,17 @@ class Cells:
         text = column.astype(str).str.strip()
         return text.mask(column.isna().to_numpy() | text.str.lower().isin(_MISSING).to_numpy())
 
+    def lenient(self, name: str) -> np.ndarray:
+        """The column as floats, with NaN for whatever is no number."""
+        return pd.to_numeric(self.labels(name), errors="coerce").to_numpy(float, na_value=np.nan)
+
     def numbers(self, name: str, rows: np.ndarray | bool = True) -> np.ndarray:
         """The column as floats. It is NaN where missing, and outside `rows`, which are not read."""
         if self.column(name).dtype.kind in "mM":
             problem = "Convert dates and durations to numbers, in the model's unit of time."
             self.refuse(np.ones(len(self), bool), name, problem)
-        labels = self.labels(name)
-        values = pd.to_numeric(labels, errors="coerce").to_numpy(float, na_value=np.nan)
-        is_unread = labels.notna().to_numpy() & ~np.isfinite(values) & rows
+        values = self.lenient(name)
+        is_unread = self.labels(name).notna().to_numpy() & ~np.isfinite(values) & rows
         self.refuse(is_unread, name, 'A finite number is needed, or "." for a missing one.')
         return np.where(rows, values, np.nan)
 
@@ -81,7 +91,7 @@ class Cells:
         return self.numbers(name, rows) if name in self else np.full(len(self), np.nan)
 
     def row(self, position: int) -> str:
-        label = self._index[position : position + 1].tolist()[0]
+        label = self.index[position : position + 1].tolist()[0]
         return f"row {label!r}" + ("" if label == position else f" (at position {position})")
 
     def refuse(self, is_wrong: np.ndarray, name: str, problem: str) -> None:

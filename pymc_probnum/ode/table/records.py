@@ -96,9 +96,8 @@ class Records:
         )
         self.compartment = np.maximum(compartment.astype(int) - 1, 0)
         if "cmt" in cells:  # in other rows it may be a name, since nothing reads it
-            is_off = pd.to_numeric(cells.labels("cmt"), errors="coerce").lt(0)
             problem = "Turning a compartment off is not supported. Take differences of its rows."
-            cells.refuse(is_off.to_numpy(bool, na_value=False), "cmt", problem)
+            cells.refuse(cells.lenient("cmt") < 0, "cmt", problem)
 
         cells.refuse(
             (self.rate < 0) & ~np.isin(self.rate, (MODELLED_RATE, MODELLED_DURATION)),
@@ -143,17 +142,25 @@ class Records:
 
     def _notice_other_conventions(self, covariates: Sequence[str]) -> None:
         """Unknown columns are ignored, but to ignore these would most likely give wrong doses."""
-        cells = self.cells
-        lost = [] if "amt" in cells else ["dose", "amount"]
-        lost += [] if self.rate.any() else ["dur", "tinf"]
-        lost += [] if "id" in cells else ["subject", "subj", "usubjid"]
-        for name in lost:
+        cells, lost = self.cells, {}
+        if "id" not in cells:
+            lost |= dict.fromkeys(("subject", "subj", "usubjid"), "Subjects are read from `id`.")
+        if "amt" not in cells:
+            lost |= dict.fromkeys(("dose", "amount"), "Doses are read from `amt`.")
+        if not (self.rate == MODELLED_DURATION).any():
+            advice = "A dose whose `rate` is 0 is a bolus. Make that -2, and pass `duration`."
+            for name in ("dur", "tinf"):
+                if (
+                    name in cells
+                    and (cells.lenient(name)[self.is_dose & (self.rate == 0)] > 0).any()
+                ):
+                    lost[name] = advice
+        if "c" in cells and cells.labels("c").isin(("C", "c")).any():
+            lost["c"] = "Drop the rows that it marks as comments."
+        for name, advice in lost.items():
             if name in cells and name not in covariates:
-                warnings.warn(
-                    f"The column {cells.column(name).name!r} of `table` is ignored. Subjects are "
-                    "read from `id`, doses from `amt`, and infusions from `rate`.",
-                    stacklevel=5,
-                )
+                message = f"The column {cells.column(name).name!r} of `table` is ignored. {advice}"
+                warnings.warn(message, stacklevel=7)
 
     def carried(self, name: str, is_backward: bool) -> np.ndarray:
         """A covariate's column, with its gaps filled from the subject's other rows."""

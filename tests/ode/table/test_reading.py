@@ -58,6 +58,8 @@ FORMS = {
     "single precision": lambda: read(CLEAN).astype("float32"),
     "indexed by id and time": lambda: read(CLEAN, index_col=["id", "time"]),
     "one label for all rows": lambda: read(CLEAN).set_axis(["x"] * 6),
+    "with units": lambda: read(CLEAN.replace("time", "Time (h)").replace("rate", "rate[mg/h]")),
+    "a second time": lambda: read(CLEAN).assign(**{"time (days)": 0}),
     "a dict": lambda: read(CLEAN).to_dict("list"),
 }
 
@@ -72,8 +74,19 @@ def test_interleaved_subjects_keep_their_rows_and_labelled_values_follow_their_i
     by_id = pd.Series({3: KA[1], 7: KA[0]})  # as groupby sorts them
     found = value(build(table, args=(by_id,)).solve())
     np.testing.assert_allclose(found, expected()[table.index], 1e-5, 1e-9)
-    with pm.Model(coords={"id": [3, 7]}), pytest.raises(ValueError, match="first appearance"):
-        build(table, args=(pm.LogNormal("ka", dims="id"),))
+    with pm.Model(coords={"id": [3, 7]}):
+        ka = 1.5 * np.exp(pm.Normal("eta", dims="id"))
+        build(table, args=(ka[[1, 0]],))
+        with pytest.raises(ValueError, match="first appearance"):
+            build(table, args=(ka,))
+
+
+def test_a_series_by_id_may_hold_more_subjects_but_not_fewer():
+    table, everyone = read(CLEAN), pd.Series({1: 9.0, 3: KA[1], 7: KA[0]}).rename_axis("id")
+    found = value(build(table, args=(everyone,)).solve())
+    np.testing.assert_allclose(found, expected(), 1e-5, 1e-9)
+    with pytest.raises(ValueError, match="no entry for the id 7"):
+        build(table, args=(everyone[1:].rename(str),))
 
 
 def test_a_start_may_mix_numbers_with_a_value_for_each_subject():
@@ -150,16 +163,26 @@ def test_a_table_that_cannot_be_read_says_why(change, message):
         ({"bioavailability": {2: [1, np.nan]}}, "is nan for the dose in row 3"),
         ({"unsteady": [0]}, "numbered from 1"),
         ({"carry": "locf"}, "'forward' or 'backward'"),
+        ({"covariates": [read(CLEAN).wt.sort_values()]}, "rows, in another order"),
         ({"covariates": ["age"]}, "no column 'age'"),
         ({"covariates": [[70, 70, np.nan, 35, 35, 35]]}, "has gaps"),
     ],
-    ids=str,
+    ids=lambda x: x if isinstance(x, str) else next(iter(x)),
 )
 def test_a_misused_argument_is_named(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build(read(CLEAN), **options)
 
 
-def test_doses_under_another_name_are_not_ignored_in_silence():
-    with pytest.warns(UserWarning, match="'Dose' of `table` is ignored"):
-        build(read(CLEAN).drop(columns="evid").rename(columns={"amt": "Dose"}))
+@pytest.mark.parametrize(
+    ("change", "column"),
+    [
+        (lambda x: x.drop(columns="evid").rename(columns={"amt": "Dose"}), "Dose"),
+        (lambda x: x.assign(TINF=[2, 0, 0, 0, 0, 0]), "TINF"),
+        (lambda x: x.assign(C=[".", ".", ".", "C", ".", "."]), "C"),
+    ],
+)
+def test_another_convention_is_not_ignored_in_silence(change, column):
+    with pytest.warns(UserWarning, match=f"'{column}' of `table` is ignored") as caught:
+        build(change(read(CLEAN)))
+    assert caught[0].filename == __file__
