@@ -13,9 +13,19 @@ import pytensor.tensor as pt
 from pytensor.sparse import as_sparse_variable, structured_dot
 from pytensor.tensor import TensorVariable
 from scipy import linalg, sparse
+from scipy.sparse.csgraph import maximum_bipartite_matching
 from scipy.sparse.linalg import splu
 
-from pymc_probnum.inputs import as_tensor, current_value, frozen, is_fixed, is_symbolic
+from pymc_probnum.compiler.capture import Captured
+from pymc_probnum.compiler.sparsity import TooDense, sparsity
+from pymc_probnum.inputs import (
+    as_tensor,
+    current_shape,
+    current_value,
+    frozen,
+    is_fixed,
+    is_symbolic,
+)
 from pymc_probnum.ode.methods import Auto, Method, Rosenbrock
 
 _ALWAYS_INVERTED, _MOST_DENSE = 32, 2000  # states
@@ -75,6 +85,39 @@ def as_mass(value: Any, shape: tuple[int, ...], method: Method) -> Mass:
     if constraints and not sparse.issparse(matrix):
         matrix = _folded(_without_rows(matrix, combination, list(constraints)))
     return Mass(matrix, combination, constraints)
+
+
+def require_index_one(equation: Captured, constraints: tuple[int, ...]) -> None:
+    """Refuses an `M - dg/dy` that is singular whatever its entries are.
+
+    The equation's first output is `f`, and its last is `M y`.
+    """
+    if not constraints:
+        return
+    graph = equation.graph
+    shapes = [x.type.shape for x in graph.inputs[:2]] + [*map(current_shape, equation.parameters)]
+    if None in shapes:
+        return
+    pairs = zip(graph.inputs, shapes, strict=True)
+    inputs = [pt.tensor(dtype=x.type.dtype, shape=shape) for x, shape in pairs]
+    outputs = graph.bind(inputs)
+    try:
+        slopes, inertia = (sparsity(inputs, outputs[i], 1) for i in (0, -1))
+    except TooDense:
+        return
+    is_constraint = np.isin(np.arange(slopes.shape[0]), constraints)[:, None]
+    pattern = sparse.csr_array(slopes * is_constraint + inertia * ~is_constraint)
+    pattern.eliminate_zeros()
+    if (free := np.flatnonzero(maximum_bipartite_matching(pattern) < 0)).size:
+        raise ValueError(
+            f"`mass` makes constraints of the equations {_listed(constraints)}, but their index is "
+            f"above 1: nothing determines the entries {_listed(free)} of the state. Differentiate "
+            "the constraints in time until those appear in them."
+        )
+
+
+def _listed(positions: Any) -> str:
+    return np.array2string(np.asarray(positions), separator=", ", threshold=8)
 
 
 def _read(value: Any, shape: tuple[int, ...]) -> tuple[Any, sparse.csr_array]:

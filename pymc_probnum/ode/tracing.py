@@ -31,7 +31,7 @@ from pymc_probnum.ode.rhs.matrices import with_products_first
 from pymc_probnum.per_row import RowFunction, one_row
 
 from .event import Event
-from .mass import NO_MASS, Mass
+from .mass import NO_MASS, Mass, require_index_one
 from .program import EquationGraph
 
 _STATE_NAMES, _TIME_NAMES = {"y", "z", "u", "x", "state", "states"}, {"t", "time"}
@@ -166,6 +166,7 @@ def trace_equation(
     if replacements := without_padding(outputs):
         outputs = graph_replace(outputs, replacements)
     captured = capture([tracer.t, tracer.z], with_products_first(outputs))
+    require_index_one(captured, mass.constraints)
     directions = tuple(int(np.sign(event.direction)) for event in events)
     has_reset = tuple(event.reset is not None for event in events)
     graph = EquationGraph(captured.graph, directions, has_reset, has_mass, mass.constraints)

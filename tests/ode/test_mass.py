@@ -5,7 +5,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
-from scipy import linalg, sparse
+from scipy import linalg, optimize, sparse
 
 import pymc_probnum as pmp
 from benchmarks.problems import ROBER
@@ -106,13 +106,67 @@ def test_the_heat_equation_with_a_consistent_mass(n, method, tolerance):
     assert_same(heat, by_modes, [0.7], tolerance)
 
 
-def test_a_higher_index_fails_by_name():
-    def pendulum(t, y):
+def test_a_higher_index_is_refused_where_the_graph_shows_it_and_else_fails_by_name():
+    def pendulum(t, y, rod):
         x, z, u, w, tension = y
-        return [u, w, -tension * x, -tension * z - 1, x**2 + z**2 - 1]
+        return [u, w, -tension * x, -tension * z - 1, x**2 + z**2 - 1 + rod * tension]
 
-    ode = pmp.ODE(pendulum, [1, 0, 0, 0, 0], [1], mass=[1, 1, 1, 1, 0])
-    assert "index is above 1" in ode.diagnose().reason
+    given = {"y0": [1, 0, 0, 0, 0], "times": [1], "mass": [1, 1, 1, 1, 0]}
+    with pytest.raises(ValueError, match=r"equations \[4\].* above 1.* entries \[4\]"):
+        pmp.ODE(lambda t, y: pendulum(t, y, 0), **given)
+    hidden = pmp.ODE(pendulum, args=(pytensor.shared(0.0),), **given)
+    assert "index is above 1" in hidden.diagnose().reason
+
+
+def test_a_constraint_is_met_from_a_poor_guess_or_fails_by_name():
+    """A diode and a resistor across a capacitor. At the guess the diode's current is 1e77."""
+
+    def circuit(t, y, conductance):
+        current = 1e-6 * pt.expm1(y[1] / 0.026)
+        return [-current, y[0] / 1000 - conductance * y[1] - current]
+
+    guesses = [[5, 5], [5, -5], [-5, 0.1]]  # the last has no root
+    rows = {"times": [0, 0, 0], "subject": [0, 1, 2], "args": ([1e-3, 1e-3, 0],)}
+    ode = pmp.ODE.batch(circuit, guesses, mass=[1, 0], **rows)
+    root = optimize.brentq(lambda u: (5 - u) / 1000 - 1e-6 * np.expm1(u / 0.026), 0, 1)
+    np.testing.assert_allclose(value(ode.solve())[:2, 1], root, rtol=1e-9)
+    assert "constraints could not be met" in ode.diagnose()[2].reason
+
+
+def test_a_tiny_constrained_state_is_as_accurate_as_a_large_one():
+    def rhs(t, y):
+        return [-y[0], (y[1] / 1e-9) ** 3 + y[1] / 1e-9 - 10 * y[0] / 1e9]
+
+    start = value(pmp.ODE(rhs, [1e9, 0], [0], mass=[1, 0]).solve())[0]
+    np.testing.assert_allclose(start, [1e9, 2e-9], rtol=1e-9)
+
+
+@pytest.mark.slow
+def test_the_transistor_amplifier_from_any_start():
+    """From the test set for IVP solvers of Mazzia and Magherini."""
+    pair = np.array([[-1, 1], [1, -1]])
+    mass = 1e-6 * linalg.block_diag(pair, -2, 3 * pair, -4, 5 * pair)
+
+    def rhs(t, y, supply=6, r=9000):
+        first, second = (1e-6 * pt.expm1((y[i] - y[i + 1]) / 0.026) for i in (1, 4))
+        currents = [(y[0] - 0.1 * pt.sin(200 * np.pi * t)) / 1000]
+        for i, g in ((1, first), (4, second)):
+            currents += [(2 * y[i] - supply) / r + 0.01 * g, y[i + 1] / r - g]
+            currents += [(y[i + 2] - supply) / r + 0.99 * g]
+        return [*currents, y[7] / r]
+
+    guesses = np.random.default_rng(0).uniform(0, 6, (30, 8))
+    guesses[:2] = [0, 3, 3, 6, 3, 3, 6, 0], np.zeros(8)
+    rows = {"times": [0] * 30 + [0.2], "subject": [*range(30), 0], "mass": mass}
+    *starts, last = value(pmp.ODE.batch(rhs, guesses, **rows).solve())
+    np.testing.assert_allclose(last[-2:], [4.770927631, 1.236995868], rtol=1e-6)
+    y = pt.vector(shape=(8,))
+    currents = pytensor.function([y], pt.stack(rhs(0.0, y)), mode=ONE_SOLVE)
+    is_solved = np.isfinite(starts).all(axis=1)
+    assert is_solved[1] and is_solved.mean() >= 0.9
+    for guess, start in zip(guesses[is_solved], np.array(starts)[is_solved], strict=True):
+        np.testing.assert_allclose(mass @ start, mass @ guess, atol=1e-15)
+        np.testing.assert_allclose(currents(start) @ linalg.null_space(mass), 0, atol=1e-10)
 
 
 @pytest.mark.parametrize(

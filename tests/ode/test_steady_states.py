@@ -8,6 +8,7 @@ import pytest
 from scipy import linalg, optimize, stats
 
 import pymc_probnum as pmp
+from tests.fits import fit_of
 from tests.support import (
     ONE_SOLVE,
     PYTHON,
@@ -135,3 +136,16 @@ def test_solver_noise_leaves_a_steady_row_alone():
 
     with_steady = logp([1, np.inf, 2, np.inf], [1.1, 3.2, 1.8, np.nan])
     assert with_steady - logp([1, 2], [1.1, 1.8]) == pytest.approx(stats.norm.logpdf(3.2, 3, 0.3))
+
+
+@pytest.mark.parametrize("own", [[1, 2], [1, np.inf, 2]], ids=str)
+def test_a_forecast_may_end_at_the_steady_state(own):
+    def exact(times):
+        return 3 * -np.expm1(-0.5 * np.array(times))
+
+    with pm.Model():
+        ode = pmp.ODE(turnover, 0, own, args=(pm.Normal("supply", 1), 0.5), method=pmp.RK4(0.1))
+        pmp.InflatedNormal("y", ode, sigma=0.1, observed=exact(own))
+        for times in ([np.inf, 3], [np.inf]):
+            drawn = pmp.sample_solution(fit_of(supply=[1.5] * 2), times=times, mode=PYTHON)
+            np.testing.assert_allclose(drawn.solution["y"][0, 0], exact(times), rtol=1e-5)

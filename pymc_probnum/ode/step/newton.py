@@ -10,12 +10,17 @@ from pymc_probnum.compiler import arrays, flow, ir
 from pymc_probnum.compiler.arrays import Array, elementwise
 from pymc_probnum.compiler.functions import Function, like, shaped
 from pymc_probnum.compiler.lowering import GeneratedOp
-from pymc_probnum.compiler.scalars import absolute, is_finite
+from pymc_probnum.compiler.scalars import absolute, is_finite, smaller
 
 from .resolvent import Resolvent, linear_system
 
 _NEWTON_ITERATIONS = 50
 _NEWTON_TOLERANCE = 1e-7  # on the last correction, which leaves an error of about its square
+# A constraint may start from a poor guess, and an iteration takes only 1 off an exponent.
+_CONSTRAINT_ITERATIONS = 1000
+_STRICT_ITERATIONS = 30  # until then, a small state is not measured against the large ones
+# From then on its misfit may grow by that factor in a step, to get round a bend in a valley.
+_MONOTONE_ITERATIONS, _DETOUR = 100, 1e3
 
 
 class ImplicitStage(GeneratedOp):
@@ -51,7 +56,7 @@ class ImplicitStage(GeneratedOp):
         (n,), system = base.shape, linear_system(self.function, self.mass)
         z, previous = arrays.copied(base), arrays.copied(np.zeros(n))
         converged = flow.Variable(False, wide=z.lanes is not None)
-        iterations, least_misfit = flow.Variable(0), flow.Variable(np.inf)
+        iterations, last_misfit = flow.Variable(0), flow.Variable(np.inf)
         with flow.loop() as leave_if:
             point = (t, arrays.snapshot(z), *parameters)
             slope, jacobian = self.function.evaluate(*point), system.jacobian.evaluate(*point)
@@ -65,29 +70,42 @@ class ImplicitStage(GeneratedOp):
             change = arrays.snapshot(system.solve().lower([*factors, residual], [True])[0])
 
             # An entry near zero inherits rounding from the rest; allow for more if we stall.
-            size = arrays.total(elementwise(absolute, point[1]))
-            floor = size * ir.select(iterations.value < 8, 1e-14 / n, 1e-9 / n) + 1e-300
-            excess = elementwise(
-                lambda dx, x: ir.negate(absolute(dx) <= _NEWTON_TOLERANCE * absolute(x) + floor),
-                change,
-                point[1],
-            )
-            converged.value = ir.compare("eq", arrays.total(excess), 0.0)
+            size = _norm(point[1])
+            if self.mass is not None:  # an iterate that has run wild excuses nothing
+                size = ir.select(_norm(base) > 0, smaller(size, 1e3 * _norm(base)), size)
+            floor = size * ir.select(iterations.value < 8, 1e-14 / n, 1e-9 / n)
+            converged.value = is_close = _is_within(change, point[1], _NEWTON_TOLERANCE, floor)
 
             # If the last correction left the function's domain, take half of it back.
             total = arrays.total(change)
             lost = ir.compare("ne", total, total)
             if self.mass is not None:
                 # Likewise if it overshot: a constraint's solution may be far from the guess.
-                misfit = arrays.total(elementwise(absolute, residual))
-                lost |= ~converged.value & ~(misfit <= least_misfit.value)
-                least_misfit.value = ir.select(lost, least_misfit.value, misfit)
+                growth = ir.select(iterations.value < _MONOTONE_ITERATIONS, 1.0, _DETOUR)
+                lost |= ~is_close & ~((misfit := _norm(residual)) <= growth * last_misfit.value)
+                last_misfit.value = ir.select(lost, last_misfit.value, misfit)
+                is_exact = _is_within(change, point[1], _NEWTON_TOLERANCE)
+                converged.value = is_exact | (is_close & (iterations.value >= _STRICT_ITERATIONS))
             move = elementwise(lambda dx, last: ir.select(lost, -last / 2, dx), change, previous)
             arrays.assign(z, move, accumulate=True)
             kept = elementwise(lambda dx, last: ir.select(lost, last / 2, dx), change, previous)
             arrays.assign(previous, kept)
             iterations.value += 1
-            is_open = ir.in_any_lane(~converged.value & is_finite(arrays.total(base)))
-            leave_if(~is_open | (iterations.value >= _NEWTON_ITERATIONS))
+            is_open, most = ~converged.value & is_finite(arrays.total(base)), _NEWTON_ITERATIONS
+            if self.mass is not None:
+                is_open, most = is_open & ~_is_within(previous, z, 1e-17), _CONSTRAINT_ITERATIONS
+            leave_if(~ir.in_any_lane(is_open) | (iterations.value >= most))
         solved = converged.value
         return [elementwise(lambda x: ir.select(solved, x, np.nan), z)]
+
+
+def _norm(x: Array) -> Any:
+    return arrays.total(elementwise(absolute, x))
+
+
+def _is_within(change: Array, z: Array, share: float, floor: Any = 0.0) -> Any:
+    floor = floor + 1e-300
+    excess = elementwise(
+        lambda dx, x: ir.negate(absolute(dx) <= share * absolute(x) + floor), change, z
+    )
+    return ir.compare("eq", arrays.total(excess), 0.0)
