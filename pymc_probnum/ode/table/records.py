@@ -142,7 +142,8 @@ class Records:
 
     def _notice_other_conventions(self, covariates: Sequence[str]) -> None:
         """Unknown columns are ignored, but to ignore these would most likely give wrong doses."""
-        cells, lost = self.cells, {}
+        cells = self.cells
+        lost: dict[str, str] = {}
         if "id" not in cells:
             lost |= dict.fromkeys(("subject", "subj", "usubjid"), "Subjects are read from `id`.")
         if "amt" not in cells:
