@@ -34,7 +34,7 @@ _INNER = Effort(60, 0.01)
 class LinearisedSurface(Surface):
     """A `Surface` whose graph calls black boxes. `scales` are the prior's widths."""
 
-    budget = 20_000
+    budget, allowances = 20_000, (400, 1600)
 
     def __init__(
         self,
@@ -58,6 +58,9 @@ class LinearisedSurface(Surface):
     @property
     def n_evaluations(self) -> int:
         return self._n_points
+
+    def adopt(self, posterior: Density, tests: np.ndarray) -> None:
+        """A sampler has only a surrogate, which holds near one mode."""
 
     def height(self, x: np.ndarray, stage: Stage = POSTERIOR) -> float:
         return self._linearised(x, stage, np.zeros(len(x), bool))(x)[0]

@@ -8,7 +8,7 @@ import numpy as np
 from .census import Census
 from .climb import Climber, Peak
 from .entries import Entries
-from .surface import Surface
+from .surface import POSTERIOR, Surface
 from .tempering import Stage
 
 # A better mode, even half as easy to reach, would by then have been missed (2/3)**8 = 4% of the
@@ -18,8 +18,6 @@ _LEAST_AGREEMENTS = 3  # that confirm a mode when the budget ends
 _PLATEAU_AGREEMENTS = 50
 # Shares of the starts that may lead to an unseen mode: the aim, and the most that confirms several.
 _UNSEEN, _MOST_UNSEEN = 0.02, 0.05
-# Shares of the budget that are spent on that aim if no second mode might hold mass.
-_IF_SMOOTH, _IF_RUGGED = 0.02, 0.08
 _UNINFORMED = 0.5  # a width, as a share of the prior's
 _PROBED_ENTRIES, _TAIL = 4, 2.5
 _SCREENED, _SCREENING = 4, Stage(1, 10)
@@ -66,16 +64,19 @@ class Search:
         self._optima: dict[int, np.ndarray] = {}  # by their height, rounded
         self._probed: list[Peak] = []
 
-    def climbs(self, is_endless: bool) -> Iterator[None]:
-        """Pauses after each climb. Unless it is endless, stops once there is no doubt left."""
-        for i, start in enumerate(self._starts()):
+    def climbs(self, sweep: float, is_endless: bool) -> Iterator[None]:
+        """Pauses after each climb. Unless it is endless, stops once there is no doubt left.
+
+        `sweep` is the share of the surface's allowance to spend on looking for a narrow mode.
+        """
+        for start in self._starts():
             if self._is_settled:
                 self.climb(self._climber.approach(start, []), stride=_SHORT_STRIDE)
             else:
                 self.climb(self._climber.approach(start, next(self._schedules)))
             self._n_fresh += 1
             yield
-            if self._is_rugged and i >= _LEAST_AGREEMENTS and not self._is_settled:
+            if self._is_rugged and self._n_fresh > _LEAST_AGREEMENTS and not self._is_settled:
                 self._hop()
                 yield
             if self._is_agreed(_AGREEMENTS) and (best := self.census.peaks[0]) not in self._probed:
@@ -83,7 +84,7 @@ class Search:
                 for start in self._probes(best):
                     self.climb(start, best)
                     yield
-            if self._is_settled and self._has_swept and not is_endless:
+            if self._is_settled and self._has_swept(sweep) and not is_endless:
                 return
 
     def follow(self, earlier: Sequence[Peak], points: Sequence[np.ndarray]) -> None:
@@ -135,9 +136,8 @@ class Search:
     def _is_settled(self) -> bool:
         return self._is_agreed(_AGREEMENTS) and self.census.peaks[0] in self._probed
 
-    @property
-    def _has_swept(self) -> bool:
-        allowance = (_IF_RUGGED if self._is_rugged else _IF_SMOOTH) * self._surface.budget
+    def _has_swept(self, sweep: float) -> bool:
+        allowance = sweep * self._surface.allowances[self._is_rugged]
         is_spent = len(self.census.peaks) == 1 and self._surface.n_evaluations > allowance
         return is_spent or self.unseen <= _UNSEEN
 
@@ -169,7 +169,7 @@ class Search:
         """The initial point, then draws of the prior at which the density is finite."""
         entries, height = self._entries, self._surface.height
         n_failures = 0
-        for i in count():
+        for i in count(self._n_fresh):
             # The best points crowd into the broadest mode, so every other start is taken as drawn.
             drawn = [entries.draw() for _ in range(1 if i % 2 or self._is_settled else _SCREENED)]
             points = np.where(
@@ -179,7 +179,7 @@ class Search:
                 # Where nearly all of the prior fails, come as far out from a mode as works.
                 top = self.census.peaks[0].x
                 points = top + (points - top) * ~entries.is_count / 2**halvings
-            heights = [height(x, _SCREENING) for x in points]
+            heights = [height(x, POSTERIOR if self._is_settled else _SCREENING) for x in points]
             n_failures = n_failures + len(points) if max(heights) == -np.inf else 0
             if not n_failures:
                 yield points[np.argmax(heights)]

@@ -33,12 +33,15 @@ from .climb import NARROW
 from .entries import Entries
 from .found import PosteriorMode, Start, Survey
 from .jitter import NarrowStart
+from .lbfgs import Density
 from .linearised import LinearisedSurface
 from .search import Search
 from .surface import Surface, stage_input
 from .tempering import tempered_logp
 
 _log = logging.getLogger("pymc.probnum")
+BRIEF_SWEEP = 0.25
+_N_TESTS = 4
 
 
 def find_start(
@@ -52,8 +55,8 @@ def find_start(
 ) -> Start:
     """Find the posterior's modes, and start every chain in the heaviest: `pm.sample(**start)`.
 
-    Climbs from draws of the prior until enough climbs agree. It then looks for a narrow mode: until
-    under 2% of starts could lead to one if it has seen several modes, and otherwise briefly. It
+    Climbs from draws of the prior until enough climbs agree. It then looks for a narrow mode, until
+    under 2% of starts could lead to one; beside a single mode, for at most 5,000 gradients. It
     warns if several modes hold mass, or if the default budget ends first. Discrete variables are
     searched one entry at a time, and a black box needs no gradient. Under any sampler, the chains
     are scattered by the posterior's own width, not by the usual 1 on the unconstrained scale.
@@ -93,51 +96,82 @@ def search_modes(
     random_seed: Any = 0,
     executor: Executor | None = None,
     mode: Any = None,
-    near: Start | None = None,
-    also_from: Sequence[np.ndarray] = (),
+    sweep: float = 1,
 ) -> Start:
-    """`find_start`, in silence.
-
-    With `near`, a search of any model that has the same free variables, climbs only from its modes
-    and the points `also_from`.
-    """
+    """`find_start`, in silence. `sweep` is as for `Exploration.run`."""
     _require_budget(n_starts, max_seconds)
-    deadline = time.monotonic() + (max_seconds or np.inf)
-    model = pm.modelcontext(model)
-    terms = log_densities(model)
-    variables = informed_variables(model, terms) or model.free_RVs
-    if all(map(is_discrete, variables)):
-        raise ValueError(
-            "find_start follows gradients, so it needs a continuous free variable, but this model "
-            f"has only the discrete ones {[rv.name for rv in variables]}."
-        )
-    coordinates = Coordinates(model, variables)
-    with np.errstate(all="ignore"), solving_on(executor):
+    with solving_on(executor):
+        exploration = Exploration(pm.modelcontext(model), random_seed, mode)
+        return exploration.run(max_seconds, sweep, n_starts)
+
+
+class Exploration:
+    """A search of one model, which can be taken up again."""
+
+    @np.errstate(all="ignore")
+    def __init__(self, model: pm.Model, random_seed: Any, mode: Any = None) -> None:
+        terms = log_densities(model)
+        variables = informed_variables(model, terms) or model.free_RVs
+        if all(map(is_discrete, variables)):
+            raise ValueError(
+                "find_start follows gradients, so it needs a continuous free variable, but this "
+                f"model has only the discrete ones {[rv.name for rv in variables]}."
+            )
+        self._coordinates = Coordinates(model, variables)
         with pytensor.config.change_flags(cxx=""):  # or folding a constant would compile C
-            entries = Entries(coordinates, random_seed)
-        surface = _surface(coordinates, terms, entries.scales, mode)
-        search = Search(surface, entries)
-        if near is not None:
-            search.follow(near.modes, also_from)
-        if near is not None and search.census.peaks:
-            confirmed, unseen = near.confirmed, near.unseen
-        else:
-            for _ in search.climbs(is_endless=n_starts is not None):
-                is_spent = surface.n_evaluations > surface.budget and not (n_starts or max_seconds)
-                if is_spent or search.n_climbs == n_starts or time.monotonic() > deadline:
-                    break
-            confirmed, unseen = search.is_confirmed, search.unseen
-        if not search.census.peaks:
+            self._entries = Entries(self._coordinates, random_seed)
+        self._surface = _surface(self._coordinates, terms, self._entries.scales, mode)
+        self._search = Search(self._surface, self._entries)
+
+    @np.errstate(all="ignore")
+    def adopt(self, posterior: Density) -> None:
+        """Go on with a sampler's compiled density, which is many times quicker."""
+        tests = np.vstack([self._search.optima[:1], self._entries.points[:_N_TESTS]])
+        self._surface.adopt(posterior, tests)
+
+    @np.errstate(all="ignore")
+    def run(
+        self,
+        max_seconds: float | None,
+        sweep: float = 1,
+        n_starts: int | None = None,
+        near: Start | None = None,
+        also_from: Sequence[np.ndarray] = (),
+    ) -> Start:
+        """Climb from the points `also_from`, and then as `find_start` does.
+
+        Args:
+            sweep: How hard to look for a narrow mode beside a single one, from 0 to 1.
+            near: A search of any model with the same free variables. Its modes take the place of
+                the prior's draws as starts.
+        """
+        search, surface = self._search, self._surface
+        deadline = time.monotonic() + (max_seconds or np.inf)
+        search.follow(near.modes if near else (), also_from)
+        if near and search.census.peaks:
+            return self._found(near.confirmed, near.unseen, deadline)
+        for _ in search.climbs(sweep, is_endless=n_starts is not None):
+            is_spent = surface.n_evaluations > surface.budget and not (n_starts or max_seconds)
+            if is_spent or search.n_climbs == n_starts or time.monotonic() > deadline:
+                break
+        return self._found(search.is_confirmed, search.unseen, deadline)
+
+    def _found(self, confirmed: bool, unseen: float, deadline: float) -> Start:
+        coordinates, entries, search = self._coordinates, self._entries, self._search
+        if not (census := search.census).peaks:
             raise ValueError(
                 "The log-density or its gradient is not finite at any draw of the prior that was "
                 f"tried. {why_not_finite(coordinates, entries.initial)}"
             )
-        (census := search.census).weigh(lambda: time.monotonic() < deadline)
+        census.weigh(lambda: time.monotonic() < deadline)
         modes = _modes(coordinates, census, entries.scales.clip(max=1))
-    major = [modes[census.peaks.index(peak)] for peak in census.major]
-    prior = np.where(entries.is_nuisance, modes[0].x, entries.points)
-    survey = Survey(coordinates, search.optima, prior)
-    return Start(modes, major, confirmed, unseen, search.n_climbs, surface.n_evaluations, survey)
+        major = [modes[census.peaks.index(peak)] for peak in census.major]
+        prior = np.where(entries.is_nuisance, modes[0].x, entries.points)
+        survey, n_evaluations = (
+            Survey(coordinates, search.optima, prior),
+            self._surface.n_evaluations,
+        )
+        return Start(modes, major, confirmed, unseen, search.n_climbs, n_evaluations, survey)
 
 
 def _require_budget(n_starts: Any, max_seconds: Any) -> None:

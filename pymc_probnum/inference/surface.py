@@ -21,6 +21,7 @@ POSTERIOR = Stage()
 _QUICK_TO_MAKE = Mode("py", "fast_compile").including("ode_gradients")
 # Interpreting this many has cost about what compiling will. A count keeps a search repeatable.
 _INTERPRETED_CALLS = 6000
+_COMPILED_ALLOWANCE = 15_000
 
 
 class Surface:
@@ -31,9 +32,12 @@ class Surface:
     Attributes:
         n_evaluations: How often the model has been solved.
         budget: How often a search may solve it, by default.
+        allowances: How often in looking for a narrow mode, if no second one might hold mass: when
+            all climbs end alike, and when they do not.
     """
 
     budget = 60_000  # about what NUTS takes for four chains on an easy posterior
+    allowances = 5000, 5000
 
     def __init__(
         self,
@@ -50,16 +54,25 @@ class Surface:
             self._function = compile_gradient(*self._graph, mode)
         self._has_discrete = any(map(is_discrete, coordinates.variables))
         self._n_calls = 0
+        self._posterior: Density | None = None
 
     @property
     def n_evaluations(self) -> int:
         return self._n_calls
+
+    def adopt(self, posterior: Density, tests: np.ndarray) -> None:
+        """Use a sampler's compiled density and gradient, if it is the same at these points."""
+        heights = [(self.height(x), with_data(posterior)(x)[0]) for x in tests]
+        if np.allclose(*np.transpose(heights), rtol=1e-4, atol=0.01):
+            self._posterior, self.allowances = posterior, (_COMPILED_ALLOWANCE,) * 2
 
     def height(self, x: np.ndarray, stage: Stage = POSTERIOR) -> float:
         return self.near(x, stage)(x)[0]
 
     def near(self, x: np.ndarray, stage: Stage = POSTERIOR) -> Density:
         """A density that holds about `x`: here, everywhere."""
+        if self._posterior and stage == POSTERIOR:
+            return with_data(self._call_adopted)
         return with_data(self._call, np.array(stage, float))
 
     def ascend(
@@ -73,9 +86,14 @@ class Surface:
         density = self.near(x, stage)
         return ascent(tethered(density, *tether) if tether else density, x, axes, effort)
 
+    def _call_adopted(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        assert self._posterior is not None
+        self._n_calls += 1
+        return self._posterior(x)
+
     def _call(self, x: np.ndarray, *inputs: np.ndarray) -> tuple[float, np.ndarray]:
         self._n_calls += 1
-        if self._n_calls == _INTERPRETED_CALLS and self._mode is None:
+        if self._n_calls == _INTERPRETED_CALLS and self._mode is None and not self._posterior:
             self._function = compile_gradient(*self._graph, None)
         try:
             return self._function(x, *inputs)

@@ -42,8 +42,8 @@ def evaluator(model: pm.Model, mark: Apply, draw: Draws, member: tuple | None = 
             x = x[index % x.shape[0]]  # an axis of length 1 is broadcast
         bound[parameter] = parameter.type.filter_variable(x)
 
-    @np.errstate(all="ignore")
     def evaluate(x: TensorVariable) -> np.ndarray:
-        return np.asarray(current_value(substituted([x], bound)[0]))
+        with np.errstate(all="ignore"):  # as a decorator it would not pickle, for an executor
+            return np.asarray(current_value(substituted([x], bound)[0]))
 
     return evaluate

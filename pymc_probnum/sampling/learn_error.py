@@ -73,6 +73,7 @@ def learn_error(
     with solving_on(executor):
         solver = AccurateSolver(space, Reference(space.model), marks, progress)
         modes = Modes(level.uncorrected, space, progress, rng)
+        modes.sweep(sampler.density())
         modes.revise(solver, 0)
         if len(modes.major) > 1:
             warnings.warn(

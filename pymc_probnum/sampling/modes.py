@@ -11,7 +11,8 @@ from pytensor.gradient import NullTypeGradError
 from pymc_probnum.black_box import has_black_box
 from pymc_probnum.diagnostics.solver_check.reference import NoFinerLevel
 from pymc_probnum.inference.found import Start
-from pymc_probnum.inference.start import search_modes
+from pymc_probnum.inference.lbfgs import Density
+from pymc_probnum.inference.start import BRIEF_SWEEP, Exploration
 from pymc_probnum.model_graph.coordinates import is_discrete
 from pymc_probnum.workers import OutOfTimeError, unhurried
 
@@ -27,6 +28,10 @@ _OPTIMA, _TESTS = 8, 64  # of the climbs' ends and the prior's draws, at which a
 # A black box's finer solves are dear: its tests, and the solves that one step of all climbs takes.
 _BOX_TESTS, _BOX_STEP = 12, 12
 _OUTSKIRTS, _VISITED = 3.0, 0.005  # in sds beyond the typical distance; a share of the draws
+_STAYS, _DUE = (
+    20,
+    1.5,
+)  # visits that measure a mode's share; with fewer, its factor from the search's
 
 
 _UNSEARCHED = (
@@ -64,19 +69,29 @@ class Modes:
         self.is_of_black_box = has_black_box(model.basic_RVs + model.potentials)
         if not self._is_count.all():
             with suppress(NotImplementedError, NullTypeGradError):
-                self._search(model)
+                self._search(model, sweep=0)
 
-    def _search(self, model: pm.Model, **near: Any) -> Start:
+    def _search(self, model: pm.Model | None, **options: Any) -> Start:
+        """That of `model`; or with none, more of the latest."""
         seconds = max(self._progress.seconds_left / 2, 1e-9) if self._progress.has_budget else None
-        seed = int(self._rng.integers(2**31))
         with unhurried():  # it ends by its own clock
-            self._start = start = search_modes(model, max_seconds=seconds, random_seed=seed, **near)
+            if model is not None:
+                self._exploration = Exploration(model, int(self._rng.integers(2**31)))
+            self._start = start = self._exploration.run(seconds, **options)
         self.major, self.is_confirmed = start.major, start.confirmed
         self._seen += start.modes
         self.caveat = start.caveat if start.confirmed else _UNCONFIRMED
         self.variables = [self._space.model[rv.name] for rv in start.survey.coordinates.variables]
         self.columns = self._space.coordinates.mask(self.variables)
         return start
+
+    def sweep(self, posterior: Density | None) -> None:
+        """Look for a narrow mode beside a single one. This waits for the sampler's `posterior`."""
+        if self._start is None or len(self._start.modes) > 1:
+            return
+        if posterior and self.columns.all():
+            self._exploration.adopt(posterior)
+        self._search(None)
 
     def revise(self, solver: AccurateSolver, member: int) -> None:
         """Search again with a finer solver than that `member`, if its error could hide a mode."""
@@ -92,13 +107,15 @@ class Modes:
             self._progress.say("Its error could hide a mode, so searching with a finer solver.")
             finer = Level(self._space, solver.reference.at(found.member), ()).model
             self.is_revised = True
+            known = [*optima[found.optima]]
             if self.is_of_black_box:  # a whole search only if a few climbs lead somewhere new
                 n = max(_BOX_STEP // (self.columns.sum() + 1), 1)
-                points = [*optima[found.optima], *prior[found.draws[:n]]]
+                points = [*known, *prior[found.draws[:n]]]
                 followed = self._search(finer, near=start, also_from=points)
                 if not len(found.draws) or _n_found(followed) <= _n_found(start):
                     return
-            self._search(finer)
+                start, known = followed, []
+            self._search(finer, sweep=BRIEF_SWEEP, also_from=[x.x for x in start.modes] + known)
 
     def _placed(self, rows: np.ndarray, point: np.ndarray) -> np.ndarray:
         points = np.tile(point, (len(rows), 1))
@@ -135,11 +152,14 @@ class Modes:
         return np.argmin([mode.distances(points) for mode in modes], axis=0)
 
     def is_visited(self, mode: Any, points: np.ndarray) -> bool:
-        """Whether chains that began elsewhere have spent time in `mode`."""
+        """Whether chains that began elsewhere have given `mode` its due. One stay would not."""
         points = points[:, self.columns]
         is_inside = mode.distances(points) < np.sqrt(points.shape[1]) + _OUTSKIRTS
         is_own = self.nearest(self.major, points) == self.major.index(mode)
-        return bool((is_inside & is_own).mean() > _VISITED)
+        if (share := (is_inside & is_own).mean()) <= _VISITED:
+            return False
+        n_stays = np.count_nonzero(np.diff(is_own[is_inside | ~is_own].astype(int)) > 0)
+        return bool(n_stays >= _STAYS or mode.mass / _DUE < share < mode.mass * _DUE)
 
 
 def _n_found(start: Start) -> int:

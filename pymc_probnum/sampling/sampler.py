@@ -1,6 +1,7 @@
 """Many runs of one model, which is compiled once."""
 
 import os
+import threading
 import time
 import warnings
 from collections.abc import Mapping
@@ -20,6 +21,7 @@ from pytensor.gradient import NullTypeGradError
 
 from pymc_probnum.black_box import has_black_box
 from pymc_probnum.inference.jitter import NarrowStart
+from pymc_probnum.inference.lbfgs import Density
 from pymc_probnum.model_graph.coordinates import is_discrete
 from pymc_probnum.workers import require_time, unhurried
 
@@ -62,6 +64,21 @@ class Sampler:
             return nutpie.compile_pymc_model(self.model)
         except (NotImplementedError, NullTypeGradError):  # PyMC has steps that need no gradient
             return None
+
+    def density(self) -> Density | None:
+        """The compiled log-density of a point and its gradient, before anything is learnt."""
+        if (compiled := self._compiled) is None:
+            return None
+        # Its `logp_func` would be compiled again, for arrays of other flags.
+        function, pointer = compiled.compiled_logp_func.ctypes, np.ctypeslib.as_ctypes
+        x, gradient, logp = np.empty(compiled.n_dim), np.empty(compiled.n_dim), np.empty(1)
+        arguments = len(x), *map(pointer, (x, gradient, logp)), compiled.user_data.ctypes.data
+
+        def density(point: np.ndarray) -> tuple[float, np.ndarray]:
+            x[:] = point
+            return -np.inf if function(*arguments) else logp[0], gradient.copy()
+
+        return density
 
     def _run(
         self, draws: int, starts: np.ndarray, rng: np.random.Generator, keywords: dict
@@ -153,7 +170,13 @@ class Sampler:
             progressbar=not keywords.get("quiet") and keywords.get("progressbar", True),
             progressbar_theme=keywords.get("progressbar_theme"),
         )
-        started = time.monotonic()
+        started, has_draws = time.monotonic(), threading.Event()
+
+        def note(states: Any) -> None:
+            bars.update(states)
+            if any(chain.finished_draws for chain in states):
+                has_draws.set()
+
         with bars:
             running = nutpie.sample(
                 self._ready(starts),
@@ -163,11 +186,11 @@ class Sampler:
                 cores=min(cores, chains),
                 seed=seed,
                 progress_bar=False,
-                progress_callback=bars.update,
+                progress_callback=note,
                 blocking=False,
                 **options,
             )
-            fit = self._awaited(running)
+            fit = self._awaited(running, has_draws)
         if keywords.get("discard_tuned_samples", True):
             fit = fit.drop_nodes(["warmup_posterior", "warmup_sample_stats"], errors="ignore")
         patch_nutpie_idata(fit, self.model, sampling_time=time.monotonic() - started)
@@ -182,9 +205,9 @@ class Sampler:
         data = {x.name: x.get_value() for x in self.level.coefficients}
         return replace(self._compiled.with_data(**data), initial_point_func=start)
 
-    def _awaited(self, running: Any) -> xr.DataTree:
+    def _awaited(self, running: Any, has_draws: threading.Event) -> xr.DataTree:
         try:
-            while not self._progress.is_over or not _n_made(running.inspect()).any():
+            while not (self._progress.is_over and has_draws.is_set()):
                 with suppress(TimeoutError):
                     return running.wait(
                         timeout=min(max(self._progress.seconds_left, _POLL_SECONDS), 1e6)
@@ -199,7 +222,7 @@ def _thinned(group: xr.Dataset, every: int) -> xr.Dataset:
     return kept.assign_coords(draw=np.arange(kept.sizes["draw"]))
 
 
-def _n_made(fit: xr.DataTree, prefix: str = "warmup_") -> np.ndarray:
+def _n_made(fit: xr.DataTree, prefix: str) -> np.ndarray:
     """How many draws each chain has. nutpie pads the shorter ones with NaN."""
     if f"{prefix}sample_stats" not in fit.children or "logp" not in fit[f"{prefix}sample_stats"]:
         return np.zeros(1, int)

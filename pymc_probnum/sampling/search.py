@@ -10,7 +10,7 @@ import xarray as xr
 from pytensor.graph import Apply
 
 from pymc_probnum.diagnostics.solver_check import Reference, chain_trouble, judge
-from pymc_probnum.diagnostics.solver_check.chains import Trouble
+from pymc_probnum.diagnostics.solver_check.chains import MIN_ESS, Trouble
 from pymc_probnum.diagnostics.solver_check.reference import NoFinerLevel
 from pymc_probnum.forward import ForwardModel
 from pymc_probnum.ode.methods import Auto, FixedStep
@@ -27,6 +27,7 @@ from .sampler import Sampler
 from .space import PointLayout
 
 _LEVELS = 5
+_AMPLE_ESS = 200
 _CHECKED = 40  # draws, unless the case is close
 _FINAL = (None, "chains", "modes", "reference")  # no finer level would change these
 _STRAYED = (
@@ -117,12 +118,10 @@ class PosteriorSearch:
 
     def _at(self, level: Level, depth: int) -> JudgedFit | None:
         """The best that one level can do; None if it is given up before the chains are run."""
-        if (modes := self._modes_for(level, depth)) is None:
+        if (prepared := self._prepared(level, depth)) is None:
             return None
-        if level.solves and not depth and self._is_adequate_as_written(modes):
-            level = Level(self._space, None, ())
-        sampler = Sampler(level, self._keywords, self._progress)
-        runs: list[Run] = []
+        modes, sampler = prepared
+        level, runs = sampler.level, list[Run]()
         for mode in modes.major:
             if any(modes.is_visited(mode, run.points) for run in runs):
                 continue
@@ -153,11 +152,11 @@ class PosteriorSearch:
             return replace(outcome, verdict=f"Not reliable. {modes.caveat}", cause="modes")
         return replace(outcome, verdict=f"{outcome.verdict} {modes.caveat}")
 
-    def _modes_for(self, level: Level, depth: int) -> Modes | None:
-        """None if the level is plainly too coarse."""
+    def _prepared(self, level: Level, depth: int) -> tuple[Modes, Sampler] | None:
+        """The modes, and what samples them. None if the level is plainly too coarse."""
         if self._modes and (self._lead is not None or self._modes.is_revised):
             self._progress.say(f"Going on with {level.description}.")
-            return self._modes
+            return self._modes, Sampler(level, self._keywords, self._progress)
         self._progress.say(f"Finding the modes with {level.description}.")
         try:
             self._modes = modes = Modes(level.uncorrected, self._space, self._progress, self._rng)
@@ -167,13 +166,17 @@ class PosteriorSearch:
             return None
         if self._is_too_coarse(level, depth, modes, modes.major[0]):
             return None
+        if level.solves and not depth and self._is_adequate_as_written(modes):
+            level = Level(self._space, None, ())
+        sampler = Sampler(level, self._keywords, self._progress)
+        modes.sweep(sampler.density())
         if self._learnt is not None:
             modes.revise(self.solver, max(depth - 1, 1) if depth else 0)
-        return modes
+        return modes, sampler
 
     def _is_adequate_as_written(self, modes: Modes) -> bool:
         """Whether there is no error worth learning. A black box needs its surrogate even so."""
-        if modes.is_of_black_box or modes.is_revised or len(modes.major) > 1:
+        if modes.is_of_black_box or len(modes.major) > 1:
             return False
         try:
             return self.solver.is_own_adequate(modes.draws(modes.major[0]))
@@ -273,7 +276,9 @@ class PosteriorSearch:
             if not level.is_own:
                 level.record_density(fit)
             self._progress.require_time()
-            if not (trouble := chain_trouble(level.model, fit)):
+            # A level of our own choosing is run on until chance, too, moves its means little.
+            least = MIN_ESS if level.is_own or effort.tune else _AMPLE_ESS
+            if not (trouble := chain_trouble(level.model, fit, least)):
                 return fit, None
             raised = effort.raised(trouble.kind)
             if raised is None or sampler.is_same(raised, effort):

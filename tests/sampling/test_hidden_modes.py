@@ -10,6 +10,9 @@ from scipy import stats
 import pymc_probnum as pmp
 from pymc_probnum.inference.search import Search
 from pymc_probnum.inference.start import search_modes
+from pymc_probnum.sampling.modes import Modes
+from pymc_probnum.sampling.progress import Progress
+from pymc_probnum.sampling.space import PointLayout
 from tests.support import decay
 
 from .support import QUIET, decay_model
@@ -55,6 +58,42 @@ def test_a_mode_of_which_the_coarse_solver_has_no_trace_is_sampled(kind):
     fit = pmp.sample(model=model, **QUIET)
     assert fit.attrs["reliable"] == 1
     assert (fit.posterior["k"] > 1).mean() == pytest.approx(share_of_the_fast_mode(), abs=0.03)
+
+
+def with_spike(x, remaining, math=pt):
+    """Beside the mode that fits a datum, one to which about 2% of starts lead."""
+    return math.logaddexp(
+        -(((remaining - np.exp(-1)) / 0.01) ** 2) / 2, 3 - ((x - 1.5) / 0.004) ** 2 / 2
+    )
+
+
+@pytest.mark.slow
+def test_a_narrow_mode_beside_a_single_broad_one_is_sampled():
+    with pm.Model():
+        x = pm.Normal("x", shape=5)
+        (remaining,) = pmp.ODE(decay, np.ones(5), [1.0], args=(pt.exp(x / 4),)).solve()
+        pm.Normal("y", remaining[:4], [0.01, 0.02, 0.04, 0.08], observed=np.exp(-np.ones(4)))
+        pm.Potential("last", with_spike(x[4], remaining[4]))
+        fit = pmp.sample(**QUIET)
+    assert fit.attrs["reliable"] == 1 and "under 2% of starts" in fit.attrs["verdict"]
+    x = np.linspace(-3, 3, 12_001)
+    masses = stats.norm.pdf(x) * np.exp(with_spike(x, np.exp(-np.exp(x / 4)), np))
+    share = masses[x > 1].sum() / masses.sum()
+    assert (fit.posterior["x"][..., 4] > 1).mean() == pytest.approx(share, abs=0.03)
+
+
+def test_one_stay_in_a_mode_does_not_weigh_it():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("x") ** 2, 0.3, observed=4.0)
+    rng = np.random.default_rng(0)
+    modes = Modes(model, PointLayout(model), Progress(None, is_shown=False), rng)
+    first, second = (mode.draws(1000, rng) for mode in modes.major)
+
+    def is_visited(is_second):
+        return modes.is_visited(modes.major[1], np.where(is_second[:, None], second, first))
+
+    assert not is_visited(np.arange(1000) >= 970)
+    assert is_visited(np.arange(1000) % 200 < 100) and is_visited(np.arange(1000) % 10 == 0)
 
 
 def test_a_solver_in_pytensor_with_no_gradient_is_searched_too():

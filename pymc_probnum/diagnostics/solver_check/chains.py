@@ -29,9 +29,9 @@ class Trouble(NamedTuple):
     message: str
 
 
-def chain_trouble(model: pm.Model, idata: Any) -> Trouble | None:
+def chain_trouble(model: pm.Model, idata: Any, least_ess: float = MIN_ESS) -> Trouble | None:
     """The first reason, if any, not to take a fit's draws for a sample of its posterior."""
-    return Chains(model, idata).trouble()
+    return Chains(model, idata).trouble(least_ess)
 
 
 class Chains:
@@ -65,7 +65,7 @@ class Chains:
                 self.ess[:] = np.fmin(array_stats.ess(values), len(table))
                 self._r_hat[:] = np.fmax(array_stats.rhat(values), 1)
 
-    def trouble(self) -> Trouble | None:
+    def trouble(self, least_ess: float = MIN_ESS) -> Trouble | None:
         if frozen := self._frozen():
             return Trouble("frozen", frozen)
         if (share := np.mean(self.stats.get("diverging", 0))) > MAX_DIVERGING:
@@ -76,7 +76,7 @@ class Chains:
             return Trouble("disagreeing", message)
         # A discrete variable that seldom leaves one value has few effective draws, and needs few.
         ess = self.ess[[name.split("[")[0] in self._continuous for name in self.ess.index]]
-        if ess.min() < min(MIN_ESS, _MIN_EFFICIENCY * n_draws):
+        if ess.min() < min(least_ess, _MIN_EFFICIENCY * n_draws):
             worth = f"{ess.min():.0f} independent draws of {ess.idxmin()}"
             return Trouble("slow", f"The chains mix too slowly: they are worth {worth}.")
         return None

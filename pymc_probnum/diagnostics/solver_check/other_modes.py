@@ -3,7 +3,7 @@
 import numpy as np
 
 from pymc_probnum.inference.found import PosteriorMode
-from pymc_probnum.inference.start import search_modes
+from pymc_probnum.inference.start import BRIEF_SWEEP, search_modes
 from pymc_probnum.inputs import INTERPRETED
 
 from .cloud import OfPoints
@@ -30,7 +30,9 @@ def other_mass(fit: Fit, seconds: float) -> float:
         return -np.inf
     try:
         seed = int(fit.rng.integers(2**31))
-        start = search_modes(fit.model, max_seconds=seconds, random_seed=seed, mode=INTERPRETED)
+        start = search_modes(
+            fit.model, max_seconds=seconds, random_seed=seed, mode=INTERPRETED, sweep=BRIEF_SWEEP
+        )
     except (ValueError, NotImplementedError):  # no gradient, or no density at the prior's draws
         return -np.inf
     logp, some = fit.cloud.logp(fit.density), fit.order[:_N_DRAWS]
