@@ -27,7 +27,7 @@ from .sampler import Sampler
 from .space import PointLayout
 
 _LEVELS = 5
-_AMPLE_ESS = 200
+_AMPLE_ESS = 400
 _CHECKED = 40  # draws, unless the case is close
 _FINAL = (None, "chains", "modes", "reference")  # no finer level would change these
 _STRAYED = (
@@ -276,8 +276,8 @@ class PosteriorSearch:
             if not level.is_own:
                 level.record_density(fit)
             self._progress.require_time()
-            # A level of our own choosing is run on until chance, too, moves its means little.
-            least = MIN_ESS if level.is_own or effort.tune else _AMPLE_ESS
+            # A learnt level's draws are cheap, so chance, too, is made to move its means little.
+            least = _AMPLE_ESS if level.solves and not effort.tune else MIN_ESS
             if not (trouble := chain_trouble(level.model, fit, least)):
                 return fit, None
             raised = effort.raised(trouble.kind)

@@ -71,7 +71,7 @@ def with_spike(x, remaining, math=pt):
 def test_a_narrow_mode_beside_a_single_broad_one_is_sampled():
     with pm.Model():
         x = pm.Normal("x", shape=5)
-        (remaining,) = pmp.ODE(decay, np.ones(5), [1.0], args=(pt.exp(x / 4),)).solve()
+        remaining = pmp.ODE(decay, np.ones(5), [1.0], args=(pt.exp(x / 4),)).solve()[0]
         pm.Normal("y", remaining[:4], [0.01, 0.02, 0.04, 0.08], observed=np.exp(-np.ones(4)))
         pm.Potential("last", with_spike(x[4], remaining[4]))
         fit = pmp.sample(**QUIET)
