@@ -3,6 +3,9 @@
 from collections.abc import Callable
 
 import numpy as np
+from scipy.spatial.distance import cdist
+
+from pymc_probnum.diagnostics.solver_check.moment_matching import whitened
 
 from .accurate import AccurateSolver, Solved, spaced
 from .level import CorrectedSolve, Level
@@ -11,6 +14,7 @@ from .regression import regress
 _NEAR = 3.0  # with a smaller gap, the draws lie about where the accurate posterior does
 _GAIN = 0.8  # learning has stalled when a round leaves more than this share of the gap
 _TESTS, _MIN_PILOT, _ROUNDS = 20, 60, 12
+_SURROGATE_PILOT = 600  # its draws cost no solves
 MIN_SOLVES, MAX_SOLVES = 2 * _TESTS, 2000
 _STALE = 3.0  # in sds of the log-density, below that of the latest draws
 
@@ -68,7 +72,8 @@ class Learner:
             n_known = len(self._rough.points) if self._rough else 0
             n_left = self._max_solves - self._n_solved - 2 * _TESTS  # this round's and the next's
             n_more = min(max(self._n_parameters, n_known - _TESTS), n_left)
-            self.points = self._pilot(max(n_more + _TESTS, _MIN_PILOT), self.points)
+            least = _SURROGATE_PILOT if self._level.has_surrogate else _MIN_PILOT
+            self.points = self._pilot(max(n_more + _TESTS, least), self.points)
             is_test, member = spaced(len(self.points), _TESTS), self._member
             gap = self._test(self.points[is_test])
             self._solver.progress.say(
@@ -83,10 +88,16 @@ class Learner:
             is_hopeless = stalls and gap > _NEAR and n_known > 2 * self._n_parameters + 2 * _TESTS
             if gap <= tolerance or stalls == 2 or is_hopeless or n_more < 0 or not rounds_left:
                 break
-            rest = self.points[~is_test]
-            self._study(rest[spaced(len(rest), n_more)])
+            self._study(self._lessons(is_test, n_more))
             self._teach(has_stalled=stalls > 0)
         return gap
+
+    def _lessons(self, is_test: np.ndarray, n: int) -> np.ndarray:
+        """From a long pilot, those of its tails, where a regression would otherwise be far off."""
+        if self._level.has_surrogate:
+            return self.points[_farthest(whitened(self.points)[0], is_test, n)]
+        rest = self.points[~is_test]
+        return rest[spaced(len(rest), n)]
 
     def _test(self, points: np.ndarray) -> float:
         """The gap at these points, whose solves become lessons."""
@@ -153,6 +164,15 @@ class Learner:
     def misses(self, solve: CorrectedSolve) -> np.ndarray:
         """Rows that are distributed as what is left of this solve's error."""
         return solve.misses + np.resize(self._exact_misses.get(solve, 0.0), solve.misses.shape)
+
+
+def _farthest(points: np.ndarray, is_known: np.ndarray, n: int) -> list[int]:
+    """The indices of `n` points, each as far as can be from the known ones and those before it."""
+    distances, chosen = cdist(points, points[is_known]).min(axis=1), list[int]()
+    for _ in range(n):
+        chosen.append(int(distances.argmax()))
+        distances = np.minimum(distances, np.linalg.norm(points - points[chosen[-1]], axis=1))
+    return chosen
 
 
 def _is_larger(misses: np.ndarray, others: np.ndarray) -> bool:

@@ -68,12 +68,12 @@ class CorrectedSolve:
     ) -> None:
         parameters, shape = parameters_of_solve(space.model, mark), current_shape(cheap) or ()
         self.x = pt.specify_shape(parameters.of_variables(), parameters.size)
-        self._space, self._solved, self._surrogate = space, cheap, None
+        self._space, self._solved, self.surrogate = space, cheap, None
         self._lessons: tuple[np.ndarray, np.ndarray] | None = None
         is_smooth = not any(map(is_discrete, parameters.variables))
         if interpolates and is_smooth and has_black_box([cheap]):
-            self._surrogate = BoxSurrogate(shape, self.x, f"{name}_surrogate")
-            cheap = self._surrogate.solution
+            self.surrogate = BoxSurrogate(shape, self.x, f"{name}_surrogate")
+            cheap = self.surrogate.solution
         self._parameters, self._cheap = parameters, cheap.ravel()
         zero = ErrorRegression.zero(parameters.size, math.prod(shape))
         self.misses = np.zeros((1, math.prod(shape)))
@@ -81,7 +81,7 @@ class CorrectedSolve:
         self._packed = pytensor.shared(zero.packed(), name)
         corrected = zero.unpacked(self._packed).corrected(self.x, self._cheap)
         self.solution = pt.specify_shape(corrected.reshape(shape), mark.outputs[0].type.shape)
-        self.coefficients = [self._packed, *getattr(self._surrogate, "coefficients", ())]
+        self.coefficients = [self._packed, *getattr(self.surrogate, "coefficients", ())]
 
     @cached_property
     def _evaluate(self) -> OfPoints:
@@ -93,14 +93,14 @@ class CorrectedSolve:
 
     def follow(self, points: np.ndarray, closer: bool) -> bool:
         """Fit a black box's surrogate where these draws of the posterior lie."""
-        if self._surrogate is None:
+        if self.surrogate is None:
             return False
-        self._surrogate.tolerance /= _CLOSER if closer and self.is_held_back() else 1
-        return self._surrogate.fit(self.parameters_at(points), lambda x: self._solve(x)[0])
+        self.surrogate.tolerance /= _CLOSER if closer and self.is_held_back() else 1
+        return self.surrogate.fit(self.parameters_at(points), lambda x: self._solve(x)[0])
 
     def is_held_back(self) -> bool:
         """Whether the black box would miss the accurate solves far less than its surrogate."""
-        if self._surrogate is None or self._lessons is None:
+        if self.surrogate is None or self._lessons is None:
             return False
         x, accurate = self._lessons
         (cheap,) = self._solve(x)
@@ -143,6 +143,7 @@ class Level:
             )
             for i, mark in enumerate(learnt)
         }
+        self.has_surrogate = any(solve.surrogate for solve in self.solves.values())
         self.coefficients = [x for solve in self.solves.values() for x in solve.coefficients]
         self.model = self._with(self.solves) if swap else space.model
         self.uncorrected = self._with({}) if learnt else self.model
