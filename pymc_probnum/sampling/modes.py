@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from .space import PointLayout
 
 _DRAWS, _JITTER = 64, 0.1
 _NARROW = 0.3  # chains start within this share of Laplace's width, which may be far too wide
-_OPTIMA, _TESTS = 8, 64  # of the climbs' ends and the prior's draws, at which a solver is tested
+_OPTIMA, _TESTS = 8, 128  # of the climbs' ends and the prior's draws, at which a solver is tested
 # A black box's finer solves are dear: its tests, and the solves that one step of all climbs takes.
 _BOX_TESTS, _BOX_STEP = 12, 12
 _OUTSKIRTS, _VISITED = 3.0, 0.005  # in sds beyond the typical distance; a share of the draws
@@ -50,7 +51,6 @@ class Modes:
     Attributes:
         major: The modes, heaviest first.
         is_confirmed: Whether the search ended by itself.
-        caveat: What it cannot vouch for.
         is_of_black_box: Whether `model` calls one.
         is_revised: Whether they are a finer solver's than `model` has.
         columns: Which entries of a point the modes lie in; the data say nothing of the rest.
@@ -62,7 +62,7 @@ class Modes:
         self._space, self._progress, self._rng = space, progress, rng
         self._is_count = space.coordinates.mask(filter(is_discrete, space.model.free_RVs))
         self.major: list[Any] = [None]
-        self.is_confirmed, self.is_revised, self.caveat = False, False, _UNSEARCHED
+        self.is_confirmed, self.is_revised, self._untested = False, False, 0.0
         self.columns = np.zeros_like(self._is_count)
         self._start: Start | None = None
         self._seen: list[Any] = []  # the modes of every search
@@ -80,10 +80,18 @@ class Modes:
             self._start = start = self._exploration.run(seconds, **options)
         self.major, self.is_confirmed = start.major, start.confirmed
         self._seen += start.modes
-        self.caveat = start.caveat if start.confirmed else _UNCONFIRMED
         self.variables = [self._space.model[rv.name] for rv in start.survey.coordinates.variables]
         self.columns = self._space.coordinates.mask(self.variables)
         return start
+
+    @property
+    def caveat(self) -> str:
+        """What the search, and the tests of its solver, cannot vouch for."""
+        if (start := self._start) is None:
+            return _UNSEARCHED
+        if not start.confirmed:
+            return _UNCONFIRMED
+        return replace(start, unseen=max(start.unseen, self._untested)).caveat
 
     def sweep(self, posterior: Density | None) -> None:
         """Look for a narrow mode beside a single one. This waits for the sampler's `posterior`."""
@@ -100,6 +108,7 @@ class Modes:
         solver.adapt(starts := self.starts(self.major[0]))
         optima = start.survey.optima[:_OPTIMA]
         prior = start.survey.prior[: _BOX_TESTS if self.is_of_black_box else _TESTS]
+        self._untested = 3 / len(prior)  # the draws miss this share of the prior 5% of the time
         with suppress(OutOfTimeError, NoFinerLevel):  # either makes the fit unreliable later
             found = doubts(solver, member, *(self._placed(x, starts[0]) for x in (optima, prior)))
             if not len(found.optima) + len(found.draws):
