@@ -12,7 +12,7 @@ from scipy.special import logit, logsumexp, softmax
 
 import pymc_probnum as pmp
 from benchmarks import multimodal
-from pymc_probnum.inference.start import search_modes
+from pymc_probnum.inference.start import Exploration, search_modes
 
 TIMES = multimodal.SAMPLING_TIMES
 DATA = np.random.default_rng(0).normal(multimodal.concentration(TIMES, 1, 0.2, 10), 0.2)
@@ -74,7 +74,7 @@ def test_a_black_box_gives_the_same_modes_and_widths():
 
 def test_a_search_near_an_earlier_one_follows_its_modes():
     earlier = search_modes(oral_dose())
-    later = search_modes(oral_dose(lambda *args: 1.1 * curve(*args)), near=earlier)
+    later = Exploration(oral_dose(lambda *args: 1.1 * curve(*args)), 0).run(None, near=earlier)
     np.testing.assert_allclose(later.table["volume"] / earlier.table["volume"], 1.1, rtol=0.01)
     assert later.confirmed and later.n_evaluations < earlier.n_evaluations / 4
 
