@@ -62,8 +62,8 @@ class Surface:
 
     def adopt(self, posterior: Density, tests: np.ndarray) -> None:
         """Use a sampler's compiled density and gradient, if it is the same at these points."""
-        heights = [(self.height(x), with_data(posterior)(x)[0]) for x in tests]
-        if np.allclose(*np.transpose(heights), rtol=1e-4, atol=0.01):
+        theirs = [with_data(posterior)(x)[0] for x in tests]
+        if np.allclose(theirs, [*map(self.height, tests)], rtol=1e-4, atol=0.01):
             self._posterior, self.allowances = posterior, (_COMPILED_ALLOWANCE,) * 2
 
     def height(self, x: np.ndarray, stage: Stage = POSTERIOR) -> float:
