@@ -216,3 +216,17 @@ def test_a_tank_drains_and_stays_empty(method):
     found, gradient = last_and_gradient(lambda t, y, k: -k * pt.sqrt(y), 1, [5], [1], method)
     assert 0 <= found < 1e-20
     assert abs(gradient[0]) < 1e-9
+
+
+def test_a_wave_that_is_switched_off_costs_no_steps():
+    def rhs(t, y, height):
+        ramp = pt.switch(t < 1800, 0, 1.0) - pt.switch(t < 1800.01, 0, 1.0)
+        return height * ramp * pt.sin(50 * PI * (t - 1800)) + pt.switch(t < 0, pt.cos(1e3 * t), 0)
+
+    found = last_and_gradient(rhs, 0, [9000], [3], pmp.Tsit5(max_steps=500))
+    np.testing.assert_allclose(np.hstack(found), np.array([3, 1]) / (50 * PI), rtol=1e-5)
+
+
+def test_a_pulse_of_no_height_is_still_in_the_gradient():
+    rhs = lambda t, y, height: (height * (t > 1)) * _spike(t)  # noqa: E731
+    np.testing.assert_allclose(last_and_gradient(rhs, 1, [100], [0])[1], _SPIKE, rtol=1e-4)

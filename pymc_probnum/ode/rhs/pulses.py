@@ -5,7 +5,8 @@ range where that function acts. Each such function therefore limits how far its 
 in one step: far enough to cost nothing elsewhere, and so little that the stages see the pulse.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from pytensor.tensor import TensorVariable
 from pytensor.tensor.math import Dot
 
 from .enclosure import Enclosure, absolute, larger, smaller
+from .gates import Gates
 from .graph import SATURATING, Moving, operation
 
 _TURNING = (ps.Sqr, ps.Pow, ps.Abs, ps.Cosh, ps.Sin, ps.Cos)
@@ -24,23 +26,35 @@ _STEEP_POWER = 4
 
 
 def swept_share(
-    derivative: TensorVariable, z: Variable, enclosure: Enclosure
+    derivative: TensorVariable, z: Variable, parameters: Sequence[Variable], enclosure: Enclosure
 ) -> TensorVariable | None:
     """The farthest that any argument moves, as a share of its limit; None if none has a limit."""
-    with_state = Moving(z)
-    return _largest(_share(x, enclosure, with_state) for x in enclosure.moving.nodes(derivative))
+    measure = partial(_share, with_state=Moving(z))
+    return _largest(measure, derivative, parameters, enclosure)
 
 
-def hidden_height(derivative: TensorVariable, enclosure: Enclosure) -> TensorVariable | None:
+def hidden_height(
+    derivative: TensorVariable, parameters: Sequence[Variable], enclosure: Enclosure
+) -> TensorVariable | None:
     """The most e-folds by which a pulse can top its values at both ends; half a wave counts as one.
 
     Unlike `swept_share`, this is small for a ramp or an onset, however steep.
     """
-    return _largest(_height(node, enclosure) for node in enclosure.moving.nodes(derivative))
+    return _largest(_height, derivative, parameters, enclosure)
 
 
-def _largest(shares: Iterable[Any]) -> TensorVariable | None:
-    known = [pt.switch(x > 0, x, 0.0).max() for x in shares if x is not None]  # without NaN
+def _largest(
+    measure: Callable[[Apply, Enclosure], Any],
+    derivative: TensorVariable,
+    parameters: Sequence[Variable],
+    enclosure: Enclosure,
+) -> TensorVariable | None:
+    """Over the functions that are switched on, and without NaN."""
+    gates, known = Gates(derivative, enclosure.moving, parameters), []
+    for node in enclosure.moving.nodes(derivative):
+        if (x := measure(node, enclosure)) is not None:
+            is_open = gates.is_open(node.out)
+            known.append(pt.switch(x > 0 if is_open is True else is_open & (x > 0), x, 0.0).max())
     return larger(*known) if known else None
 
 

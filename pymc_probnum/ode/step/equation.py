@@ -206,13 +206,13 @@ class HybridEquation:
     def swept_share(self, n_points: int) -> Function | None:
         """Along a Bezier curve; above 1, a pulse could hide there."""
         enclosure, inputs = self._hull(n_points)
-        share = pulses.swept_share(self._pieces.smooth, self.z, enclosure)
+        share = pulses.swept_share(self._pieces.smooth, self.z, self.parameters, enclosure)
         return None if share is None else self._function([shaped(share, ())], inputs)
 
     def hidden_height(self, n_points: int) -> Function | None:
         """Along a Bezier curve; above 1, a pulse or a wave does lie unresolved there."""
         enclosure, inputs = self._hull(n_points)
-        height = pulses.hidden_height(self._pieces.smooth, enclosure)
+        height = pulses.hidden_height(self._pieces.smooth, self.parameters, enclosure)
         return None if height is None else self._function([shaped(height, ())], inputs)
 
     @cached_property
