@@ -1,23 +1,26 @@
-"""Two ways to write a sparse LU factorisation: statement by statement, and as loops over tables.
+"""Ways to write a sparse LU factorisation: statement by statement, and as loops over tables.
 
-Both keep L with a unit diagonal, and the reciprocals of the pivots. `decompose` returns whether its
+All keep L with a unit diagonal, and the reciprocals of the pivots. `decompose` returns whether its
 growth was modest: whether, for each pivot, all that was subtracted from it is less than
 `MAX_GROWTH` times what stood there. That test has none of the units of the rows or the columns.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from pymc_probnum.compiler import arrays, flow
+from pymc_probnum.compiler.ir import Routine, active
 from pymc_probnum.compiler.memory import Block, Indices
 from pymc_probnum.compiler.scalars import absolute
 
 from .elimination import Elimination
 
 MAX_GROWTH = 1000
+_ONE_ROUTINE_UP_TO, _STRETCH = 600, 300  # entries of the factors
 
 
 class WrittenOut:
@@ -65,22 +68,41 @@ class WrittenOut:
         return is_modest
 
     def substitute(self, lu: Block, b: Block, x: Block, transposed: bool) -> None:
+        """Down the rows and up again. Each step is a row, and the other rows that it reads."""
+        lower, upper = (self._lower, self._upper)[:: -1 if transposed else 1]
+        earlier: list[list[int]] = [[] for _ in lower]
+        for k, rows in enumerate(lower):
+            for i in rows:
+                earlier[i].append(k)
+        steps = [(k, others, True) for k, others in enumerate(earlier)]
+        steps += [(k, others[::-1], False) for k, others in enumerate(upper)][::-1]
+        blocks = lu, b, x, Block.new(b.shape)
+        if self.size <= _ONE_ROUTINE_UP_TO:
+            return self._substitute(steps, transposed, *blocks)
+        # LLVM's time grows faster than a routine's length.
+        stretch = np.cumsum([2 + len(others) for _, others, _ in steps]) // _STRETCH
+        for _, own in groupby(zip(stretch, steps, strict=True), key=lambda pair: pair[0]):
+            with Routine(active().module, len(blocks), stays_apart=True) as routine:
+                given = map(Block.new, (block.shape for block in blocks), routine.arguments)
+                self._substitute([step for _, step in own], transposed, *given)
+            routine(*(block.pointer for block in blocks))
+
+    def _substitute(self, steps: Sequence[tuple], transposed: bool, *blocks: Block) -> None:
         def entry(i: int, j: int) -> Any:
             return lu.at(self._slots[(j, i) if transposed else (i, j)])
 
-        flip = -1 if transposed else 1
-        given, found = (self.plan.pivot_rows.tolist(), self.plan.pivot_columns.tolist())[::flip]
-        lower, upper = (self._lower, self._upper)[::flip]
-        y: list[Any] = [b.at(i) for i in given]
-        for k in range(len(y)):
-            y[k] *= entry(k, k) if transposed else 1
-            for i in lower[k]:
-                y[i] -= entry(i, k) * y[k]
-        for k in reversed(range(len(y))):
-            for j in reversed(upper[k]):
-                y[k] -= entry(k, j) * y[j]
-            y[k] *= 1 if transposed else entry(k, k)
-            x[found[k]] = y[k]
+        def current(k: int) -> Any:
+            return known[k] if k in known else y.at(k)
+
+        (lu, b, x, y), known = blocks, dict[int, Any]()
+        given, found = (self.plan.pivot_rows, self.plan.pivot_columns)[:: -1 if transposed else 1]
+        for k, others, is_downwards in steps:
+            total = b.at(int(given[k])) if is_downwards else current(k)
+            for j in others:
+                total -= entry(k, j) * current(j)
+            y[k] = known[k] = total * entry(k, k) if is_downwards == transposed else total
+            if not is_downwards:
+                x[int(found[k])] = known[k]
 
 
 class Looped:
@@ -99,17 +121,16 @@ class Looped:
     def _parts(self, lu: Block) -> tuple[Block, Block, Block]:
         return lu.memory(), lu[self._n].memory(), lu[self._n + self._fill].memory()
 
-    def _slots(self) -> np.ndarray:
-        """Where each of the matrix's entries starts out."""
-        (i, j), n = self.plan.steps, self._n
-        keys = self._step * n + self.plan.later.indices
+    def slots(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
+        """Where the entries at these steps lie in the factors."""
+        n, keys = self._n, self._step * self._n + self.plan.later.indices
         places = np.searchsorted(keys, np.minimum(i, j) * n + np.maximum(i, j))
         return np.where(i == j, i, n + self._fill * (i < j) + places)
 
     def decompose(self, entries: Block, lu: Block) -> Any:
         """Crout's order: a pivot's column and row take all their updates at once, spread out."""
         arrays.assign(Block.new((self.size,), lu.pointer), np.zeros(()))
-        slots = Indices(self._slots())
+        slots = Indices(self.slots(*self.plan.steps))
         for place in flow.walk(len(self.plan.rows)):
             lu[slots[place]] = entries.at(place)
 
@@ -161,3 +182,20 @@ class Looped:
             for p in flow.walk(starts[k + 1], starts[k]):
                 total.value -= upper.at(p) * y.at(later[p])
             x[found[k]] = y[k] = total.value if transposed else total.value * pivots.at(k)
+
+
+class Mixed(WrittenOut):
+    """For a middling matrix. A step makes dozens of solves, and only they are written out."""
+
+    def __init__(self, plan: Elimination) -> None:
+        super().__init__(plan)
+        self._looped = Looped(plan)
+        slots = self._looped.slots(*np.transpose([*self._slots]))
+        self._slots = dict(zip(self._slots, slots.tolist(), strict=True))
+        self.size = self._looped.size
+
+    def each_entry(self) -> Iterator[tuple[Any, Any, Any]]:
+        return self._looped.each_entry()
+
+    def decompose(self, entries: Block, lu: Block) -> Any:
+        return self._looped.decompose(entries, lu)

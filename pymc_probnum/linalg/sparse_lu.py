@@ -24,21 +24,26 @@ from pymc_probnum.compiler.scalars import absolute, larger, smaller
 
 from . import dense_lu
 from .elimination import Elimination
-from .lu_layouts import Looped, WrittenOut
+from .lu_layouts import Looped, Mixed, WrittenOut
 
 _WRITE_OUT_UP_TO = 1500  # products and entries
+_MIXED_UP_TO = 6000  # entries in each triangle
 _SHIFT = 2.0**-28  # of a pivot, by about the square root of the rounding error
 _BACKWARD_ERROR, _MAX_REFINEMENTS = 2.0**-43, 12
 _STRICT_REFINEMENTS = 4  # after these, a row may also carry the rounding of the largest
 
 
 class SparseLU:
-    """Writes the routines for one pattern. The factors' last entry says whether to refine."""
+    """Writes the routines for one pattern. The factors' last entry says whether to refine.
 
-    def __init__(self, plan: Elimination) -> None:
+    Loops over the short and uneven rows of a pattern that `is_network` are slow.
+    """
+
+    def __init__(self, plan: Elimination, is_network: bool = False) -> None:
         self.plan = plan
         is_small = plan.n_products + len(plan.rows) <= _WRITE_OUT_UP_TO
-        self.layout = WrittenOut(plan) if is_small else Looped(plan)
+        is_middling = is_network and plan.later.nnz <= _MIXED_UP_TO
+        self.layout = (WrittenOut if is_small else Mixed if is_middling else Looped)(plan)
         self.size = self.layout.size + 1
 
     def _call(self, write: Callable, *blocks: Block, **settings: Any) -> Any:

@@ -36,7 +36,8 @@ MAX_STATES, MAX_IMPLICIT_STATES = 1_000_000, 200_000
 
 # In doubles. Pages that are never written cost nothing, and past the tape, checkpoints serve.
 _LARGEST_TAPE = 4_000_000  # about the most that malloc reuses
-_LARGE_SYSTEM_TAPE, _LARGE_SYSTEM_MOST = 2**11, 2**26  # for each state, and in all
+_LARGE_SYSTEM_TAPE, _LARGE_BATCH_TAPE = 2**11, 2**16  # for each state
+_LARGE_SYSTEM_MOST = 2**26
 _TAPE_PER_STATE, _LONG_GRID = 2**19, 5_000
 
 
@@ -187,8 +188,9 @@ class Definition:
         is_long = isinstance(grid := self.method.control, FixedGrid) and (
             rows.today is None or not rows.is_fixed or grid.n_cells(*rows.today) > _LONG_GRID
         )
-        if self.n_states * _LARGE_SYSTEM_TAPE > _LARGEST_TAPE:
-            return min(self.n_states * _LARGE_SYSTEM_TAPE, _LARGE_SYSTEM_MOST)
+        large = self.n_states * (_LARGE_BATCH_TAPE if self.is_batch else _LARGE_SYSTEM_TAPE)
+        if large > _LARGEST_TAPE:
+            return min(large, _LARGE_SYSTEM_MOST)
         if self.is_batch or is_long:
             return _LARGEST_TAPE
         entries = self.n_states**2 if is_filtered else self.n_states

@@ -40,7 +40,9 @@ def true_jacobian(y, result, point):
     return np.array([pull(point, row) for row in np.eye(*result.type.shape)])
 
 
-@pytest.mark.parametrize("name", GRAPHS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x == "grid")) for x in GRAPHS]
+)
 def test_the_pattern_is_that_of_the_jacobian(name):
     y, point = placeholder(N), np.random.default_rng(0).uniform(1, 2, N)
     result = shaped(GRAPHS[name](y), (N,))

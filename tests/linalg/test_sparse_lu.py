@@ -4,7 +4,7 @@ from scipy import sparse
 
 from pymc_probnum.compiler.functions import placeholder
 from pymc_probnum.linalg.elimination import Elimination
-from pymc_probnum.linalg.lu_layouts import Looped, WrittenOut
+from pymc_probnum.linalg.lu_layouts import Looped, Mixed, WrittenOut
 from pymc_probnum.linalg.sparse_lu import SparseFactor, SparseLU, SparseSolve
 from tests.compiler.support import compiled
 
@@ -12,8 +12,9 @@ from tests.compiler.support import compiled
 def solutions(matrices, b, layout):
     """Of each matrix and of its transpose, under the plan for the pattern that they share."""
     rows, columns = np.any(matrices, axis=0).nonzero()
-    solver = SparseLU(Elimination.plan(b.shape[1], rows, columns, rows == columns))
-    assert isinstance(solver.layout, layout)
+    plan = Elimination.plan(b.shape[1], rows, columns, rows == columns)
+    solver = SparseLU(plan, is_network=layout is Mixed)
+    assert type(solver.layout) is layout
     entries, load = placeholder(len(rows)), placeholder(b.shape[1])
     factors = SparseFactor(solver)(entries)
     graphs = [SparseSolve(solver, flag)(*factors, load) for flag in (False, True)]
@@ -21,7 +22,7 @@ def solutions(matrices, b, layout):
 
 
 @pytest.mark.parametrize("has_diagonal", [True, False])
-@pytest.mark.parametrize(("n", "layout"), [(12, WrittenOut), (150, Looped)])
+@pytest.mark.parametrize(("n", "layout"), [(12, WrittenOut), (80, Mixed), (150, Looped)])
 def test_poor_pivots_and_wild_units_never_give_a_wrong_solution(n, layout, has_diagonal):
     rng = np.random.default_rng(n)
     ring = np.roll(np.eye(n), 1, 1)

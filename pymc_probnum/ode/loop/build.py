@@ -29,7 +29,8 @@ from .settling import SettlingSweep
 from .stiffness import STIFF
 
 # Without a whole tape, the gradient repeats the sweep in pieces of about this many doubles.
-_PIECE, _LEAST_RECORDS = 2**20, 256
+# An implicit step is so dear that fresh memory costs less than repeating it twice.
+_PIECE, _IMPLICIT_PIECE, _LEAST_RECORDS = 2**20, 2**24, 256
 
 # A tape begins with its number of records, which is negative if they did not fit, with whether an
 # implicit formula wrote them, and with where they start: on a cache line, past this header.
@@ -86,7 +87,8 @@ class KernelWriter:
         _, self.sweep_class, self.reverse_class = _parts(program)
         self.cursor = self.sweep_class.cursor_layout(self.graphs)
         self.records = self.sweep_class.tape_layout(self.graphs)
-        self.piece = max(_PIECE // self.records.size, _LEAST_RECORDS) + self.records.reserve
+        doubles = _IMPLICIT_PIECE if program.formula.is_implicit else _PIECE
+        self.piece = max(doubles // self.records.size, _LEAST_RECORDS) + self.records.reserve
         self.module = Module(longest_small=self.graphs.longest_small)
         all_layouts = [*input_layouts, *program.output_layouts]
         with Routine(self.module, len(all_layouts) + 2) as self.sweep:

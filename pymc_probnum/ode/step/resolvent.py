@@ -57,8 +57,8 @@ class SparseSystem(DenseSystem):
     def __init__(
         self, jacobian: SparseJacobian, inertia: SparseJacobian | None, plan: Elimination
     ) -> None:
-        self.plan, self._solver, at = plan, SparseLU(plan), (plan.rows, plan.columns)
-        self.is_written_out = jacobian.is_written_out
+        self.plan, self.is_written_out = plan, jacobian.is_written_out
+        self._solver, at = SparseLU(plan, self.is_written_out), (plan.rows, plan.columns)
         self.jacobian = jacobian.entries(*at)
         self.inertia = None if inertia is None else inertia.entries(*at)
         self.identity, self.factor = np.equal(*at).astype(float), SparseFactor(self._solver)
