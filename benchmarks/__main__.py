@@ -12,6 +12,8 @@ TIMINGS = (
     "gradients",
     "populations",
     "scaling",
+    "method_of_lines",
+    "systems_biology",
     "work_precision",
     "fem",
     "fem_factorisation",
