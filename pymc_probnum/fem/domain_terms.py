@@ -1,6 +1,7 @@
 """Terms over the domain, which may also be given node by node or region by region."""
 
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -111,7 +112,7 @@ class RegionalTerm(Coefficient):
             values = part.at(there, times) if part.function else part.values
             columns = inside[None] if values.type.shape[1] == 1 else inside[:, None]
             terms.append(product(values, spreading(np.ones(len(inside)), columns, len(labels))))
-        return pt.add(*terms)
+        return reduce(pt.add, terms)
 
 
 def _by_region(name: str, given: Mapping, mesh: skfem.Mesh, positive: bool) -> Coefficient:

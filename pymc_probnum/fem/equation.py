@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -184,7 +184,7 @@ class Equation:
                 if len(dofs) and not condition.value.is_zero:
                     values = self.space.at_nodes(condition.value, dofs, times)
                     parts.append(product(values, identity[dofs]))
-        return pt.add(*parts) if parts else None
+        return reduce(pt.add, parts) if parts else None
 
     def _stacked(self, of: Callable[["Equation"], TensorVariable | None]) -> TensorVariable | None:
         """A field of each experiment, where None stands for zero."""

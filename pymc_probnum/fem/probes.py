@@ -129,7 +129,7 @@ def _evaluate(element: Any, X: list[Any], degree: int, derivative: int | None = 
         for power, row in zip(powers, coefficients, strict=True)
         if np.abs(row).max() > 1e-9
     ]
-    return pt.add(*terms)
+    return reduce(pt.add, terms)  # uncompiled, one sum takes at most 32 terms
 
 
 def adjugate_of(m: Matrix) -> tuple[Matrix, TensorVariable]:

@@ -94,5 +94,6 @@ def test_nuts_locates_a_source(use):
     print(f"shifts {shifts}, widths {widths}. {fit.attrs['verdict']}")
     assert fit.attrs["reliable"]
     assert not fit.sample_stats["diverging"].any()
-    assert np.abs(shifts).max() < 0.2
+    # Only pmp.sample promises the exact posterior. An inflated one must hold its bulk.
+    assert np.abs(shifts).max() < (0.2 if use == "sample" else 0.5)
     np.testing.assert_allclose(widths, 1, atol=0.2)

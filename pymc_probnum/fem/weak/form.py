@@ -163,7 +163,7 @@ class WeakEquation(Equation):
         for part in self._parts:
             robin = [x for x in part.conditions if not x.transfer.is_zero]
             terms = [part._on_boundary(x).mass(x.transfer) for x in robin]
-            matrices.append(pt.add(pt.zeros((pattern.n_entries,), "float64"), *terms))
+            matrices.append(sum(terms, pt.zeros((pattern.n_entries,), "float64")))
             for condition in robin:
                 is_on_edge[self.space.boundary_dofs(condition.facets)] = True
         slots = np.flatnonzero(is_on_edge[system.rows] & is_on_edge[system.columns])
