@@ -230,3 +230,13 @@ def test_a_wave_that_is_switched_off_costs_no_steps():
 def test_a_pulse_of_no_height_is_still_in_the_gradient():
     rhs = lambda t, y, height: (height * (t > 1)) * _spike(t)  # noqa: E731
     np.testing.assert_allclose(last_and_gradient(rhs, 1, [100], [0])[1], _SPIKE, rtol=1e-4)
+
+
+@pytest.mark.parametrize("power", [0.1, 0.2, 0.4])
+def test_once_all_is_converted_the_gradient_is_zero_or_the_solve_fails(power):
+    def conversion(t, y, k, p):
+        return [-k * y[0] ** p, k * y[0] ** p]
+
+    found, gradient = last_and_gradient(conversion, [1, 0], [300], [0.5, power])
+    if power > 0.25 or np.isfinite(found):
+        assert found == pytest.approx(1) and np.abs(gradient).max() < 5e-4

@@ -24,6 +24,7 @@ _ROUNDING_STEP = 2.0**-44
 _PROBE_LIMIT, _PULSE_LIMIT = 2.0**-130, 2.0**-40
 # Where a power starts from zero, the estimate falls short of the step's error by up to this much.
 _SINGULAR_START = 300
+_STRANDED = 1e-4  # of a sensitivity's peak
 
 
 def in_range(sweep: Any, result: Array, error: Array, runs_out: Any) -> Array:
@@ -34,6 +35,14 @@ def in_range(sweep: Any, result: Array, error: Array, runs_out: Any) -> Array:
             lambda old, new: select(runs_out & (old > 0) & (new < 0), 0.0, new), sweep.z, result
         )
     return arrays.snapshot(result)
+
+
+def _strands_sensitivity(old: Any, new: Any, probe: Any, peak: Any) -> Any:
+    """Whether a state runs out before its sensitivity does, which would then stay for good.
+
+    That falls as `y**p`, so under a power below about 1/4 no step is short enough.
+    """
+    return (old > 0) & compare("eq", new, 0) & (absolute(probe) > _STRANDED * peak)
 
 
 class StepAssessment:
@@ -97,6 +106,9 @@ class StepAssessment:
             is_valid &= compare(
                 "eq", arrays.scalar(sweep.equation.outside_domain.evaluate(*end)), 0
             )
+            probes = self.trial.probe, sweep.probe.peak
+            strands = holds_anywhere(_strands_sensitivity, sweep.z, self.path.points[-1], *probes)
+            is_valid &= ir.negate(self.runs_out & strands)
         return is_valid
 
     def _squared_error(self) -> Any:
