@@ -127,3 +127,36 @@ def test_a_large_dense_system_is_refused_when_the_model_is_built():
     ode = pmp.ODE(lambda t, y: y.mean() - y, np.ones(5000), [1], method=pmp.Rosenbrock())
     with pytest.raises(ValueError, match=r"5,000 states.*4,000"):
         ode.solve()
+
+
+@slow
+def test_the_default_turns_implicit_for_diffusion_on_a_plane():
+    matrix = sparse.kronsum(laplacian(60), laplacian(60), "csr")
+    ode = pmp.ODE(lambda t, u, a: a @ u + 1, np.ones(3600), [4], args=(matrix,))
+    assert ode.diagnose().steps < 1000
+    np.testing.assert_allclose(matrix @ value(ode.solve())[0], -1, rtol=1e-5)
+
+
+@slow
+def test_constraints_may_come_in_any_order():
+    """Heads in a chain of tanks, the flows between them, and their mean: no diagonal below."""
+    n, point = 60, [2.0, 0.5]
+    heads, drop = 1 + np.cos(np.linspace(0, 7, n)), np.diff(np.eye(n), axis=0)
+
+    def rhs(t, y, p):
+        head, flow, mean = y[:n], y[n:-1], y[-1]
+        friction = (pt.sinh(flow) + p[0] * (drop @ head))[::-1]
+        change = 100 * drop.T @ flow - p[1] * head * mean
+        return pt.concatenate([change, friction, [head.mean() - mean]])
+
+    def solve(p):
+        y0, mass = np.r_[heads, np.zeros(n)], np.arange(2 * n) < n
+        method = pmp.Rosenbrock(1e-8)
+        return pmp.ODE(rhs, y0, [1], args=(p,), mass=1.0 * mass, method=method).solve()[0, :n]
+
+    def eliminated(t, head):
+        return -100 * drop.T @ np.arcsinh(point[0] * drop @ head) - point[1] * head * head.mean()
+
+    expected = solve_ivp(eliminated, (0, 1), heads, "LSODA", rtol=1e-11, atol=1e-12).y[:, -1]
+    np.testing.assert_allclose(value(solve(pt.constant(point))), expected, rtol=1e-6)
+    assert_gradient_matches_differences(solve, point, rtol=1e-4, step=1e-3)

@@ -102,9 +102,9 @@ def implicit_cost(function: Function) -> float:
     dense = 3 + n / 3 + n**2 / 300 if n <= MAX_DENSE_STATES else math.inf
     if (system := sparse_system(function, None)) is None:
         return dense
-    # An explicit step costs in proportion to the entries, and far less if its loops vectorise.
-    explicit = len(system.plan.rows) * (12 if system.is_written_out else 2)
-    return min(dense, 3 + (system.plan.n_products + 40 * system.plan.later.nnz) / explicit)
+    # In products of a factorisation. An explicit step costs less if its loops vectorise.
+    explicit = len(system.plan.rows) * (24 if system.is_written_out else 8)
+    return min(dense, 3 + (system.plan.n_products + 80 * system.plan.later.nnz) / explicit)
 
 
 class Resolvent:
