@@ -13,6 +13,7 @@ nav:
       - odes.md
       - steady-states.md
       - petab.md
+      - large-systems.md
       - from-pymc-ode.md
       - randomised.md
       - sdes.md
@@ -34,6 +35,7 @@ nav:
       - mathematics/quadrature.md
   - Benchmarks:
       - benchmarks/odes.md
+      - benchmarks/large-systems.md
       - benchmarks/interfaces.md
       - benchmarks/petab-accuracy.md
       - benchmarks/calibration.md

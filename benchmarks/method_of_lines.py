@@ -63,7 +63,8 @@ def measure(name: str, size: int) -> tuple[float, float, float, float]:
     with pm.Model() as model:
         p = pm.LogNormal("p", 0, 0.1, shape=2, initval=[1, 1])
         solution = pmp.ODE(rhs, y0, TIMES, args=(p,)).solve()
-        pm.Normal("y", solution.reshape((len(TIMES), -1))[:, ::100], 0.1, observed=0.5)
+        data = np.full((len(TIMES), 10), 0.5)
+        pm.Normal("y", solution.reshape((len(TIMES), -1))[:, :1000:100], 0.1, observed=data)
     before, start = peak_megabytes(), time.perf_counter()
     gradient = compiled(model)
     assert np.isfinite(gradient()[1]).all()

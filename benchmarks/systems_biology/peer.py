@@ -13,6 +13,7 @@ import numpy as np
 
 USUAL, LOOSEST, TIGHTEST = -6, -3, -10  # powers of ten of `rtol`
 ATOL_PER_RTOL = 1e-6
+ROUNDING = 1e-13  # a relative error that counts as none
 LEAST_SECONDS = 0.2  # over which a time is averaged
 
 
@@ -132,23 +133,23 @@ def compare(peer: Peer, ours: np.ndarray, reference: np.ndarray) -> dict:
     def error(result: np.ndarray) -> float:
         return float(abs(result - reference).max())
 
-    tried: list[Run] = []
+    goal, tried = max(error(ours), ROUNDING * abs(reference).max()), list[Run]()
     for mode in peer.modes:
-        matched = [x.seconds for x in tried if error(x.result) <= error(ours)]
+        matched = [x.seconds for x in tried if error(x.result) <= goal]
         limit = min(matched, default=max((x.seconds for x in tried), default=math.inf))
         tried.append(run := peer.run(mode, USUAL, 1.5 * limit + 0.1))
         # Loosen the tolerance for as long as it is accurate enough, or tighten it until it is.
-        loosens = error(run.result) <= error(ours)
+        loosens = error(run.result) <= goal
         last, direction = (LOOSEST, 1) if loosens else (TIGHTEST, -1)
         for power in range(USUAL + direction, last + direction, direction):
-            if (error(run.result) <= error(ours)) != loosens or run.seconds > 1.5 * limit:
+            if (error(run.result) <= goal) != loosens or run.seconds > 1.5 * limit:
                 break
             tried.append(run := peer.run(mode, power, 1.5 * limit + 0.1))
     tried = [x for x in tried if np.isfinite(x.result).all()]
 
     # Where it cannot reach our accuracy, it is held to within a factor of 2 of its own best.
     least = min(error(x.result) for x in tried)
-    goal = error(ours) if least <= error(ours) else 2 * least
+    goal = goal if least <= goal else 2 * least
     equal = min((x for x in tried if error(x.result) <= goal), key=lambda x: x.seconds)
     usual = min(tried, key=lambda x: (abs(x.power - USUAL), x.seconds))
     errors = [error(x) for x in (ours, equal.result, usual.result)]
