@@ -11,6 +11,7 @@ nav:
   - How to:
       - sampling.md
       - odes.md
+      - event-tables.md
       - steady-states.md
       - petab.md
       - large-systems.md
@@ -36,6 +37,7 @@ nav:
   - Benchmarks:
       - benchmarks/odes.md
       - benchmarks/large-systems.md
+      - benchmarks/event-tables.md
       - benchmarks/interfaces.md
       - benchmarks/petab-accuracy.md
       - benchmarks/calibration.md

@@ -41,6 +41,7 @@ STUDIES = (
     "sharp_modes",
     "filter_gap",
     "integrators",
+    "warfarin",
     "petab_accuracy",
 )
 
