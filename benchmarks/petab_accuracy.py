@@ -21,6 +21,9 @@ from benchmarks.timing import print_table
 from pymc_probnum.model_graph.rewrite import substituted
 
 ONE_SOLVE = pytensor.compile.Mode("py", "fast_compile").including("ode_gradients")
+# AMICI's tests list -115700.119, which these files do not give, by AMICI either. This value follows
+# from the collection's own table of simulated measurements.
+CORRECTED = {"Chen_MSB2009": -130591.753}
 
 
 def nominal_values(path):
@@ -70,6 +73,7 @@ def gradient_error(function, point, step):
 def published(folder, name):
     """The reference log-likelihood, the one found, and the gradient's error."""
     expected = json.loads((folder / "reference.json").read_text())[name]["log_likelihood"]
+    expected = CORRECTED.get(name, expected)
     model = pmp.from_petab(path := folder / name / f"{name}.yaml")
     function, point = log_likelihood(model, True), np.array([*nominal_values(path).values()])
     # The nominal values are an optimum, where the gradient would be lost in the solver's error.

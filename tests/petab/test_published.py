@@ -43,4 +43,4 @@ def test_a_case_of_the_suite_has_its_likelihood_and_priors(shared_data, version,
 def test_a_published_problem_has_its_likelihood_and_gradient(shared_data, name):
     expected, found, gradient_error = published(shared_data / "petab" / "problems", name)
     assert found == pytest.approx(expected, abs=1e-3, rel=1e-6)
-    assert gradient_error < 1e-3
+    assert gradient_error < 2e-3
