@@ -93,7 +93,7 @@ class Experiment:
     def draws(self, outputs: TensorVariable, n: int = DRAWS) -> Draws:
         """Up to `n` new ones. `outputs` is the best version of the solution that is at hand."""
         if self.data is None or not self.data.weights.any() or not self.prior.coordinates.size:
-            return self.prior.draws(n)
+            return self.prior.draws_all_over(n)
         residuals = self._residuals(self.data, outputs)
         found = [_descended(residuals, fit.at, fit.like) for fit in self.fits]
         # After a refinement the fits need only be corrected, unless they then miss the data.

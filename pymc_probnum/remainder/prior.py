@@ -24,6 +24,8 @@ MAX_COORDINATES = 96
 KNOTS = np.linspace(-2.4, 2.4, 7)  # the normal scores at which each entry's quantiles are kept
 SHORT_TAIL = 0.22  # a uniform's last twentieth is 0.11 of the way there; a normal's is about 0.7
 TAIL = 2.0  # how much further from the centre every other draw lies, in normal scores
+NARROWER = 0.1, 0.3  # the factors on the normal scores of draws near the centre
+QUARTILES, VAGUE = (0.25, 0.75), 50  # a prior is vague if the outputs' size varies by this factor
 
 
 class Prior:
@@ -43,6 +45,16 @@ class Prior:
 
     def draws(self, n: int) -> Draws:
         return self.as_draws(self.rows(n))
+
+    def draws_all_over(self, n: int) -> Draws:
+        """`n`, and a third more near the centre of a vague prior, whose own are all extreme."""
+        rows = self.rows(n)
+        low, high = np.quantile([abs(self._solve(self.point(x))[0]).max() for x in rows], QUARTILES)
+        for k in range(len(rows) // 3 if high / VAGUE > low else 0):
+            row = self._with_scores(NARROWER[k % len(NARROWER)] * self._scores[k], k)
+            if self._solves(row):
+                rows.insert(4 * k + 2, row)  # the first few may stand for all
+        return self.as_draws(rows)
 
     def rows(self, n: int) -> list[np.ndarray]:
         """Up to `n` new ones at which the outputs are finite. Every other one is in the tails."""

@@ -195,6 +195,13 @@ def test_draws_skip_failed_solves_and_need_no_proper_prior():
     assert Prior(flat, {}).draws(24)([flat])[0].std() > 0.3
 
 
+def test_draws_with_no_data_also_lie_near_a_vague_priors_centre():
+    a = pm.Normal.dist(0, 100, shape=4)
+    (values,) = Prior(pt.exp(a / 10), {}).draws_all_over(24)([a])
+    radii = np.linalg.norm(values, axis=1)
+    assert (radii < 40).sum() >= 3 and (radii > 300).sum() >= 3
+
+
 def test_draws_reach_the_tails_but_keep_within_a_priors_bounds():
     a, b, share = pm.Normal.dist(), pm.LogNormal.dist(), pm.Uniform.dist(2, 3)
     a, b, share = Prior(a + b + share, {}).draws(128)([a, b, share])

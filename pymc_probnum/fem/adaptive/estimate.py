@@ -169,7 +169,7 @@ def _deeper(level: Discretisation, draws: Draws, errors: Errors) -> np.ndarray |
     affordable = _affordable(level, 2) // 2
     if affordable < MIN_DRAWS or not replace(level, gain=level.gain + 1).can_be_checked:
         return None
-    n = min(len(draws.points), DRAWS if affordable >= DRAWS else MIN_DRAWS)
+    n = len(draws.points if affordable >= DRAWS else draws.points[:MIN_DRAWS])
     deeper = level.errors(draws.first(n), depth=2)
     if not deeper.kept.all():
         return None
