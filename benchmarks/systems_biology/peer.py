@@ -134,7 +134,11 @@ def compare(peer: Peer, ours: np.ndarray, reference: np.ndarray) -> dict:
         return float(abs(result - reference).max())
 
     goal, tried = max(error(ours), ROUNDING * abs(reference).max()), list[Run]()
+    # The quicker mode goes first, and so limits the time that the other may take.
+    seconds: dict[str, float] = {}
     for mode in peer.modes:
+        seconds[mode] = peer.run(mode, USUAL, min(seconds.values(), default=math.inf) + 0.1).seconds
+    for mode in sorted(seconds, key=seconds.__getitem__):
         matched = [x.seconds for x in tried if error(x.result) <= goal]
         limit = min(matched, default=max((x.seconds for x in tried), default=math.inf))
         tried.append(run := peer.run(mode, USUAL, 1.5 * limit + 0.1))
