@@ -13,11 +13,16 @@ ROOT = Path(__file__).parents[1]
 EXAMPLE = "case_studies/signalling"  # the PEtab problem that the manual reads
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+SLOW = "README", "event-tables", "checking", "sampling", "randomised"
 
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if BLOCK.search(page.read_text())],
+    [
+        pytest.param(page, marks=[pytest.mark.slow] * (page.stem in SLOW))
+        for page in PAGES
+        if BLOCK.search(page.read_text())
+    ],
     ids=lambda page: str(page.relative_to(ROOT)),
 )
 @pytest.mark.filterwarnings("ignore:Numba will use object mode to run DifferentialEquation")

@@ -15,7 +15,7 @@ from pymc_probnum.linalg.sparse_ops import by_element, product, spreading, summe
 
 from .coefficient import Coefficient
 from .domain_terms import NodalTerm, RegionalTerm
-from .probes import Probes
+from .probes import Interpolation
 from .space import Space, quadrature_points
 
 MAX_WEIGHTS = 500_000_000  # of one linear map, at 8 bytes each
@@ -47,7 +47,7 @@ class Assembler:
     def point_load(self, points: Any, strengths: TensorVariable) -> TensorVariable:
         if isinstance(points, np.ndarray):
             return product(strengths, self.space.probes(points))
-        return Probes.of(self.space, points).load(strengths, int(self.space.basis.N))
+        return Interpolation.of(self.space, points).load(strengths, int(self.space.basis.N))
 
     def values(self, coefficient: Coefficient, times: np.ndarray | None = None) -> TensorVariable:
         return self._values_at(coefficient, lambda: quadrature_points(self.region), times)

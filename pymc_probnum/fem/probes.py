@@ -24,7 +24,7 @@ type Matrix = list[list[TensorVariable]]  # small, with an array in each entry
 
 
 @dataclass(frozen=True, eq=False)
-class Probes:
+class Interpolation:
     """The degrees of freedom around some points, and their basis functions' values there.
 
     Both are `(point, function)`. The values are NaN at a point outside the mesh.
@@ -34,7 +34,9 @@ class Probes:
     weights: TensorVariable
 
     @classmethod
-    def of(cls, space: Space, points: Any, vertices: TensorVariable | None = None) -> "Probes":
+    def of(
+        cls, space: Space, points: Any, vertices: TensorVariable | None = None
+    ) -> "Interpolation":
         """At `points`, `(dim, n)`. If `vertices` are given, the mesh's own have moved there."""
         basis, mesh = space.basis, space.basis.mesh
         is_affine, points = len(mesh.elem.doflocs) == mesh.dim() + 1, pt.as_tensor(points)

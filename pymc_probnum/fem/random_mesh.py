@@ -24,7 +24,7 @@ from .geometry import (
     is_periodic,
     shape_functions,
 )
-from .probes import Probes, adjugate_of, combine
+from .probes import Interpolation, adjugate_of, combine
 from .space import Space
 
 
@@ -108,8 +108,8 @@ class MovedAssembler(Assembler):
     def point_load(self, points: Any, strengths: TensorVariable) -> TensorVariable:
         return self.probes(points).load(strengths, int(self.space.basis.N))
 
-    def probes(self, points: Any) -> Probes:
-        return Probes.of(self.space, points, self.vertices)
+    def probes(self, points: Any) -> Interpolation:
+        return Interpolation.of(self.space, points, self.vertices)
 
 
 def _as_row(values: TensorVariable) -> TensorVariable:

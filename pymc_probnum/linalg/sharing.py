@@ -98,7 +98,7 @@ def _is_linear(node: Apply, position: int) -> bool:
         return position == 1 and not isinstance(other, Variable) and other == 0
     if op == pt.true_div or isinstance(op, DimShuffle | Sum | Reshape | SpecifyShape):
         return position == 0
-    return op in (pt.mul, pt.neg) or isinstance(op, Dot)
+    return op in (pt.mul, pt.neg) or isinstance(getattr(op, "core_op", op), Dot)
 
 
 def _summed(terms: list[Variable], gradients: set[Variable], fgraph: FunctionGraph) -> list:

@@ -10,7 +10,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
-TINY_VARIANCE, HUGE = 1e-100, 1e100
+TINY_VARIANCE, HUGE = 1e-100, np.float64(1e100)
 # An estimate is in its asymptotic range if it misses at most this share of its own last change...
 SATURATION = 0.15
 NEGLIGIBLE = 2e-4  # ...or this share of the signal.

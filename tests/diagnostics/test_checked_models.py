@@ -54,6 +54,7 @@ def test_a_copy_of_the_model_gives_the_same_report(copied, noise):
     np.testing.assert_allclose(first, second)
 
 
+@pytest.mark.slow
 def test_a_sampled_fit_survives_netcdf_and_its_report_survives_pickling(tmp_path):
     data = np.r_[2 * EXACT[:3], np.nan]
     with pm.Model(coords={"time": TIMES, "site": ["north"]}):

@@ -156,6 +156,7 @@ def test_the_number_of_noise_variables_does_not_grow_as_the_step_shrinks():
 
 
 @pytest.mark.parametrize("use", ["solve", "inflated", "random", "random, independent"])
+@pytest.mark.slow
 def test_times_in_data_may_grow_past_the_fit(use):
     times, rng = np.linspace(0.1, 2, 20), np.random.default_rng(0)
     observed = 2 * np.exp(-0.5 * times) + rng.normal(0, 0.02, 20)
@@ -184,6 +185,7 @@ def test_times_in_data_may_grow_past_the_fit(use):
     np.testing.assert_allclose(mean, 2 * np.exp(-0.5 * later), atol=0.02)
 
 
+@pytest.mark.slow
 def test_predictive_sampling_of_counts_finishes_with_a_coarse_step():
     days = np.arange(1, 15)
     counts = np.random.default_rng(0).poisson(

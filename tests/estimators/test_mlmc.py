@@ -49,6 +49,7 @@ def test_bins_hold_every_measurement_once():
             assert sizes[-1] >= min(count, 2)
 
 
+@pytest.mark.slow
 def test_outer_expectation(reference):
     result = pmp.gauss_hermite_average(diffusion(), 6.25, rtol=1e-9)
     assert result.converged

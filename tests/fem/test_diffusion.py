@@ -310,7 +310,7 @@ TWO_PIECES = skfem.MeshLine1(np.array([[0.0, 1, 2, 3]]), np.array([[0, 2], [1, 3
         ({"points": np.full((3, 2), 0.5)}, r"shape \(3, 2\).*transposing"),
         ({"points": [[np.nan], [0.5]]}, "NaN"),
         ({"points": pt.dmatrix()}, "fixed coordinates"),
-        ({"coefficient": np.ones(9)}, "each of the 8 elements"),
+        ({"coefficient": np.ones(7)}, "each of the 8 elements"),
         ({"coefficient": pm.Normal.dist(shape=3)}, "each of the 8 elements"),
         ({"coefficient": lambda x: 1 + x}, "one value for each"),
         ({"coefficient": lambda x: x[0] - 0.5}, "positive"),

@@ -37,6 +37,7 @@ def test_chains_start_apart_but_within_the_posterior(inflated):
     assert ((spread > 1e-3) & (spread < 0.1)).all()
 
 
+@pytest.mark.slow
 def test_the_filter_agrees_with_sampling_the_noise(inflated):
     models = inflated[0], oscillator_model(pmp.ImplicitEuler(0.05), 0.05, "sampled")
     fits = [pm.sample(3000, chains=1, model=m, **pmp.find_start(m), **QUIET) for m in models]

@@ -22,6 +22,7 @@ from tests.support import PYTHON, decay, one_compartment, sir
 QUIET = {"random_seed": 1, "quiet": True}
 
 
+@pytest.mark.slow
 def test_lynx_and_hare_match_the_reference_posterior(shared_data):
     data = json.loads((shared_data / "lynx_hare" / "data.json").read_text())
 

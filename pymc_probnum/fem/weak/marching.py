@@ -19,7 +19,7 @@ from pymc_probnum.linalg.tiling import TILE
 
 from . import newton
 from .integrand import CHUNK, SPEED, Integrand, kernel_of
-from .newton import Stage
+from .newton import StageEquation
 from .sweep import Form
 
 # A solve's record begins with these, and goes on with the states and the last factorisation.
@@ -81,7 +81,7 @@ def _roughen(u: np.ndarray, is_free: np.ndarray) -> None:
 
 @register_jitable(**NUMBA_OPTIONS)
 def _solve(
-    stage: Stage,
+    stage: StageEquation,
     start: np.ndarray,
     is_free: np.ndarray,
     u: np.ndarray,
@@ -121,7 +121,7 @@ def _march(kernel: int, *given: np.ndarray) -> np.ndarray:
             past, u, given_values = states[k, e], states[k + 1, e], _row(prescribed, k, e)
             is_steady, is_linear = settings[k, SPEED] == 0, options[IS_LINEAR] > 0
             load, history = _row(loads, k, e).copy(), past[: 0 if is_steady else n]
-            stage = Stage(form, plan, entries, settings[k].copy(), history, load, is_linear)
+            stage = StageEquation(form, plan, entries, settings[k].copy(), history, load, is_linear)
             may_reuse = e > 0 or (k > 0 and _shares_matrix(settings, options, k, k - 1))
             for i in range(n):
                 start[i] = past[i] if is_free[i] else given_values[i]
@@ -164,7 +164,7 @@ def _march_back(kernel: int, *given: np.ndarray) -> np.ndarray:
                 past_bar[i] = (theta - 1) * z_bar[i]
             history = past[: n if settings[k, SPEED] else 0]
             load, is_linear = _row(loads, k, e).copy(), options[IS_LINEAR] > 0
-            stage = Stage(form, plan, entries, settings[k].copy(), history, load, is_linear)
+            stage = StageEquation(form, plan, entries, settings[k].copy(), history, load, is_linear)
             may_reuse = e > 0 or _shares_matrix(settings, options, k, min(k + 1, n_steps - 1))
             results = z_bar, past_bar, out[: ends[0]], shared_bar
             adjoint, storage = newton.solve_adjoint(

@@ -34,7 +34,7 @@ class Failure(IntEnum):
 _NONE, _NOT_FINITE, _SINGULAR, _NO_CONVERGENCE = map(int, Failure)
 
 
-class Stage(NamedTuple):
+class StageEquation(NamedTuple):
     """One equation for the solution: a steady one, or that of a step from `past`.
 
     Attributes:
@@ -51,7 +51,7 @@ class Stage(NamedTuple):
 
 
 @register_jitable(**NUMBA_OPTIONS)
-def _factorise(stage: Stage, u: np.ndarray, storage: np.ndarray) -> tuple[int, np.ndarray]:
+def _factorise(stage: StageEquation, u: np.ndarray, storage: np.ndarray) -> tuple[int, np.ndarray]:
     """A `Failure`, and the residual."""
     entries = stage.entries
     excess = residual(stage.form, stage.settings, u, stage.past, stage.load, entries)
@@ -96,7 +96,9 @@ def _subtract(x: np.ndarray, factor: float, y: np.ndarray, out: np.ndarray) -> N
 
 
 @register_jitable(**NUMBA_OPTIONS)
-def solve(stage: Stage, u: np.ndarray, storage: np.ndarray, may_reuse: bool) -> tuple[int, int]:
+def solve(
+    stage: StageEquation, u: np.ndarray, storage: np.ndarray, may_reuse: bool
+) -> tuple[int, int]:
     """Improves `u` in place. Returns a `Failure` and the number of factorisations.
 
     A step is damped until the next correction, by the same factorisation, is shorter. That is
@@ -143,7 +145,7 @@ def solve(stage: Stage, u: np.ndarray, storage: np.ndarray, may_reuse: bool) -> 
 
 
 @register_jitable(**NUMBA_OPTIONS)
-def solve_gradually(stage: Stage, u: np.ndarray, storage: np.ndarray) -> tuple[int, int]:
+def solve_gradually(stage: StageEquation, u: np.ndarray, storage: np.ndarray) -> tuple[int, int]:
     """As `solve`, for a long step in time: each shorter step's solution starts a longer one.
 
     The last is the step itself, so the result and its adjoint are those of `solve`.
@@ -167,7 +169,7 @@ def solve_gradually(stage: Stage, u: np.ndarray, storage: np.ndarray) -> tuple[i
 
 @register_jitable(**NUMBA_OPTIONS)
 def solve_adjoint(
-    stage: Stage,
+    stage: StageEquation,
     u: np.ndarray,
     storages: tuple[np.ndarray, np.ndarray],
     may_reuse: bool,

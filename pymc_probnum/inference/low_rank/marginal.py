@@ -34,13 +34,13 @@ class _Station:
 def approximation(conditionals: Conditionals, x: np.ndarray) -> tuple[RidgeGaussian, str | None]:
     """The one that is reached from `x`, and what is wrong with it, if anything."""
     if conditionals.held.any():
-        return _Ridge(conditionals, x).approximation()
+        return _RidgeClimb(conditionals, x).approximation()
     fit = conditionals.fit(x, None, is_checked=True)
     empty = np.empty((0, len(x))), np.empty((0, 0, len(x)))
     return RidgeGaussian(fit.place.x, fit.precision, *empty), fit.trouble
 
 
-class _Ridge:
+class _RidgeClimb:
     """A quasi-Newton climb, in which a unit of each hyperparameter is an sd of its prior."""
 
     def __init__(self, conditionals: Conditionals, x: np.ndarray) -> None:
