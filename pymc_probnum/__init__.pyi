@@ -50,6 +50,7 @@ from .ode.methods import ImplicitEuler as ImplicitEuler
 from .ode.methods import ImplicitMidpoint as ImplicitMidpoint
 from .ode.methods import Rosenbrock as Rosenbrock
 from .ode.methods import Tsit5 as Tsit5
+from .ode.methods import Vern9 as Vern9
 from .ode.model import ODE as ODE
 from .petab.model import from_petab as from_petab
 from .petab.plot import plot_petab as plot_petab

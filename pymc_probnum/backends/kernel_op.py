@@ -1,6 +1,7 @@
 """Ops whose kernel is generated code."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,12 +27,12 @@ def export(
     inputs: Sequence[Layout],
     outputs: Sequence[Layout],
     body: Callable,
-    otherwise: Callable[[], int] | None = None,
+    otherwise: Callable[[Any], int] | None = None,
 ) -> None:
     """Write a kernel, whose work `body` writes given a Block for each input and output.
 
-    If that ends with `Outcome.DECLINED`, the kernel at the address `otherwise()` does the work.
-    It is compiled on first need.
+    If that ends with `Outcome.DECLINED`, the kernel at the address `otherwise(given)` does the
+    work, for what the module is loaded with. It is compiled on first need.
     """
     axes = [axis for layout in inputs for axis in layout]
     with Routine(module, 1 + len(inputs) + len(outputs)) as work:
@@ -59,7 +60,7 @@ def export(
         outcome = ir.select(ir.compare("eq", polled, Outcome.DONE), outcome, polled)
         if otherwise is not None:
             with flow.when(ir.compare("eq", outcome, Outcome.DECLINED)):
-                _Deferred(otherwise).finish_with(buffers, lengths)
+                _Deferred.finish_with(otherwise, buffers, lengths)
         flow.finish(outcome)
 
 
@@ -75,8 +76,9 @@ class _Deferred:
         with global_compiler_lock:
             self.table[0] = self.table[0] or self.build()
 
-    def finish_with(self, buffers: ir.Value, lengths: ir.Value) -> None:
-        table = foreign.external_data(self)
+    @classmethod
+    def finish_with(cls, build: Callable[[Any], int], buffers: ir.Value, lengths: ir.Value) -> None:
+        table = foreign.external_data(foreign.Late(lambda given: cls(partial(build, given))))
         kernel, call_python, this = (ir.load(ir.offset(table, i), POINTER) for i in range(3))
         with flow.when(~foreign.is_nonzero(kernel)):
             outcome = runtime.call_kernel(call_python, this, ir.NULL, ir.NULL)

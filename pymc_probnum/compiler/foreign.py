@@ -1,8 +1,17 @@
 """What generated code needs to work with C, and with memory outside its module."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from .ir import FLAG, POINTER, Value, active, emit, instruction, typed
+
+
+@dataclass(frozen=True)
+class Late:
+    """An external that is made anew whenever its module is loaded, from what that is `given`."""
+
+    make: Callable[[Any], Any]
 
 
 def is_nonzero(x: Value) -> Value:

@@ -14,6 +14,7 @@ import pytensor
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
+from .foreign import Late
 from .ir import Module
 
 # Other compiled code holds bare addresses of these, so they stay for the life of the process.
@@ -83,14 +84,18 @@ def _write_whole(path: Path, data: bytes) -> None:
 
 
 @global_compiler_lock
-def load(module: Module) -> dict[str, int]:
-    """The addresses of the module's exported routines."""
+def load(module: Module, given: Any = None) -> dict[str, int]:
+    """The addresses of the module's exported routines. `given` is for its `Late` externals."""
     code = cached_machine_code(str(module), host())
-    for name, thing in module.externals.items():
+    externals = {
+        name: thing.make(given) if isinstance(thing, Late) else thing
+        for name, thing in module.externals.items()
+    }
+    for name, thing in externals.items():
         llvm.add_symbol(name, thing.ctypes.data if isinstance(thing, np.ndarray) else thing.address)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), host().machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    _LOADED.append((engine, module.externals))
+    _LOADED.append((engine, externals))
     exported = (routine.name for routine in module.routines if not routine.linkage)
     return {name: engine.get_function_address(name) for name in exported}

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -78,6 +79,10 @@ class Block:
         everywhere = Value("splat (i1 true)", ir.FLAG, True)
         return ir.emit(POINTER, source, True), Value("8", ir.INT32), everywhere
 
+    def broadcast(self, shape: Shape) -> "Block":
+        """This block if it has that shape, or else its one entry everywhere."""
+        return self if self.shape == shape else replace(self, shape=shape, strides=(0,) * len(shape))
+
     def offsets(self) -> np.ndarray:
         """Each entry's distance from the pointer."""
         steps = (np.arange(n) * stride for n, stride in zip(self.shape, self.strides, strict=True))
@@ -101,9 +106,18 @@ class Block:
 
 
 def table(constant: np.ndarray) -> Block:
-    name = foreign.external(np.array(constant, dtype=float, order="C"))
-    active().module.declarations[name] = f"@{name} = external constant [{constant.size} x double]"
-    return Block.over(Value(f"@{name}", POINTER), constant.shape)
+    return _constant(np.array(constant, dtype=float, order="C"), constant.shape)
+
+
+def late_table(read: Callable[[Any], Any], shape: Shape = ()) -> Block:
+    """Numbers that are `read` from what the module is loaded with. Their count may be None."""
+    return _constant(foreign.Late(lambda given: np.array(read(given), dtype=float)), shape)
+
+
+def _constant(numbers: np.ndarray | foreign.Late, shape: Shape) -> Block:
+    name, size = foreign.external(numbers), math.prod(n or 0 for n in shape)
+    active().module.declarations[name] = f"@{name} = external constant [{size} x double]"
+    return Block.over(Value(f"@{name}", POINTER), shape)
 
 
 class Indices:

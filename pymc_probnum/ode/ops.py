@@ -57,7 +57,7 @@ class Integrate(_ProgramOp):
     def pullback(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
         if isinstance(cotangents[0].type, DisconnectedType):
             return [disconnected_type() for _ in inputs]
-        entries, undefined = self.program.inputs, _undefined_gradients(self.program)
+        entries, undefined = self.program.inputs, _undefined_gradients(self.program.form)
         wanted = tuple(x.name for x in entries if x.differentiable and x.name not in undefined)
         found = (
             Adjoint(self.program, wanted)(*inputs, cotangents[0], return_list=True)

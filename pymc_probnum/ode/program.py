@@ -216,6 +216,11 @@ class Program:
     def row_inputs(self) -> list[Input]:
         return [entry for entry in self.inputs if entry.use is Use.ROW]
 
+    @cached_property
+    def form(self) -> "Program":
+        """What kernels are written for. They are then loaded with the step or the tolerances."""
+        return replace(self, control=self.control.form)
+
     def when_stiff(self) -> "Program":
         assert self.stiff_formula is not None
         return replace(self, formula=self.stiff_formula, stiff_formula=None)

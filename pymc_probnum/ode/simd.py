@@ -41,8 +41,13 @@ def _group(block: Block, first: Any) -> Block:
 
 
 @cache
-@in_float64
 def _kernel(op: "Ensemble", inputs: tuple[Layout, ...]) -> int:
+    return jit.load(_written(Ensemble(op.program.form, op.varies), inputs), op.program)["solve"]
+
+
+@cache
+@in_float64
+def _written(op: "Ensemble", inputs: tuple[Layout, ...]) -> ir.Module:
     program = op.program
     single = [layout[varies:] for layout, varies in zip(inputs, op.varies, strict=True)]
     graphs = graphs_for(program, single)
@@ -68,7 +73,7 @@ def _kernel(op: "Ensemble", inputs: tuple[Layout, ...]) -> int:
         export(module := ir.Module(_LANES), "solve", inputs, op.output_layouts, body)
     except ir.Unsupported:  # such as pivots or table lookups that differ between lanes
         export(module := ir.Module(), "solve", inputs, op.output_layouts, body)
-    return jit.load(module)["solve"]
+    return module
 
 
 class Ensemble(KernelOp):

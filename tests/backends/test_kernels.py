@@ -25,7 +25,7 @@ def negate(x, y):
 def test_a_second_kernel_is_compiled_once_on_first_need_and_may_fail_to(backend):
     attempts = []
 
-    def otherwise():
+    def otherwise(given):
         attempts.append(1)
         if len(attempts) == 1:
             raise LookupError("not this time")

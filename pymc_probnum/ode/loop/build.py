@@ -190,7 +190,6 @@ class KernelWriter:
 
 
 @cache
-@in_float64
 def compile_kernels(
     program: Program, inputs: tuple[Layout, ...], wanted: tuple[str, ...], taped: bool
 ) -> dict[str, int]:
@@ -198,10 +197,18 @@ def compile_kernels(
 
     If `taped`, the first leaves a tape for the second.
     """
+    return jit.load(_written(program.form, inputs, wanted, taped), program)
+
+
+@cache
+@in_float64
+def _written(
+    program: Program, inputs: tuple[Layout, ...], wanted: tuple[str, ...], taped: bool
+) -> Module:
     writer = KernelWriter(program, inputs, taped=bool(wanted))
 
-    def when_stiff(entry: str) -> int:
-        return compile_kernels(program.when_stiff(), inputs, wanted, taped)[entry]
+    def when_stiff(entry: str, loaded: Program) -> int:
+        return compile_kernels(loaded.when_stiff(), inputs, wanted, taped)[entry]
 
     def add(entry: str, given: list[Layout], results: list[Layout], body: Any) -> None:
         otherwise = None if program.stiff_formula is None else partial(when_stiff, entry)
@@ -214,4 +221,4 @@ def compile_kernels(
         layouts = dict(zip(program.by_name, inputs, strict=True))
         given, results = [*inputs, program.output_layouts[0], *tape], [layouts[x] for x in wanted]
         add("gradient", given, results, partial(writer.gradient, wanted, taped))
-    return jit.load(writer.module)
+    return writer.module

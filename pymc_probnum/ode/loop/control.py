@@ -20,6 +20,7 @@ from pymc_probnum.ode.step.graphs import Shapes
 from .assessment import StepAssessment
 from .crossing import CrossingSweep
 from .probe import Probe, directions, perturbation
+from .settings import Limits
 from .stiffness import watch_stiffness
 from .subject import flat
 from .tape import Record
@@ -50,10 +51,10 @@ class ControlledSweep(CrossingSweep):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.control = self.program.control
+        self.limits = Limits(self.program.control)
         self.z, self.slope = self.state[0], self.kept["slope"][0]
         self.probe = Probe(self.kept["probe"])
-        self.tolerance = tolerance_class(self.control)(self.control, self.kept["tolerance"])
+        self.tolerance = tolerance_class(self.program.control)(self.limits, self.kept["tolerance"])
 
     @property
     def trials(self) -> AdaptiveStepGraphs:
@@ -74,7 +75,7 @@ class ControlledSweep(CrossingSweep):
 
     @property
     def longest_step(self) -> Any:
-        return self.span / self.control.min_steps
+        return self.span / self.limits.min_steps
 
     @property
     def heeds_probe(self) -> Any:
@@ -224,7 +225,7 @@ class ControlledSweep(CrossingSweep):
             self.fail_unless(is_finite(step.squared_error), Status.NOT_FINITE)
             self.fail_unless(False, Status.STEP_UNDERFLOW)
         self["steps"] += ir.index(~(step.is_accepted & ends_at_stop))
-        self.fail_unless(self["steps"] <= self.control.max_steps, Status.TOO_MANY_STEPS)
+        self.fail_unless(self["steps"] <= self.limits.max_steps, Status.TOO_MANY_STEPS)
 
     def _take_note(self, trial: Trial, elapsed: Any, end: Any, reached: Array) -> Any:
         """Of a step that stands, before the state moves. Returns whether the probe is in range."""

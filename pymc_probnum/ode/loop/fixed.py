@@ -64,9 +64,9 @@ class FixedSweep(CrossingSweep):
         if view.grid is None:
             self.fail_unless(view.slack(view.t0) < view.step, Status.BAD_TIME)
         else:
-            self.fail_unless(view.t0 >= view.grid[0] - view.slack(view.t0), Status.BAD_TIME)
+            self.fail_unless(view.t0 >= view.grid.first - view.slack(view.t0), Status.BAD_TIME)
             with flow.loop() as leave_if:
-                is_last = self["cell"] >= len(view.grid) - 1
+                is_last = self["cell"] >= view.grid.count - 1
                 leave_if(is_last | (view.node(self["cell"] + 1) > view.t0))
                 self["cell"] += 1
         self.settle()
@@ -170,7 +170,7 @@ class FixedSweep(CrossingSweep):
                     self.settle()
         self["cell"] += ir.index(completes_cell)
         if self.view.grid is not None:
-            self.fail_unless(self["cell"] < len(self.view.grid), Status.BAD_TIME)
+            self.fail_unless(self["cell"] < self.view.grid.count, Status.BAD_TIME)
 
     def _move(self, state: list[Array]) -> None:
         arrays.update(self.state, state)

@@ -52,7 +52,7 @@ class SettlingSweep(AdaptiveSweep):
 
     @property
     def step_scale(self) -> Any:
-        return smaller(self["proposal"], self.span / self.control.min_steps)
+        return smaller(self["proposal"], self.span / self.limits.min_steps)
 
     @property
     def first_step(self) -> Any:
@@ -89,7 +89,7 @@ class SettlingSweep(AdaptiveSweep):
     def _accept(self, step: StepAssessment, end: Any, ends_at_stop: Any, proposal: Any) -> None:
         elapsed, blur = end - self.view.t0, largest(step.trial.blur)
         is_still, is_probe_still = self._stillness(step, larger(elapsed / step.h, 1.0), blur)
-        enough = max(_ENOUGH_BLUR * np.min(self.control.rtol), 1e-12)
+        enough = larger(_ENOUGH_BLUR * self.limits.least_rtol, 1e-12)
         enough = select(is_probe_still, enough, _PROBE_PATIENCE * enough)
         leap = step.h * smaller(2 * enough / (blur + 1e-300), _LEAP)
         may_leap = is_still & (step.squared_error < 1e-3)
@@ -114,7 +114,7 @@ class SettlingSweep(AdaptiveSweep):
                 *(old, new, allowed, peak),
             )
 
-        share = 16 * blur + _VANISHED * float(np.min(self.control.rtol))
+        share = 16 * blur + _VANISHED * self.limits.least_rtol
         return (
             stays(self.z, step.path.points[-1], step.allowed, self.peak, share),
             stays(self.probe.value, step.trial.probe, step.probe_allowed, self.probe.peak, share),

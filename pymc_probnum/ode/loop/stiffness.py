@@ -36,6 +36,6 @@ def watch_stiffness(sweep: Any, step: StepAssessment) -> None:
         useful = sweep["steps"] - count + _PATIENCE
         budget = cost * ir.real(useful)
         left = (sweep["last_time"] - sweep["t"]) / step.h
-        is_worth_it = (left > budget) | (left > 0.8 * (sweep.control.max_steps - sweep["steps"]))
+        is_worth_it = (left > budget) | (left > 0.8 * (sweep.limits.max_steps - sweep["steps"]))
         with when((count >= _PATIENCE) & is_worth_it):
             flow.finish(STIFF)

@@ -8,12 +8,14 @@ import numpy as np
 
 from pymc_probnum.compiler import arrays, ir
 from pymc_probnum.compiler.arrays import Array
-from pymc_probnum.compiler.memory import Block, table
+from pymc_probnum.compiler.memory import Block
 from pymc_probnum.compiler.scalars import absolute
 from pymc_probnum.ode.methods.controls import MAX_STEPS, TIME_RESOLUTION, FixedGrid
 from pymc_probnum.ode.program import Input
 from pymc_probnum.ode.step.fixed import FixedStepGraphs
 from pymc_probnum.ode.step.graphs import StepGraphs
+
+from .settings import Nodes, setting
 
 POSITION, SUBJECT, TIME = range(3)  # a queue's columns
 
@@ -74,13 +76,12 @@ class GridView(SubjectView):
         super().__init__(graphs, inputs, subject)
         self.graphs = graphs
         self.step, self.grid = self._step_or_nodes()
-        if self.grid is not None:
-            # One node more, so that an output on the last node still lies in a cell.
-            self.nodes = table(np.array([*self.grid, 2 * self.grid[-1] - self.grid[-2]]))
 
-    def _step_or_nodes(self) -> tuple[Any, tuple[float, ...] | None]:
+    def _step_or_nodes(self) -> tuple[Any, Nodes | None]:
         assert isinstance(self.program.control, FixedGrid)
-        return self.program.control.step, self.program.control.nodes
+        if self.program.control.step is None:
+            return None, Nodes()
+        return setting(lambda control: control.step).at(), None
 
     @property
     def has_stops(self) -> bool:
@@ -94,12 +95,12 @@ class GridView(SubjectView):
     @property
     def last_time(self) -> Any:
         if self.grid is not None:
-            return self.grid[-1] + self.slack(self.grid[-1])
+            return self.grid.last + self.slack(self.grid.last)
         assert self.step is not None
         return self.t0 + MAX_STEPS * self.step
 
     def node(self, cell: Any) -> Any:
-        return self.t0 + cell * self.step if self.grid is None else self.nodes.at(cell)
+        return self.t0 + cell * self.step if self.grid is None else self.grid.at(cell)
 
     def width(self, cell: Any) -> Any:
         return self.step if self.grid is None else self.node(cell + 1) - self.node(cell)

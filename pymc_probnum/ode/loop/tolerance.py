@@ -1,6 +1,7 @@
 """How much error each state may take in a step: `rtol * |y| + atol`, and what `atol` is."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,14 +16,15 @@ from pymc_probnum.compiler.scalars import absolute, larger
 from pymc_probnum.ode.methods.controls import ErrorControl
 from pymc_probnum.ode.step.graphs import Shapes
 
+from .settings import Limits
 from .vectors import entries, holds_anywhere, largest
 
 
 class GivenTolerance:
     """The user's own `atol`. The methods that do nothing here are for `AutomaticTolerance`."""
 
-    def __init__(self, control: ErrorControl, memory: Sequence[Block]) -> None:
-        self.rtol, self._atol = np.asarray(control.rtol), np.asarray(control.atol)
+    def __init__(self, limits: Limits, memory: Sequence[Block]) -> None:
+        self.rtol, self._atol = limits.rtol, limits.atol
 
     @staticmethod
     def memory_shapes(n_states: int) -> Shapes:
@@ -33,7 +35,7 @@ class GivenTolerance:
 
     def typical_size(self) -> Array:
         """A size to assume for a state that is zero."""
-        return np.asarray(self._atol / self.rtol)
+        return elementwise(operator.truediv, self._atol, self.rtol)
 
     def begin(self, is_first_pass: Any) -> None:
         """Before a subject's first step."""
@@ -92,8 +94,8 @@ class AutomaticTolerance(GivenTolerance):
     If either proves wrong, the subject is solved again.
     """
 
-    def __init__(self, control: ErrorControl, memory: Sequence[Block]) -> None:
-        self.rtol = np.asarray(control.rtol)
+    def __init__(self, limits: Limits, memory: Sequence[Block]) -> None:
+        self.rtol = limits.rtol
         # `pilot` is the peak of the pass before, and `debt` the largest error made during onset.
         self.phase, self.peak, self.pilot, self.debt, self.has_turned, self.scale, self.depth = (
             memory
@@ -194,7 +196,7 @@ class AutomaticTolerance(GivenTolerance):
                 *(self.phase, self.peak, before, after),
             )
         vectors = self.phase, self.peak, self.debt, self.pilot, after, error, rounding
-        rtols, scale = np.broadcast_to(self.rtol, after.shape), self._scale()
+        rtols, scale = self.rtol.broadcast(after.shape), self._scale()
         for i, (phase, peak, debt, pilot, x, wrong, noise, rtol) in entries(*vectors, rtols):
             self.debt[i] = debt = new_debt(debt, phase, x, wrong, noise, rtol)
             least = select(debt > 0, _FRONT * _typical(pilot, scale), 0.0)

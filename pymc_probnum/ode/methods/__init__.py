@@ -11,6 +11,7 @@ from .named import (
     Method,
     Rosenbrock,
     Tsit5,
+    Vern9,
 )
 
 __all__ = [
@@ -24,4 +25,5 @@ __all__ = [
     "Method",
     "Rosenbrock",
     "Tsit5",
+    "Vern9",
 ]

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -31,6 +31,11 @@ def _hashable(array: np.ndarray) -> Any:
 
 class StepControl(ABC):
     """Its methods take each output's `times`, and the `starts` of their subjects."""
+
+    @property
+    @abstractmethod
+    def form(self) -> Self:
+        """This control without its numbers: all that machine code is specialised to."""
 
     @abstractmethod
     def require_states(self, n_states: int) -> None:
@@ -65,6 +70,10 @@ class FixedGrid(StepControl):
                 f"`grid` is {grid}, but must be a vector of at least two finite times."
             )
         return cls(None, _hashable(nodes))
+
+    @property
+    def form(self) -> "FixedGrid":
+        return FixedGrid(0.0, None) if self.nodes is None else FixedGrid(None, ())
 
     def require_states(self, n_states: int) -> None:
         """A grid suits any state."""
@@ -122,6 +131,11 @@ class ErrorControl(StepControl):
             raise ValueError(f"`max_steps` is {max_steps}, but the limit is {MAX_STEPS:,}.")
         min_steps = math.ceil(_positive(min_steps, "min_steps"))
         return cls(rtol, atol, int(max_steps), min_steps)
+
+    @property
+    def form(self) -> "ErrorControl":
+        atol = None if self.atol is None else _hashable(np.zeros_like(self.atol))
+        return ErrorControl(_hashable(np.zeros_like(self.rtol)), atol, 0, 0)
 
     def require_states(self, n_states: int) -> None:
         for name, tolerance in (("rtol", self.rtol), ("atol", self.atol)):

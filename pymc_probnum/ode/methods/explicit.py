@@ -89,20 +89,21 @@ class EmbeddedRungeKutta(EmbeddedFormula):
         )
 
     def refined_path(self, f: RightHandSide, t: Any, h: Any, path: list[State]) -> list[State]:
-        """One degree higher, with the equation's own slope at evenly spaced points inside.
+        """Of the formula's order in degree, with the equation's own slope at points inside.
 
         A slope read off the first curve errs as much as that curve does, but enters the new one
-        times `h`. So outputs become as accurate as the steps' ends.
+        times `h`. So outputs become as accurate as the steps' ends. The points are evenly spaced,
+        which determines a curve of odd degree only.
         """
-        z, result, degree = path[0], path[-1], len(path)
+        z, result, first, degree = path[0], path[-1], len(path) - 1, self.order
         offsets = [point - z for point in path[1:]]
         shares = np.linspace(0, 1, degree - 1)[1:-1].tolist()
         slopes = [
-            f(stage_time(t, h, share), combine(z, 1, bezier.point(degree - 1, share)[1:], offsets))
+            f(stage_time(t, h, share), combine(z, 1, bezier.point(first, share)[1:], offsets))
             for share in shares
         ]
         # The two points at either end keep the state and the slope there; the rest are unknown.
-        shrink = (degree - 1) / degree
+        shrink = first / degree
         known = [offsets[0] * shrink, offsets[-1] + (path[-2] - result) * shrink, offsets[-1]]
         velocities = np.array([bezier.velocity(degree, share) for share in shares])
         by_slope = np.linalg.inv(velocities[:, 2:-2])

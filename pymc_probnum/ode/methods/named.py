@@ -193,6 +193,15 @@ class Tsit5(Adaptive):
     formula = EmbeddedRungeKutta(tableaus.TSIT5, order=5)
 
 
+class Vern9(Adaptive):
+    """Verner's explicit pair of orders 9 and 8, for smooth problems at an `rtol` below 1e-7.
+
+    Takes `rtol`, `atol` and `max_steps`.
+    """
+
+    formula = EmbeddedRungeKutta(tableaus.VERN9, order=9)
+
+
 class Rosenbrock(Adaptive):
     """Steinebach's Rodas5P, for stiff problems: order 5, L-stable, one factorisation a step.
 

@@ -26,6 +26,7 @@ from pymc_probnum.compiler.memory import Block
 from pymc_probnum.compiler.products import product
 from pymc_probnum.compiler.scalars import absolute, larger, smaller
 from pymc_probnum.ode.loop.build import KernelWriter
+from pymc_probnum.ode.loop.settings import Limits
 from pymc_probnum.ode.loop.subject import flat
 from pymc_probnum.ode.loop.vectors import holds_anywhere, largest, one_hot, scaled
 from pymc_probnum.ode.status import REPORT_COLUMNS, Status
@@ -59,7 +60,6 @@ class OrbitSearch:
         inputs: That program's, for this steady state alone.
         size: The amount that is given in an interval.
         is_steady: For each entry, 1 if it takes part, and 0 if it is `y0` as each interval begins.
-        tolerances: The solver's `rtol` and `atol`.
     """
 
     def __init__(
@@ -68,7 +68,6 @@ class OrbitSearch:
         inputs: dict[str, Block],
         size: Any,
         is_steady: np.ndarray,
-        tolerances: tuple[float, np.ndarray],
     ) -> None:
         self.writer, self.is_steady, (n,) = writer, is_steady, is_steady.shape
         self.origin, self.trial = flat(inputs["y0"]), arrays.copied(inputs["y0"])
@@ -76,11 +75,12 @@ class OrbitSearch:
         self.end, self.report = Block.new((1, n)), Block.new((1, len(REPORT_COLUMNS)))
         self.tape = Block.new((writer.program.tape_size,))
         self.size = larger(size, largest(self.origin))
-        self.tolerance = max(10 * tolerances[0], 1e-8)
+        limits = Limits(writer.program.control)
+        self.tolerance = larger(10 * limits.greatest_rtol, 1e-8)
         self.floor = arrays.copied(
             elementwise(
                 lambda atol: 10 * atol / self.tolerance + _SMALLEST * self.size + 1e-290,
-                tolerances[1] + np.zeros(n),
+                arrays.add(limits.atol, np.zeros(n)),
             )
         )
         # At the last point that stood. An entry `is_signed` once it has been negative.

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,6 @@ from pymc_probnum.compiler.memory import Block
 from pymc_probnum.ode.definition import Definition
 from pymc_probnum.ode.loop.build import KernelWriter
 from pymc_probnum.ode.methods import Auto, Method
-from pymc_probnum.ode.methods.controls import ErrorControl
 from pymc_probnum.ode.methods.named import Adaptive
 from pymc_probnum.ode.ops import Integrate
 from pymc_probnum.ode.program import Program
@@ -65,6 +64,9 @@ class PeriodicState(KernelOp):
     def __str__(self) -> str:
         return f"PeriodicState({type(self.program.formula).__name__})"
 
+    def of(self, program: Program) -> "PeriodicState":
+        return PeriodicState(program, self.n_jumps, self.unsteady)
+
     @property
     def is_steady(self) -> np.ndarray:
         return 1.0 - np.isin(np.arange(self.program.n_states), self.unsteady)
@@ -100,11 +102,14 @@ class PeriodicState(KernelOp):
 
 
 @cache
-@in_float64
 def _kernel(op: PeriodicState, layouts: tuple[Layout, ...]) -> int:
-    program, control = replace(op.program, tape_size=_TAPE_SIZE), op.program.control
-    assert isinstance(control, ErrorControl)
-    tolerances = float(np.max(control.rtol)), np.asarray(control.atol or 0.0)
+    return jit.load(_written(op.of(op.program.form), layouts), op.program)["search"]
+
+
+@cache
+@in_float64
+def _written(op: PeriodicState, layouts: tuple[Layout, ...]) -> ir.Module:
+    program = replace(op.program, tape_size=_TAPE_SIZE)
     writer = KernelWriter(program, layouts[:-1], taped=True)
 
     def share(name: str, layout: Layout, block: Block, subject: Any) -> Block:
@@ -123,12 +128,12 @@ def _kernel(op: PeriodicState, layouts: tuple[Layout, ...]) -> int:
         for i in flow.count(sizes.shape[0]):
             named = zip(program.by_name, layouts, inputs, strict=False)
             own = {name: share(name, layout, block, i) for name, layout, block in named}
-            search = OrbitSearch(writer, own, sizes.at(i), op.is_steady, tolerances)
+            search = OrbitSearch(writer, own, sizes.at(i), op.is_steady)
             search.write([block[i] for block in outputs])
 
-    otherwise = None
-    if program.stiff_formula is not None:
-        stiff = PeriodicState(op.program.when_stiff(), op.n_jumps, op.unsteady)
-        otherwise = partial(_kernel, stiff, layouts)
+    def when_stiff(loaded: Program) -> int:
+        return _kernel(op.of(loaded.when_stiff()), layouts)
+
+    otherwise = None if program.stiff_formula is None else when_stiff
     export(writer.module, "search", layouts, op.output_layouts, body, otherwise)
-    return jit.load(writer.module)["search"]
+    return writer.module
