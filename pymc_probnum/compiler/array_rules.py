@@ -154,6 +154,9 @@ def _move(op: Op, node: Apply, array: Array, *settings: Any) -> list[Array]:
     fixed = [as_input(*pair) for pair in zip(settings, node.inputs[1:], strict=True)]
     if isinstance(op, Reshape) and tuple(fixed[0]) == array.shape:
         return [array]
+    keeps_order = isinstance(op, DimShuffle) and list(op.shuffle) == sorted(op.shuffle)
+    if keeps_order and isinstance(array, Scattered) and arrays.is_zero(array.base):
+        return [Scattered(perform(node, [array.base])[0], array.terms)]
     array = arrays.resolved(array)
     return [
         rearranged(array, lambda at, i=i: perform(node, [at, *fixed])[i])  # type: ignore[misc]

@@ -128,7 +128,15 @@ def _operand(array: Array) -> Any:
 
 def positions(shape: Shape) -> Iterator[tuple[Any, ...]]:
     """Visit every position: one by one if there are few, and otherwise in nested loops."""
-    return np.ndindex(*shape) if is_small(shape) else _nested(shape)
+    is_fixed = not any(isinstance(n, Value) for n in shape)
+    return np.ndindex(*shape) if is_fixed and is_small(shape) else _nested(shape)
+
+
+def pairs(first: Array, second: Array) -> Iterator[tuple[Any, Any]]:
+    """Visit each entry of `first`, with that of `second`, which broadcasts to it."""
+    a, b = _operand(first), _operand(second)
+    for position in positions(first.shape):
+        yield entry_of(a, position), entry_of(b, position)
 
 
 def _nested(shape: Shape) -> Iterator[tuple[Any, ...]]:
@@ -271,9 +279,8 @@ def scatter(block: Block, at: Array, values: Array, accumulate: bool) -> None:
             return assign(
                 view, resolved(values) if isinstance(values, Scattered) else values, accumulate
             )
-    targets, entries, memory = _operand(at), _operand(values), block.memory()
-    for position in positions(at.shape):
-        target, entry = entry_of(targets, position), entry_of(entries, position)
+    memory = block.memory()
+    for target, entry in pairs(at, values):
         if not is_constant(at):
             valid = ir.compare("eq", target, target)
             target, entry = ir.select(valid, target, 0.0), ir.select(valid, entry, math.nan)

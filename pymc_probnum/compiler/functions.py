@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor
@@ -20,6 +20,7 @@ from .flow import count
 from .ir import Routine, Unsupported, active
 from .lowering import GeneratedOp, lower
 from .memory import Block
+from .results import Result, n_terms, room_for
 
 _INLINE_LINES = 300  # a longer routine is called rather than copied
 _UNROLL_NODES = 40_000  # the most graph nodes that an unrolled Map may translate
@@ -68,6 +69,19 @@ def with_zeros(cotangents: Sequence[Variable], outputs: Sequence[Variable]) -> l
         pt.zeros(output.type.shape) if isinstance(cotangent.type, DisconnectedType) else cotangent
         for cotangent, output in zip(cotangents, outputs, strict=True)
     ]
+
+
+class Body(NamedTuple):
+    """A function as a routine of its own.
+
+    Attributes:
+        is_straight: Whether it is loop-free and was lowered.
+        capacities: That of each `Result`.
+    """
+
+    routine: Routine
+    is_straight: bool
+    capacities: list[int | None]
 
 
 class Function(GeneratedOp):
@@ -132,8 +146,7 @@ class Function(GeneratedOp):
         given = dict(zip(self.inputs, map(arrays.snapshot, arguments), strict=True))
         return spread(lower(kept(self.outputs, used), given, destinations), used)
 
-    def routine(self, used: Sequence[bool]) -> tuple[Routine, bool]:
-        """The body as a routine of its own, and whether it is loop-free and was lowered."""
+    def body(self, used: Sequence[bool]) -> Body:
         module, key = active().module, (self, tuple(used))
         if key not in module.memo:
             outputs = kept(self.outputs, used)
@@ -145,30 +158,30 @@ class Function(GeneratedOp):
                 module.memo[key] = self._write(outputs, used, through_numba=True)
         return module.memo[key]
 
-    def _write(
-        self, outputs: list, used: Sequence[bool], through_numba: bool
-    ) -> tuple[Routine, bool]:
-        variables = [*self.inputs, *outputs]
-        with Routine(active().module, len(variables)) as routine:
+    def _write(self, outputs: list, used: Sequence[bool], through_numba: bool) -> Body:
+        n = len(self.inputs)
+        with Routine(active().module, n + len(outputs)) as routine:
             if through_numba:
                 call_through_numba(self.inputs, outputs, routine.arguments)
-                return routine, False
-            pairs = zip(variables, routine.arguments, strict=True)
+                return Body(routine, False, [None] * len(outputs))
+            pairs = zip(self.inputs, routine.arguments[:n], strict=True)
             blocks = [Block.new(var.type.shape, pointer) for var, pointer in pairs]
-            results = kept(self.inline(blocks[: len(self.inputs)], used), used)
-            is_straight = not routine.has_loops
-            for block, result in zip(blocks[len(self.inputs) :], results, strict=True):
+            results = kept(self.inline(blocks, used), used)
+            is_straight, capacities = not routine.has_loops, []
+            for var, pointer, result in zip(outputs, routine.arguments[n:], results, strict=True):
                 is_straight &= not isinstance(result, arrays.Lazy | arrays.Pieces)
-                arrays.assign(block, result)
-        return routine, is_straight
+                capacities.append(room_for(var.type.shape, [n_terms(result)]))
+                Result(var.type.shape, capacities[-1], pointer).assign(result)
+        return Body(routine, is_straight, capacities)
 
     def lower(self, arguments: Sequence[Array], used: Sequence[bool]) -> list[Any]:
-        routine, is_straight = self.routine(used)
+        routine, is_straight, capacities = self.body(used)
         if is_straight and len(routine.lines) <= _INLINE_LINES:
             return self.inline(arguments, used)
-        results = [Block.new(var.type.shape) for var in kept(self.outputs, used)]
-        routine(*(block.pointer for block in [*map(arrays.packed, arguments), *results]))
-        return spread([arrays.snapshot(block) for block in results], used)
+        results = [*map(Result, (x.type.shape for x in kept(self.outputs, used)), capacities)]
+        blocks = [*map(arrays.packed, arguments), *(result.block for result in results)]
+        routine(*(block.pointer for block in blocks))
+        return spread([result.read() for result in results], used)
 
     def evaluate(self, *arguments: Array) -> Any:
         """Write a call for the first output."""
@@ -209,7 +222,7 @@ class Map(GeneratedOp):
     def lower(self, arguments: Sequence[Array], used: Sequence[bool]) -> list[Any]:
         given = [arrays.resolved(array) for array in arguments]
         n_rows = kept(given, self.mapped)[0].shape[0]
-        is_straight = self.function.routine(used)[1]
+        is_straight = self.function.body(used).is_straight
         if is_straight and n_rows * self.function.length(used) <= _UNROLL_NODES:
             return spread(self._unrolled(given, used, n_rows), used)
         return spread(self._looped(given, used, n_rows), used)
@@ -242,18 +255,23 @@ class Map(GeneratedOp):
             for x, is_mapped in zip(arguments, self.mapped, strict=True)
         ]
         stacked = kept(self.stacked, used)
-        results = [
-            Block.new((n_rows, *var.type.shape))
-            if is_stacked
-            else arrays.copied(np.zeros(var.type.shape))
-            for var, is_stacked in zip(kept(self.function.outputs, used), stacked, strict=True)
-        ]
+        shapes = [var.type.shape for var in kept(self.function.outputs, used)]
+        capacities, results = self.function.body(used).capacities, []
+        for shape, each, is_stacked in zip(shapes, capacities, stacked, strict=True):
+            if is_stacked:
+                results.append(Result((n_rows, *shape), None))
+            else:
+                results.append(Result(shape, room_for(shape, [each and each * n_rows])))
+                results[-1].assign(np.zeros(shape))
         for row in count(n_rows):
             picked = [x[row] if m else x for x, m in zip(blocks, self.mapped, strict=True)]
             parts = kept(self.function.lower(picked, used), used)
             for result, part, is_stacked in zip(results, parts, stacked, strict=True):
-                arrays.assign(result[row] if is_stacked else result, part, not is_stacked)
-        return [arrays.snapshot(result) for result in results]
+                if is_stacked:
+                    arrays.assign(result.block[row], part)
+                else:
+                    result.assign(part, accumulate=True)
+        return [result.read() for result in results]
 
 
 @_vectorize_node.register(Function)

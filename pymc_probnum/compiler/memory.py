@@ -81,7 +81,9 @@ class Block:
 
     def broadcast(self, shape: Shape) -> "Block":
         """This block if it has that shape, or else its one entry everywhere."""
-        return self if self.shape == shape else replace(self, shape=shape, strides=(0,) * len(shape))
+        return (
+            self if self.shape == shape else replace(self, shape=shape, strides=(0,) * len(shape))
+        )
 
     def offsets(self) -> np.ndarray:
         """Each entry's distance from the pointer."""

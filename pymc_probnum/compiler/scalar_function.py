@@ -13,7 +13,7 @@ from pytensor import scalar as ps
 from . import arrays, ir, terms
 from .arrays import Array
 from .fast_math import prepare_exponentials
-from .functions import Function, kept, placeholder, spread
+from .functions import Body, Function, kept, placeholder, spread
 from .ir import Routine, Unsupported, Value, active
 from .memory import Block
 from .scalarisation import objects, scalarised
@@ -147,9 +147,7 @@ class ScalarFunction(Function):
         found = [arrays.settled([values(x) for x in a.flat]).reshape(a.shape) for a in results]
         return spread([x if arrays.is_small(x.shape) else arrays.copied(x) for x in found], used)
 
-    def _write(
-        self, outputs: list, used: Sequence[bool], through_numba: bool
-    ) -> tuple[Routine, bool]:
+    def _write(self, outputs: list, used: Sequence[bool], through_numba: bool) -> Body:
         results, n = kept(self.results, used), len(self.given)
         shapes = [x.shape for x in (*self.given, *results)]
         order = [term for term in terms.in_order(_flat(results)) if term.operation]
@@ -157,11 +155,11 @@ class ScalarFunction(Function):
             blocks = list(map(Block.new, shapes, routine.arguments))
             if len(order) > 2 * _CHUNK:
                 _in_chunks(order, results, blocks, lambda own: self._reader(own[:n]))
-                return routine, False
+                return Body(routine, False, [None] * len(results))
             _store(results, blocks[n:], _written(_flat(results), self._reader(blocks[:n])))
         # A copy pays only where the results stay in registers.
         vector = next((x for x in results if x.ndim), np.zeros(()))
-        return routine, arrays.is_small(vector.shape)
+        return Body(routine, arrays.is_small(vector.shape), [None] * len(results))
 
 
 def _store(results: Sequence[np.ndarray], blocks: Sequence[Block], values: Callable) -> None:

@@ -143,9 +143,9 @@ class Definition:
         if self.accumulators:
             given |= _queued("restart", self.schedule.restarts_for(rows))
         described = dict(self._described({**given, "equation": self.parameters, **(inputs or {})}))
-        method = Rosenbrock if self.equation.has_mass else self.method
+        method = Rosenbrock() if self.equation.has_mass else self.method
         program = Program(
-            formula=method.formula,
+            formula=method.plain_formula if noise is None else method.formula,
             stiff_formula=method.stiff_formula if self.n_states <= MAX_IMPLICIT_STATES else None,
             control=self.method.control,
             equation=self.equation,

@@ -232,11 +232,40 @@ def test_a_pulse_of_no_height_is_still_in_the_gradient():
     np.testing.assert_allclose(last_and_gradient(rhs, 1, [100], [0])[1], _SPIKE, rtol=1e-4)
 
 
-@pytest.mark.parametrize("power", [0.1, 0.2, 0.4])
-def test_once_all_is_converted_the_gradient_is_zero_or_the_solve_fails(power):
+@pytest.mark.parametrize("power", [0.1, 0.2, 0.4, 0.7])
+def test_once_all_is_converted_the_gradient_is_zero(power):
     def conversion(t, y, k, p):
         return [-k * y[0] ** p, k * y[0] ** p]
 
     found, gradient = last_and_gradient(conversion, [1, 0], [300], [0.5, power])
-    if power > 0.25 or np.isfinite(found):
-        assert found == pytest.approx(1) and np.abs(gradient).max() < 5e-4
+    assert found == pytest.approx(1) and np.abs(gradient).max() < 1e-9
+
+
+POWERS = {
+    "plain": lambda y, p: y**p,
+    "switch": lambda y, p: pt.switch(y > 0, y**p, 0),
+    "maximum": lambda y, p: pt.maximum(y, 0) ** p,
+    "signed": lambda y, p: pt.sign(y) * abs(y) ** p,
+}
+
+
+@pytest.mark.parametrize(
+    ("form", "method"),
+    [*((form, pmp.Auto()) for form in POWERS), ("plain", pmp.Vern9()), ("plain", pmp.Rosenbrock())],
+    ids=str,
+)
+def test_the_area_under_doses_that_run_out_has_its_gradient(form, method):
+    x = pt.vector(shape=(2,))
+    rhs = lambda t, y: [-x[0] * POWERS[form](y[0], x[1]), y[0]]  # noqa: E731
+    area = pmp.ODE(rhs, [1, 0], [300], jumps=([100], [[1, 0]]), method=method).solve()[0, 1]
+    f = pytensor.function([x], [area, pt.grad(area, x)], mode=ONE_SOLVE)
+    for k, p in np.random.default_rng(0).uniform([0.5, 0.05], [2, 0.9], (30, 2)):
+        (found, gradient), exact = f([k, p]), 2 / (k * (2 - p))
+        np.testing.assert_allclose([found, *gradient], exact / np.array([1, -k, 2 - p]), rtol=2e-5)
+
+
+@pytest.mark.parametrize("power", [0.6, 0.8])
+def test_a_power_may_drain_what_a_dying_inflow_brings(power):
+    rhs = lambda t, y, k, p: [-y[0], y[0] - k * y[1] ** p, y[1] ** p]  # noqa: E731
+    found, gradient = last_and_gradient(rhs, [1, 0, 0], [300], [2, power])
+    np.testing.assert_allclose([found, *gradient], [1 / 2, -1 / 4, 0], atol=1e-6)

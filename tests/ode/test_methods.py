@@ -19,6 +19,7 @@ from tests.support import (
     value,
 )
 
+ADAPTIVE = [pmp.Tsit5, pmp.Vern9, pmp.Rosenbrock]
 THETA = (0.2, 0.2, 3.0)
 OFF_GRID = np.array([0.37, 1.0, np.sqrt(2), 2.0])
 
@@ -84,13 +85,36 @@ def square(rows):
     return np.array([[*row, *[0] * (len(rows) - len(row))] for row in rows], float)
 
 
-def test_tsit5_meets_the_order_conditions():
-    a, b = square(tableaus.TSIT5.a), np.array([*tableaus.TSIT5.b, 0])
-    embedded = b - tableaus.TSIT5.error
-    assert [len(rooted_trees(order)) for order in range(1, 6)] == [1, 1, 2, 4, 9]
-    assert max(order_defect(order, b, a, a) for order in range(1, 6)) < 1e-13
-    assert max(order_defect(order, embedded, a, a) for order in range(1, 5)) < 1e-13
-    assert order_defect(5, embedded, a, a) > 1e-5
+def test_all_rooted_trees_are_found():
+    assert [len(rooted_trees(n)) for n in range(1, 10)] == [1, 1, 2, 4, 9, 20, 48, 115, 286]
+
+
+@pytest.mark.parametrize(("kind", "least_defect"), [(pmp.Tsit5, 1e-5), (pmp.Vern9, 1e-7)])
+def test_a_pair_meets_the_order_conditions(kind, least_defect):
+    tableau, top = kind.formula.tableau, kind.order
+    a, b = square(tableau.a), np.array([*tableau.b, 0])
+    embedded = b - np.pad(tableau.error, (0, len(b) - len(tableau.error)))
+    assert max(order_defect(order, b, a, a) for order in range(1, top + 1)) < 1e-13
+    assert max(order_defect(order, embedded, a, a) for order in range(1, top)) < 1e-13
+    assert order_defect(top, embedded, a, a) > least_defect
+
+
+@pytest.mark.parametrize("share", [0.2, 0.5, 0.9])
+def test_verners_dense_output_is_of_order_six(share):
+    a, b = square(tableaus.VERN9.a), np.array([*tableaus.VERN9.b, 0])
+    first, last = np.eye(17)[[0, -1]] / 7
+    weights = np.array(bezier.point(7, share)) @ [0 * b, first, *tableaus.VERN9.dense, b - last, b]
+    assert max(order_defect(n, weights / share, a / share, a / share) for n in range(1, 7)) < 1e-9
+
+
+@pytest.mark.parametrize("kind", [pmp.Vern9, pmp.Auto])
+def test_the_ninth_order_takes_few_steps_at_a_tight_tolerance(kind):
+    tolerances, steps = [1e-9, 1e-11, 1e-13], []
+    for rtol in tolerances:
+        ode = pmp.ODE(lambda t, y: [y[1], -y[0]], [0, 1], [200], method=kind(rtol, rtol))
+        np.testing.assert_allclose(value(ode.solve())[0, 0], np.sin(200), atol=100 * rtol)
+        steps.append(ode.diagnose().steps)
+    assert -1 / np.polyfit(np.log(tolerances), np.log(steps), 1)[0] == pytest.approx(9, abs=0.5)
 
 
 def test_rosenbrock_meets_the_order_conditions_and_is_l_stable():
@@ -134,7 +158,7 @@ def test_each_level_is_finer_by_the_order(kind):
     assert -np.polyfit(levels, np.log2(errors), 1)[0] == pytest.approx(kind.order, abs=0.3)
 
 
-@pytest.mark.parametrize("kind", [pmp.Tsit5, pmp.Rosenbrock])
+@pytest.mark.parametrize("kind", ADAPTIVE)
 def test_error_follows_the_tolerance(kind):
     times, tolerances = np.arange(1, 21), np.array([1e-4, 1e-6, 1e-8, 1e-10])
     exact = reference(fitzhugh_nagumo, [-1, 1], times, THETA)
@@ -163,7 +187,7 @@ def test_tolerances_may_differ_by_state():
 
 @pytest.mark.parametrize(
     "method",
-    [*(kind(step=0.07) for kind in FIXED), pmp.Tsit5(1e-10), pmp.Rosenbrock(1e-10)],
+    [*(kind(step=0.07) for kind in FIXED), *(x(1e-10) for x in ADAPTIVE)],
     ids=repr,
 )
 def test_gradients_of_everything_match_differences(method):

@@ -14,6 +14,15 @@ from tests.support import last_and_gradient, value
 
 
 @pytest.mark.parametrize("problem", [ROBER, BOEHM], ids=lambda p: p.name)
+def test_a_stiff_problem_is_solved_at_a_tight_tolerance(problem):
+    method = pmp.Auto(rtol=1e-10)
+    ode = pmp.ODE(
+        problem.field(pt), problem.y0, problem.times, args=(problem.theta,), method=method
+    )
+    assert problem.error(value(ode.solve())) < 1e-8
+
+
+@pytest.mark.parametrize("problem", [ROBER, BOEHM], ids=lambda p: p.name)
 def test_a_stiff_problem_is_solved(problem):
     ode = pmp.ODE(problem.field(pt), problem.y0, problem.times, args=(problem.theta,))
     assert problem.error(value(ode.solve())) < 1e-5

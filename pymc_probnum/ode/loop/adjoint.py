@@ -22,6 +22,7 @@ from pymc_probnum.compiler.memory import Block
 from pymc_probnum.compiler.scalars import absolute, is_finite
 from pymc_probnum.ode.methods.controls import ErrorControl
 
+from . import running_out
 from .subject import SUBJECT, SubjectView, flat
 from .tape import Record, TapeLayout
 from .vectors import apply_masks, inner, one_hot
@@ -102,6 +103,8 @@ class Reverse(ABC):
         records = {Record.READ: self._read, Record.FAIL: self._fail}
         if isinstance(self.program.control, ErrorControl):
             records[Record.ABANDON] = self._abandon
+            if self.equation.can_run_out:
+                records[Record.RUN_OUT] = self._run_out
         if "restart_queue" in self.inputs:
             records[Record.RESTART] = self._restart
         if self.moves_crossings or self.graphs.cross is not None:
@@ -154,6 +157,15 @@ class Reverse(ABC):
 
     def _abandon(self) -> None:
         self.is_void.value = True
+
+    def _run_out(self) -> None:
+        (z, *_), (modes,) = self.blocks("state"), self.blocks("modes")
+
+        def slope(z: Array) -> Array:
+            return self.equation.velocity.evaluate(*self.view.point(self["t"], z, modes))
+
+        with when(self.is_live.value):
+            running_out.pull_back(slope, z, self["index"], self.state_bar[0])
 
     def _restart(self) -> None:
         apply_masks(self.state_bar, self.graphs.restart_masks)

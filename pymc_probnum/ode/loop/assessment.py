@@ -11,6 +11,7 @@ from pymc_probnum.compiler.scalars import absolute, larger, smaller
 from pymc_probnum.ode.step.adaptive import Trial
 
 from .dense import DenseOutput
+from .running_out import RunningOut
 from .tolerance import mean_square
 from .vectors import holds_anywhere
 
@@ -24,25 +25,6 @@ _ROUNDING_STEP = 2.0**-44
 _PROBE_LIMIT, _PULSE_LIMIT = 2.0**-130, 2.0**-40
 # Where a power starts from zero, the estimate falls short of the step's error by up to this much.
 _SINGULAR_START = 300
-_STRANDED = 1e-4  # of a sensitivity's peak
-
-
-def in_range(sweep: Any, result: Array, error: Array, runs_out: Any) -> Array:
-    """What a step's result is taken to be: an entry that is too small to follow keeps its sign."""
-    result = sweep.tolerance.result(sweep.z, result, error)
-    if sweep.equation.outside_domain is not None:
-        result = elementwise(
-            lambda old, new: select(runs_out & (old > 0) & (new < 0), 0.0, new), sweep.z, result
-        )
-    return arrays.snapshot(result)
-
-
-def _strands_sensitivity(old: Any, new: Any, probe: Any, peak: Any) -> Any:
-    """Whether a state runs out before its sensitivity does, which would then stay for good.
-
-    That falls as `y**p`, so under a power below about 1/4 no step is short enough.
-    """
-    return (old > 0) & compare("eq", new, 0) & (absolute(probe) > _STRANDED * peak)
 
 
 class StepAssessment:
@@ -50,20 +32,23 @@ class StepAssessment:
 
     Attributes:
         allowed, probe_allowed: The errors that the state and the probe may take.
-        runs_out: Whether the step is so short that a state which turns negative has run out.
+        is_instant: Whether the step is so short that a state may run out in it.
+        running_out: If the equation lets a state do that.
         path: The dense output, ending on what the result is taken to be.
         squared_error: In units of the tolerance. NaN if the step ends where it must not.
     """
 
     def __init__(self, sweep: Any, trial: Trial, h: Any) -> None:
         self._sweep, self.trial, self.h = sweep, trial, h
-        # Under a root a state can run out in finite time, where no step has relative accuracy.
-        self._can_run_out = sweep.equation.outside_domain is not None
+        self._can_run_out = sweep.equation.can_run_out
         self._shortness = _ROUNDING_STEP * sweep["age"] / h
         self.allowed = self._allowed()
         self.probe_allowed = sweep.probe.allowed(trial.probe, self.allowed, sweep.tolerance.rtol)
-        self.runs_out = self._shortness > 2.0**-8 if self._can_run_out else False
-        result = in_range(sweep, trial.result, trial.error, self.runs_out)
+        result = arrays.snapshot(sweep.tolerance.result(sweep.z, trial.result, trial.error))
+        self.is_instant, self.running_out = self._shortness > 2.0**-8, None
+        if self._can_run_out:
+            slope = sweep.slope_at(sweep["t"])
+            self.running_out = RunningOut(slope, sweep.z, trial.result, result, self.is_instant)
         self.path = DenseOutput([sweep.z, *trial.inside, result], h)
         self.squared_error = select(self._is_valid(), self._squared_error(), math.nan)
         self._log_error = rough_log2(self.squared_error)
@@ -98,17 +83,13 @@ class StepAssessment:
         return elementwise(entry, self._sweep.z, trial.result, *limits)
 
     def _is_valid(self) -> Any:
-        sweep = self._sweep
         # A long implicit step damps even a growing mode, whose `1 / (1 - h rate)` is negative.
         is_valid = ir.negate(holds_anywhere(lambda x: compare("lt", x, 0), self.trial.response))
-        if self._can_run_out:
+        if self.running_out:
+            is_valid &= ~self.running_out.overshoots
+        if (outside := (sweep := self._sweep).equation.outside_domain) is not None:
             end = sweep.view.point(sweep["t"] + self.h, self.path.points[-1], sweep.modes)
-            is_valid &= compare(
-                "eq", arrays.scalar(sweep.equation.outside_domain.evaluate(*end)), 0
-            )
-            probes = self.trial.probe, sweep.probe.peak
-            strands = holds_anywhere(_strands_sensitivity, sweep.z, self.path.points[-1], *probes)
-            is_valid &= ir.negate(self.runs_out & strands)
+            is_valid &= compare("eq", arrays.scalar(outside.evaluate(*end)), 0)
         return is_valid
 
     def _squared_error(self) -> Any:

@@ -221,18 +221,27 @@ class ControlledSweep(CrossingSweep):
         with when(flow.rarely(~step.is_accepted)):
             self["proposal"] = h * step.shrinkage()
             self.fail_unless(all_finite(self.slope), Status.NOT_FINITE)
+            if step.running_out:
+                with when(step.running_out.entry >= 0):
+                    self._run_out(step.running_out.entry)
+                    self["proposal"] = h
         with when(flow.rarely(~(self["proposal"] > _SHORTEST * self["age"] + 1e-290))):
             self.fail_unless(is_finite(step.squared_error), Status.NOT_FINITE)
             self.fail_unless(False, Status.STEP_UNDERFLOW)
         self["steps"] += ir.index(~(step.is_accepted & ends_at_stop))
         self.fail_unless(self["steps"] <= self.limits.max_steps, Status.TOO_MANY_STEPS)
 
+    def _run_out(self, entry: Any) -> None:
+        self.log(Record.RUN_OUT, entry)
+        self.z[entry] = self.probe.value[entry] = 0.0
+        self["is_outdated"], self["is_fresh"] = 1, 1
+
+    def slope_at(self, time: Any) -> Callable[[Array], Array]:
+        return lambda z: self.equation.velocity.evaluate(*self.view.point(time, z, self.modes))
+
     def _take_note(self, trial: Trial, elapsed: Any, end: Any, reached: Array) -> Any:
         """Of a step that stands, before the state moves. Returns whether the probe is in range."""
-
-        def slope(z: Array) -> Array:
-            return self.equation.velocity.evaluate(*self.view.point(end, z, self.modes))
-
+        slope = self.slope_at(end)
         has_regrown = self.tolerance.accept(self.z, reached, trial.error, trial.rounding, slope)
         self.fail_unless(ir.negate(has_regrown), Status.REGROWTH)
         self["age"], self["is_fresh"] = self["age"] + elapsed, 0

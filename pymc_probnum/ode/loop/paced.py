@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 
 from pymc_probnum.compiler import arrays
-from pymc_probnum.compiler.arrays import Array
+from pymc_probnum.compiler.arrays import Array, elementwise
 from pymc_probnum.compiler.flow import Variable, when
 from pymc_probnum.compiler.ir import compare, select
 from pymc_probnum.compiler.scalars import larger
 from pymc_probnum.ode.step.adaptive import AdaptiveStepGraphs
 
-from .assessment import StepAssessment, in_range
+from .assessment import StepAssessment
 from .control import ControlledSweep
 from .fixed import FixedSweep
 from .fixed_adjoint import FixedReverse
+from .running_out import flips
 from .subject import PacedView
 from .tape import Record
 
@@ -44,14 +45,14 @@ class PacedSweep(ControlledSweep, FixedSweep):
         stop = select(is_output, self["row_time"], stop)
         end, kind = Variable(stop), Variable(select(is_output, Record.TO_TOLERANCE, kind))
         h, stands = Variable(larger(stop - t, 0.0)), Variable(stop <= t + self.view.slack(t))
-        self._error, self._runs_out = arrays.copied(np.zeros(self.z.shape)), Variable(False)
+        self._error, self._is_brief = arrays.copied(np.zeros(self.z.shape)), Variable(False)
 
         def accept(step: StepAssessment, until: Any, arrives: Any, proposal: Any) -> None:
             stands.value, h.value, self["proposal"] = True, step.h, proposal
             end.value = select(arrives, stop, until)
             kind.value = select(arrives, kind.value, Record.TO_TOLERANCE)
             arrays.assign(self._error, step.trial.error)
-            self._runs_out.value = step.runs_out
+            self._is_brief.value = step.is_instant
             reached = step.path.points[-1]
             self._renew_probe_unless(self._take_note(step.trial, step.h, until, reached))
 
@@ -62,7 +63,10 @@ class PacedSweep(ControlledSweep, FixedSweep):
             self._go(h.value, end.value, kind.value)
 
     def _move(self, state: list[Array]) -> None:
-        z = in_range(self, state[0], self._error, self._runs_out.value)
+        z = self.tolerance.result(self.z, state[0], self._error)
+        if self.equation.can_run_out:  # the noise must not take a state past that moment
+            is_brief = self._is_brief.value
+            z = elementwise(lambda old, x: select(is_brief & flips(old, x), -x, x), self.z, z)
         arrays.update(self.state, [z, *state[1:]])
 
 

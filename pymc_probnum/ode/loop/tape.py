@@ -31,6 +31,7 @@ class Record(IntEnum):
     FAIL = 10
     ABANDON = 11  # the records back to the last START are void
     PROJECT = 12  # onto the algebraic constraints
+    RUN_OUT = 13  # of the entry `index`
 
 
 def _aligned(start: int, size: int) -> int:

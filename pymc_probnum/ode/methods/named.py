@@ -14,6 +14,7 @@ from .implicit import BackwardEulerRule, MidpointRule
 from .rosenbrock import Rodas5P
 
 _RTOL = 1e-6
+_HIGH_ORDER_FROM = 1e-9  # the rtol at which order 9 has overtaken order 5
 _TIGHTEST_LEVEL = 1e-14  # of rtol; below it rounding outweighs the method's error
 # The (rtol, min_steps) of the reference solvers. As their steps shorten whatever the error estimate
 # says, they do not share its blind spots.
@@ -48,6 +49,11 @@ class Method(ABC):
     @abstractmethod
     def halved(self) -> Self:
         """This method, with steps about half as long."""
+
+    @property
+    def plain_formula(self) -> Formula:
+        """That of a solve without solver noise."""
+        return self.formula
 
     def finer(self) -> "Method":
         """The first reference solver that is finer than this method, or else this method."""
@@ -194,7 +200,7 @@ class Tsit5(Adaptive):
 
 
 class Vern9(Adaptive):
-    """Verner's explicit pair of orders 9 and 8, for smooth problems at an `rtol` below 1e-7.
+    """Verner's explicit pair of orders 9 and 8, for smooth problems at an `rtol` of 1e-9 or less.
 
     Takes `rtol`, `atol` and `max_steps`.
     """
@@ -214,7 +220,12 @@ class Rosenbrock(Adaptive):
 class Auto(Adaptive):
     """The default: `Tsit5`, and `Rosenbrock` for any solve that turns out to be stiff.
 
-    The choice is made afresh for each set of parameters. Takes `rtol`, `atol` and `max_steps`.
+    The choice is made afresh for each set of parameters. At an `rtol` of 1e-9 or less, `Vern9`
+    takes the place of `Tsit5`. Takes `rtol`, `atol` and `max_steps`.
     """
 
     formula, stiff_formula = Tsit5.formula, Rodas5P()
+
+    @property
+    def plain_formula(self) -> Formula:
+        return Vern9.formula if np.max(self.rtol) <= _HIGH_ORDER_FROM else self.formula

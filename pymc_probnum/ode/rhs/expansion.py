@@ -11,9 +11,11 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.graph import Apply, Variable, graph_replace
 from pytensor.graph.traversal import toposort
 from pytensor.tensor import TensorVariable
+from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.extra_ops import SearchsortedOp
 from pytensor.tensor.math import Argmax, Max, Min
 from pytensor.tensor.sort import ArgSortOp
+from pytensor.tensor.subtensor import Subtensor
 
 from .graph import Moving, is_real, operation, rebuilt, shape_of
 
@@ -28,6 +30,8 @@ MAX_CORNERS = 256
 
 def expanded(outputs: Sequence[Variable], moving: Moving) -> list[TensorVariable]:
     def rule(node: Apply, inputs: list[Any]) -> Any:
+        if _is_look_up(node):  # as indexing, its gradient touches only the entries that it read
+            return inputs[0].squeeze(range(node.op.batch_ndim(node)))[tuple(inputs[1:])]
         if not moving.among(inputs):
             return None
         op, x = operation(node), inputs[0]
@@ -54,6 +58,14 @@ def expanded(outputs: Sequence[Variable], moving: Moving) -> list[TensorVariable
         return None
 
     return rebuilt(outputs, rule)
+
+
+def _is_look_up(node: Apply) -> bool:
+    """Whether it reads one table at an array of positions, as `pt.interp` of an array does."""
+    if not (isinstance(node.op, Blockwise) and isinstance(core := node.op.core_op, Subtensor)):
+        return False
+    is_shared = all(node.inputs[0].broadcastable[: node.op.batch_ndim(node)])
+    return is_shared and core.idx_list == tuple(range(len(node.inputs) - 1))
 
 
 def _tournament(x: TensorVariable, axes: Sequence[int] | None) -> tuple[Any, Any]:

@@ -26,11 +26,13 @@ class Regularised:
 
     Attributes:
         is_singular: Whether it has a power whose slope can be infinite.
+        can_run_out: Whether the state is under such a power.
         excused: Where a negative base was taken for zero. A step must not end in such a place.
     """
 
     derivative: TensorVariable
     is_singular: bool
+    can_run_out: bool
     excused: list[TensorVariable]
 
 
@@ -60,8 +62,9 @@ def regularised(
                 return node.op(*others, pt.switch(abs(x) > _HUGE, disconnected_grad(x), x))
         return None
 
-    is_singular = any(map(_is_fractional, moving.nodes(derivative)))
-    return Regularised(rebuilt([derivative], rule)[0], is_singular, excused)
+    bases = [node.inputs[0] for node in moving.nodes(derivative) if _is_fractional(node)]
+    can_run_out = bool(with_state.among(bases))
+    return Regularised(rebuilt([derivative], rule)[0], bool(bases), can_run_out, excused)
 
 
 def _is_fractional(node: Apply) -> bool:

@@ -79,6 +79,10 @@ class HybridEquation:
         return self._regular.is_singular
 
     @property
+    def can_run_out(self) -> bool:
+        return self._regular.can_run_out
+
+    @property
     def has_events(self) -> bool:
         return bool(self.directions)
 

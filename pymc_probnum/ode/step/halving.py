@@ -6,7 +6,7 @@ may be split in turn.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,9 @@ from pytensor.tensor import TensorVariable
 
 from pymc_probnum.compiler import arrays, flow, ir
 from pymc_probnum.compiler.arrays import Array
-from pymc_probnum.compiler.functions import Function, like, shaped, with_zeros
+from pymc_probnum.compiler.functions import Body, Function, kept, like, shaped, spread, with_zeros
 from pymc_probnum.compiler.lowering import GeneratedOp
-from pymc_probnum.compiler.memory import Block
+from pymc_probnum.compiler.results import Result, room_for
 
 from .difficulty import POWER, Difficulty
 
@@ -86,8 +86,8 @@ def split(
 class Outlined(Function):
     """A function that is always called, never copied: it runs too seldom to repay compiling."""
 
-    def routine(self, used: Sequence[bool]) -> tuple[ir.Routine, bool]:
-        return super().routine(used)[0], False
+    def body(self, used: Sequence[bool]) -> Body:
+        return super().body(used)._replace(is_straight=False)
 
     @cached_property
     def adjoint(self) -> Function:
@@ -116,17 +116,26 @@ class Branch(GeneratedOp):
     def lower(self, arguments: Sequence[Array], used: Sequence[bool]) -> list[Any]:
         level, *given = map(arrays.snapshot, arguments)
         is_above = ir.negate(ir.compare("le", arrays.scalar(level), 1.0))
-        results = {i: Block.new(x.type.shape) for i, x in enumerate(self.below.outputs) if used[i]}
+        results = self._results(used)
         with flow.when(ir.in_any_lane(ir.negate(is_above))):
-            parts = self.below.inline(given, used)
-            for i, result in results.items():
-                arrays.assign(result, parts[i])
+            for result, part in zip(
+                results, kept(self.below.inline(given, used), used), strict=True
+            ):
+                result.assign(part)
         with flow.when(flow.rarely(ir.in_any_lane(is_above))):
-            parts = self.above.lower(given, used)
-            for i, result in results.items():
+            for result, part in zip(
+                results, kept(self.above.lower(given, used), used), strict=True
+            ):
                 if ir.is_wide(is_above):
-                    parts[i] = arrays.resolved(
-                        arrays.elementwise(lambda a, b: ir.select(is_above, a, b), parts[i], result)
-                    )
-                arrays.assign(result, parts[i])
-        return [arrays.snapshot(results[i]) if keep else None for i, keep in enumerate(used)]
+                    mixed = arrays.elementwise(partial(ir.select, is_above), part, result.block)
+                    part = arrays.resolved(mixed)
+                result.assign(part)
+        return spread([result.read() for result in results], used)
+
+    def _results(self, used: Sequence[bool]) -> list[Result]:
+        shapes = [x.type.shape for x in kept(self.below.outputs, used)]
+        capacities = self.above.body(used).capacities
+        if any(n is not None for n in capacities):
+            both = zip(capacities, self.below.body(used).capacities, strict=True)
+            capacities = [*map(room_for, shapes, both)]
+        return [*map(Result, shapes, capacities)]
