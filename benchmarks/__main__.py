@@ -10,6 +10,7 @@ import sys
 TIMINGS = (
     "interfaces",
     "gradients",
+    "high_accuracy",
     "populations",
     "scaling",
     "method_of_lines",

@@ -1,10 +1,11 @@
-"""How a gradient's time, memory and compile time grow with subjects, states and steps.
+"""How a gradient's time, memory and compile time grow with subjects, states, steps and knots.
 
 Run `python -m benchmarks.scaling`.
 """
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from tempfile import TemporaryDirectory
 
 import numpy as np
@@ -13,12 +14,27 @@ import pymc_probnum as pmp
 
 from . import contestants as c
 from .populations import Trial
-from .problems import FITZHUGH_NAGUMO, SEIR, lorenz96
+from .problems import FITZHUGH_NAGUMO, SEIR, Problem, lorenz96
 from .processes import in_new_process, peak_megabytes
 from .timing import duration, print_table, race, ratio
 
-SERIES = {"subjects": (200, 2000), "states": (40, 400, 4000), "steps": (2000, 20_000, 200_000)}
+SERIES = {
+    "subjects": (200, 2000),
+    "states": (40, 400, 4000),
+    "steps": (2000, 20_000, 200_000),
+    "knots": (100, 1000, 10_000, 100_000),
+}
 DEFAULT_METHOD_PROBLEMS = {problem.name: problem for problem in (FITZHUGH_NAGUMO, SEIR)}
+
+
+def tabulated(n_knots: int) -> Problem:
+    """Lorenz-96, whose forcing is a table of unknown values."""
+    plain, knots = lorenz96(40), np.linspace(0, 2, n_knots)
+
+    def rhs(xp, t, x, table):
+        return plain.rhs(xp, t, x, [xp.interp(t, knots, table)])
+
+    return replace(plain, rhs=rhs, theta=np.full(n_knots, 8.0))
 
 
 def model(kind: str, size: int):
@@ -26,6 +42,8 @@ def model(kind: str, size: int):
         return Trial(size).model(1e-6)
     if kind == "states":
         return c.model(lorenz96(size, per_state=True), pmp.Tsit5(1e-6, 1e-6))
+    if kind == "knots":
+        return c.model(tabulated(size), pmp.Auto())
     return c.model(lorenz96(40), pmp.RK4(step=2 / size))
 
 

@@ -1,13 +1,15 @@
-"""Sampling Lotka-Volterra beside CmdStan: effective draws a second, and the time to compile.
+"""Sampling Lotka-Volterra beside CmdStan: effective draws a second, and the wait for the first.
 
 Run `python -m benchmarks.stan`. CmdStan is optional (conda-forge has it); cmdstanpy finds it
 through the variable CMDSTAN. Both sides run four chains on two cores from the same starts, with
-their default warm-up, at the same accuracy. Both are timed by the wall clock: first from the
-model's source to its compiled form, and then around the call that samples it.
+their default warm-up, at the same accuracy. Both are timed by the wall clock.
 """
 
 import logging
 import time
+from collections.abc import Iterator
+from functools import partial
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -61,37 +63,42 @@ def _timed(function, *arguments, **options):
     return result, time.perf_counter() - began
 
 
-def _summary(runs, build: float) -> tuple[float, float, float]:
-    """Effective draws a second without and with the compile time, and then that time."""
+def _rate(runs) -> float:
+    """Effective draws a second."""
     names = {"var_names": list(START)}
     fits, seconds = zip(*runs, strict=True)
     assert max(x.max() for fit in fits for x in az.rhat(fit, **names).values()) < 1.02
     draws = np.array([min(x.min().item() for x in az.ess(fit, **names).values()) for fit in fits])
-    return np.median(draws / seconds), np.median(draws / np.add(seconds, build)), build
+    return np.median(draws / seconds)
 
 
-def _compile_ours():
+def model(has_ode: bool = True) -> pm.Model:
     """Tsit5 errs less than Stan's Dormand-Prince pair at the same tolerance."""
-    with pm.Model() as model:
+    with pm.Model() as built:
         theta = pm.TruncatedNormal("theta", CENTRE, SPREAD, lower=0)
-        start, sigma = (
-            pm.LogNormal("start", np.log(10), 1, shape=2),
-            pm.LogNormal("sigma", -1, 1, shape=2),
-        )
-        method = pmp.Tsit5(TOLERANCE, TOLERANCE)
-        ode = pmp.ODE(PROBLEM.field(pt), start, PROBLEM.times, args=(theta,), method=method)
-        pm.LogNormal("counts", pt.log(ode.solve()), sigma, observed=DATA)
-    return nutpie.compile_pymc_model(model, initial_points=START, jitter_rvs=set())
+        start = pm.LogNormal("start", np.log(10), 1, shape=2)
+        sigma = pm.LogNormal("sigma", -1, 1, shape=2)
+        if has_ode:
+            method = pmp.Tsit5(TOLERANCE, TOLERANCE)
+            ode = pmp.ODE(PROBLEM.field(pt), start, PROBLEM.times, args=(theta,), method=method)
+        mean = ode.solve() if has_ode else start * pt.exp(theta[1::2] * PROBLEM.times[:, None])
+        pm.LogNormal("counts", pt.log(mean), sigma, observed=DATA)
+    return built
 
 
-def ours() -> tuple[float, float, float]:
-    program, build = _timed(_compile_ours)
-    settings = {"chains": 4, "cores": 2, "progress_bar": False}
-    runs = [_timed(nutpie.sample, program, seed=seed, **settings) for seed in SEEDS]
-    return _summary(runs, build)
+def first_draw(sampler: str, has_ode: bool) -> float:
+    options = {"tune": 1, "chains": 1, "quiet": True, "compute_convergence_checks": False}
+    return _timed(lambda: pm.sample(1, model=model(has_ode), nuts_sampler=sampler, **options))[1]
 
 
-def stan(folder: str) -> tuple[float, float, float]:
+def our_rates() -> list[float]:
+    program = nutpie.compile_pymc_model(model(), initial_points=START, jitter_rvs=set())
+    run = partial(_timed, nutpie.sample, program, chains=4, cores=2, progress_bar=False)
+    return [_rate([run(seed=seed, adaptation=x) for seed in SEEDS]) for x in ("diag", "low_rank")]
+
+
+def stan(folder: str) -> tuple[list[float], float]:
+    """Its rates, and its time to compile."""
     logging.getLogger("cmdstanpy").disabled = True
     (source := Path(folder, "lotka_volterra.stan")).write_text(PROGRAM)
     options = {"stanc_options": {"O1": True}, "cpp_options": {"STAN_NO_RANGE_CHECKS": True}}
@@ -101,17 +108,29 @@ def stan(folder: str) -> tuple[float, float, float]:
     data = {"n": len(DATA), "times": PROBLEM.times, "counts": DATA.T}
     data |= {"centre": CENTRE, "spread": SPREAD, "tolerance": TOLERANCE}
     settings = {"chains": 4, "parallel_chains": 2, "inits": START, "show_progress": False}
-    runs = [_timed(program.sample, data, seed=seed, **settings) for seed in SEEDS]
-    return _summary([(az.from_cmdstanpy(fit), seconds) for fit, seconds in runs], build)
+
+    def rate(metric: str) -> float:
+        runs = [_timed(program.sample, data, seed=x, metric=metric, **settings) for x in SEEDS]
+        return _rate([(az.from_cmdstanpy(fit), seconds) for fit, seconds in runs])
+
+    return [rate("diag_e"), rate("dense_e")], build
+
+
+def waits(build: float) -> Iterator[tuple]:
+    for sampler, has_ode in product(("nutpie", "pymc"), (True, False)):
+        with TemporaryDirectory() as cache:
+            times = [in_new_process(cache, first_draw, sampler, has_ode) for _ in range(2)]
+        name = sampler if has_ode else f"{sampler}, with a formula in place of the ODE"
+        yield name, *(f"{duration(seconds)} ({seconds / build:.2f})" for seconds in times)
 
 
 if __name__ == "__main__":
     with TemporaryDirectory() as folder:
-        *rates, builds = zip(in_new_process(folder, ours), stan(folder), strict=True)
-    measures = "Effective draws a second, with warm-up", "The same, with the cold compile too"
-    rows = [
-        (measure, f"{our:.0f}", f"{their:.0f}", ratio(our / their))
-        for measure, (our, their) in zip(measures, rates, strict=True)
-    ]
-    rows.append(("Cold compile", *map(duration, builds), ratio(builds[1] / builds[0])))
-    print_table(("Measure", "Ours", "CmdStan", "Ratio"), rows)
+        ours, (theirs, build) = our_rates(), stan(folder)
+    rates = zip(("Diagonal", "Low-rank, or dense"), ours, theirs, strict=True)
+    print_table(
+        ("Mass matrix", "Our effective draws a second", "CmdStan's", "Ratio"),
+        [(name, f"{our:,.0f}", f"{their:.0f}", ratio(our / their)) for name, our, their in rates],
+    )
+    header = f"To the first draw (share of CmdStan's build, {duration(build)})", "Cold", "Warm"
+    print_table(header, waits(build))
