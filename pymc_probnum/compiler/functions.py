@@ -20,7 +20,7 @@ from .flow import count
 from .ir import Routine, Unsupported, active
 from .lowering import GeneratedOp, lower
 from .memory import Block
-from .results import Result, n_terms, room_for
+from .results import Carrier, n_terms, room_for
 
 _INLINE_LINES = 300  # a longer routine is called rather than copied
 _UNROLL_NODES = 40_000  # the most graph nodes that an unrolled Map may translate
@@ -76,7 +76,7 @@ class Body(NamedTuple):
 
     Attributes:
         is_straight: Whether it is loop-free and was lowered.
-        capacities: That of each `Result`.
+        capacities: That of each `Carrier`.
     """
 
     routine: Routine
@@ -171,14 +171,14 @@ class Function(GeneratedOp):
             for var, pointer, result in zip(outputs, routine.arguments[n:], results, strict=True):
                 is_straight &= not isinstance(result, arrays.Lazy | arrays.Pieces)
                 capacities.append(room_for(var.type.shape, [n_terms(result)]))
-                Result(var.type.shape, capacities[-1], pointer).assign(result)
+                Carrier(var.type.shape, capacities[-1], pointer).assign(result)
         return Body(routine, is_straight, capacities)
 
     def lower(self, arguments: Sequence[Array], used: Sequence[bool]) -> list[Any]:
         routine, is_straight, capacities = self.body(used)
         if is_straight and len(routine.lines) <= _INLINE_LINES:
             return self.inline(arguments, used)
-        results = [*map(Result, (x.type.shape for x in kept(self.outputs, used)), capacities)]
+        results = [*map(Carrier, (x.type.shape for x in kept(self.outputs, used)), capacities)]
         blocks = [*map(arrays.packed, arguments), *(result.block for result in results)]
         routine(*(block.pointer for block in blocks))
         return spread([result.read() for result in results], used)
@@ -259,9 +259,9 @@ class Map(GeneratedOp):
         capacities, results = self.function.body(used).capacities, []
         for shape, each, is_stacked in zip(shapes, capacities, stacked, strict=True):
             if is_stacked:
-                results.append(Result((n_rows, *shape), None))
+                results.append(Carrier((n_rows, *shape), None))
             else:
-                results.append(Result(shape, room_for(shape, [each and each * n_rows])))
+                results.append(Carrier(shape, room_for(shape, [each and each * n_rows])))
                 results[-1].assign(np.zeros(shape))
         for row in count(n_rows):
             picked = [x[row] if m else x for x, m in zip(blocks, self.mapped, strict=True)]

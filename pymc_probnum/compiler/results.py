@@ -42,7 +42,7 @@ def room_for(shape: Shape, counts: Iterable[int | None]) -> int | None:
     return int(most) if pays else None
 
 
-class Result:
+class Carrier:
     """With a `capacity`, the memory holds a count, and then each term's position and value."""
 
     def __init__(self, shape: Shape, capacity: int | None, pointer: Value | None = None) -> None:

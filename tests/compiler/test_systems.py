@@ -67,7 +67,7 @@ def sources():
     modules.append(xla.handler_module())
     with pytest.MonkeyPatch.context() as patch:
         load = jit.load
-        patch.setattr(jit, "load", lambda module: modules.append(module) or load(module))
+        patch.setattr(jit, "load", lambda module, *x: modules.append(module) or load(module, *x))
         runtime._routines.__wrapped__()
         interrupts._signal_handler.__wrapped__()
         method = pmp.ImplicitEuler(step=0.375)

@@ -20,9 +20,10 @@ def density_and_gradient(forward, data, sigma, n_parameters):
     return pytensor.function([x], [logp, pt.grad(logp, x)], mode=ONE_SOLVE)
 
 
-def test_a_loose_tolerance_has_a_smooth_density_that_peaks_at_the_truth():
+@pytest.mark.parametrize("method", [LOOSE, pmp.Vern9(rtol=1e-2)], ids=repr)
+def test_a_loose_tolerance_has_a_smooth_density_that_peaks_at_the_truth(method):
     def forward(*args):
-        return pmp.ODE(fitzhugh_nagumo, [-1, 1], TIMES, args=args, method=LOOSE)
+        return pmp.ODE(fitzhugh_nagumo, [-1, 1], TIMES, args=args, method=method)
 
     truth = np.array([*TRUTH.values()], float)
     sigma = np.std(value(forward(*truth).solve()) - EXACT) / 10

@@ -1,6 +1,6 @@
 import json
 from functools import cache
-from itertools import combinations_with_replacement
+from itertools import product
 
 import numpy as np
 import pytensor.tensor as pt
@@ -59,10 +59,9 @@ def test_decay_follows_the_stability_function(kind, growth):
 
 @cache
 def rooted_trees(order):
-    """Each tree is the sorted tuple of its subtrees."""
-    smaller = [(n, tree) for n in range(1, order) for tree in rooted_trees(n)]
-    forests = (f for k in range(order) for f in combinations_with_replacement(smaller, k))
-    return [tuple(tree for _, tree in f) for f in forests if sum(n for n, _ in f) == order - 1]
+    """Each tree is the sorted tuple of its subtrees, and is a smaller tree with one grafted on."""
+    pairs = (x for n in range(1, order) for x in product(rooted_trees(n), rooted_trees(order - n)))
+    return {tuple(sorted([*stock, graft])) for stock, graft in pairs} or {()}
 
 
 def order_defect(order, b, single, branching):

@@ -20,7 +20,7 @@ from pymc_probnum.ode.step.graphs import Shapes
 from .assessment import StepAssessment
 from .crossing import CrossingSweep
 from .probe import Probe, directions, perturbation
-from .settings import Limits
+from .settings import ErrorLimits
 from .stiffness import watch_stiffness
 from .subject import flat
 from .tape import Record
@@ -51,7 +51,7 @@ class ControlledSweep(CrossingSweep):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.limits = Limits(self.program.control)
+        self.limits = ErrorLimits(self.program.control)
         self.z, self.slope = self.state[0], self.kept["slope"][0]
         self.probe = Probe(self.kept["probe"])
         self.tolerance = tolerance_class(self.program.control)(self.limits, self.kept["tolerance"])

@@ -17,7 +17,7 @@ def setting(read: Callable[[Any], Any], shape: tuple[int | None, ...] = ()) -> B
     return late_table(lambda program: read(program.control), shape)
 
 
-class Limits:
+class ErrorLimits:
     """Those of an `ErrorControl` of this `form`."""
 
     def __init__(self, form: Any) -> None:

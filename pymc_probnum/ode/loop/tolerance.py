@@ -16,14 +16,14 @@ from pymc_probnum.compiler.scalars import absolute, larger
 from pymc_probnum.ode.methods.controls import ErrorControl
 from pymc_probnum.ode.step.graphs import Shapes
 
-from .settings import Limits
+from .settings import ErrorLimits
 from .vectors import entries, holds_anywhere, largest
 
 
 class GivenTolerance:
     """The user's own `atol`. The methods that do nothing here are for `AutomaticTolerance`."""
 
-    def __init__(self, limits: Limits, memory: Sequence[Block]) -> None:
+    def __init__(self, limits: ErrorLimits, memory: Sequence[Block]) -> None:
         self.rtol, self._atol = limits.rtol, limits.atol
 
     @staticmethod
@@ -94,7 +94,7 @@ class AutomaticTolerance(GivenTolerance):
     If either proves wrong, the subject is solved again.
     """
 
-    def __init__(self, limits: Limits, memory: Sequence[Block]) -> None:
+    def __init__(self, limits: ErrorLimits, memory: Sequence[Block]) -> None:
         self.rtol = limits.rtol
         # `pilot` is the peak of the pass before, and `debt` the largest error made during onset.
         self.phase, self.peak, self.pilot, self.debt, self.has_turned, self.scale, self.depth = (

@@ -19,7 +19,7 @@ from pymc_probnum.compiler import arrays, flow, ir
 from pymc_probnum.compiler.arrays import Array
 from pymc_probnum.compiler.functions import Body, Function, kept, like, shaped, spread, with_zeros
 from pymc_probnum.compiler.lowering import GeneratedOp
-from pymc_probnum.compiler.results import Result, room_for
+from pymc_probnum.compiler.results import Carrier, room_for
 
 from .difficulty import POWER, Difficulty
 
@@ -132,10 +132,10 @@ class Branch(GeneratedOp):
                 result.assign(part)
         return spread([result.read() for result in results], used)
 
-    def _results(self, used: Sequence[bool]) -> list[Result]:
+    def _results(self, used: Sequence[bool]) -> list[Carrier]:
         shapes = [x.type.shape for x in kept(self.below.outputs, used)]
         capacities = self.above.body(used).capacities
         if any(n is not None for n in capacities):
             both = zip(capacities, self.below.body(used).capacities, strict=True)
             capacities = [*map(room_for, shapes, both)]
-        return [*map(Result, shapes, capacities)]
+        return [*map(Carrier, shapes, capacities)]

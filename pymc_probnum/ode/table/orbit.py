@@ -26,7 +26,7 @@ from pymc_probnum.compiler.memory import Block
 from pymc_probnum.compiler.products import product
 from pymc_probnum.compiler.scalars import absolute, larger, smaller
 from pymc_probnum.ode.loop.build import KernelWriter
-from pymc_probnum.ode.loop.settings import Limits
+from pymc_probnum.ode.loop.settings import ErrorLimits
 from pymc_probnum.ode.loop.subject import flat
 from pymc_probnum.ode.loop.vectors import holds_anywhere, largest, one_hot, scaled
 from pymc_probnum.ode.status import REPORT_COLUMNS, Status
@@ -75,7 +75,7 @@ class OrbitSearch:
         self.end, self.report = Block.new((1, n)), Block.new((1, len(REPORT_COLUMNS)))
         self.tape = Block.new((writer.program.tape_size,))
         self.size = larger(size, largest(self.origin))
-        limits = Limits(writer.program.control)
+        limits = ErrorLimits(writer.program.control)
         self.tolerance = larger(10 * limits.greatest_rtol, 1e-8)
         self.floor = arrays.copied(
             elementwise(
