@@ -189,7 +189,7 @@ class Definition:
             rows.today is None or not rows.is_fixed or grid.n_cells(*rows.today) > _LONG_GRID
         )
         large = self.n_states * (_LARGE_BATCH_TAPE if self.is_batch else _LARGE_SYSTEM_TAPE)
-        if large > _LARGEST_TAPE:
+        if large > 4 * _LARGEST_TAPE:  # worth the page faults that it costs at every call
             return min(large, _LARGE_SYSTEM_MOST)
         if self.is_batch or is_long:
             return _LARGEST_TAPE
