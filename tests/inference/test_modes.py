@@ -64,8 +64,10 @@ def test_a_black_box_gives_the_same_modes_and_widths():
 
     model = oral_dose(lambda *args: pmp.Simulator(solver, args=args, resolution=4).solve())
     with ThreadPoolExecutor(2) as pool:
+        assert len(search_modes(model, n_starts=30, executor=pool).modes) == 2 and len(calls) < 1000
         found, expected = search_modes(model, executor=pool), search_modes(oral_dose())
-    assert found.confirmed and set(calls) == {4} and len(calls) < 10_000
+    # Beside two modes, ruling out a narrow third takes 150 climbs of about 15 solves.
+    assert found.confirmed and set(calls) == {4} and len(calls) < 3000
     for ours, exact in zip(found.modes, expected.modes, strict=True):
         assert exact.distances(ours.x) < 0.2
         assert ours.mass == pytest.approx(exact.mass, rel=0.1)
