@@ -5,13 +5,14 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, as_completed, wait
 from contextlib import contextmanager
-from hashlib import sha1
 from typing import Any
 
 import numpy as np
 
 from pymc_probnum.workers import checked_executor
 
+from .buffers import with_room
+from .point_index import PointIndex
 from .priors import Priors
 
 type BatchFunction = Callable[[np.ndarray], Any]
@@ -41,8 +42,8 @@ class SolveCache:
         self.functions, self.priors = functions, priors
         self.shapes: list[tuple[int, ...]] = []
         self.count = 0
-        self._row_of: dict[bytes, int] = {}
-        self._values = np.empty((0, 0))
+        self._index = PointIndex()  # gives each point its row in the next two
+        self._values, self._is_solved = np.empty((0, 0)), np.zeros(0, bool)
         self._batch = 3
 
     def get(
@@ -56,25 +57,21 @@ class SolveCache:
 
         A value that is not finite raises, unless `strict` is off, and is not remembered.
         """
-        keys = [sha1(row, usedforsecurity=False).digest() for row in np.ascontiguousarray(t)]
-        missing = {key: i for i, key in enumerate(keys) if key not in self._row_of}
-        failed: dict[bytes, np.ndarray] = {}
-        if missing:
-            x, names = self.priors.parameters(t[list(missing.values())]), list(missing)
+        rows, is_first = self._index.add(t)
+        self._is_solved = with_room(self._is_solved, len(self._index))
+        missing = (is_first & ~self._is_solved[rows]).nonzero()[0]
+        if len(missing):
+            x, new_rows = self.priors.parameters(t.take(missing, axis=0)), rows[missing]
 
             def keep(part: slice, outputs: Outputs) -> None:
-                failed.update(self._keep(names[part], x[part], outputs, strict))
+                self._keep(new_rows[part], x[part], outputs, strict)
                 tick()
 
             if executor is None:
                 self._in_turn(x, keep)
             else:
                 self._in_parallel(x, keep, executor)
-        if failed:
-            return np.array(
-                [failed[k] if k in failed else self._values[self._row_of[k]] for k in keys]
-            )
-        return self._values[[self._row_of[key] for key in keys]]
+        return self._values.take(rows, axis=0)
 
     @property
     def width(self) -> int:
@@ -117,8 +114,7 @@ class SolveCache:
                         continue  # the first failure is the one to report
             raise
 
-    def _keep(self, keys: list[bytes], x: np.ndarray, outputs: Outputs, strict: bool) -> dict:
-        """Remember the finite values, and return the others by key."""
+    def _keep(self, rows: np.ndarray, x: np.ndarray, outputs: Outputs, strict: bool) -> None:
         self.count += len(x)
         shapes = [output.shape[1:] for output in outputs]
         if self.shapes and shapes != self.shapes:
@@ -128,13 +124,14 @@ class SolveCache:
             )
         self.shapes = shapes
         values = np.concatenate([output.reshape(len(x), -1) for output in outputs], axis=1)
-        if np.isfinite(values).all():
-            self._store(keys, values)
-            return {}
         good = np.isfinite(values).all(axis=1)
-        self._store([key for key, ok in zip(keys, good, strict=True) if ok], values[good])
-        if not strict:
-            return {keys[i]: values[i] for i in np.flatnonzero(~good)}
+        if not len(self._values):
+            self._values = values[:0]
+        self._values = with_room(self._values, len(self._index))
+        self._values[rows] = values
+        self._is_solved[rows] = good
+        if not strict or good.all():
+            return
         bad = int(good.argmin())
         named = zip(self.functions, outputs, strict=True)
         name, output = next((n, o[bad]) for n, o in named if not np.isfinite(o[bad]).all())
@@ -144,14 +141,6 @@ class SolveCache:
         )
         error.node = x[bad]
         raise error
-
-    def _store(self, keys: list[bytes], values: np.ndarray) -> None:
-        start, stop = len(self._row_of), len(self._row_of) + len(keys)
-        if stop > len(self._values):
-            self._values = np.resize(self._values, (2 * stop, values.shape[1]))
-        if keys:
-            self._values[start:stop] = values
-            self._row_of.update(zip(keys, range(start, stop), strict=True))
 
 
 def _call(functions: dict[str, BatchFunction], x: np.ndarray) -> Outputs:

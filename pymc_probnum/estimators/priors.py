@@ -142,7 +142,8 @@ class Priors:
         self._low, self._high = np.array([marginal.support for marginal in self.marginals]).T
 
     def parameters(self, t: np.ndarray) -> np.ndarray:
-        x = self.shift + self.width * t
+        x = self.width * t
+        x += self.shift
         for marginal, columns in self.columns.items():
             if marginal.width is None:
                 x[:, columns] = marginal.parameter(t[:, columns])

@@ -1,18 +1,17 @@
 """A sparse grid: a downward closed set of blocks of points, which grows at its frontier."""
 
-from array import array
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from pymc_probnum.estimators.buffers import with_room
 from pymc_probnum.estimators.leja import MAX_LEVEL, Rule
 
 from . import loops
 
 NEVER = 2**62
-type Slot = tuple[int, int, int]  # a dimension, its level, and the block one level lower
 
 
 class RuleTables(NamedTuple):
@@ -55,11 +54,10 @@ class SparseGrid:
         self.size = 1
         self.axes: dict[int, int] = {}
         self.sizes = [1]
-        self._slots_of: list[list[Slot]] = [[]]
-        # For each block, its refined successors by dimension.
-        self._refined_above: list[dict[int, int]] = [{}]
-        self._blocks, self._slots = array("q", [0, 0, 1, 0]), array("q")
-        self._refined_in = array("q", [0])
+        self._levels = np.array([rule.levels for rule in rules])
+        # These have room to grow. `loops` describes their columns.
+        self._blocks, self._slots = np.zeros((256, 4), np.int64), np.zeros((256, 5), np.int64)
+        self._blocks[1, 0], self._count = 1, 1
         self._stuck: list[int] = []
         self._on_axis = np.empty((len(rules), MAX_LEVEL + 1), np.int64)
         self._layout = np.zeros((256, 4), np.int64)
@@ -69,55 +67,38 @@ class SparseGrid:
         """Plan the first level of a new dimension, if the grid stays within `limit` points."""
         if self.size + 2 > limit:
             return False
-        self.axes[dim] = len(self._slots_of)
-        self._add([(dim, 1, 0)])
+        self._make_room()
+        block = self.axes[dim] = self._count
+        slot = self._blocks[block, 1]
+        self._slots[slot, :3] = dim, 1, 0
+        self._count, self.size = block + 1, self.size + 2
+        self._blocks[block + 1, :2] = self.size, slot + 1
         return True
 
     def refine(self, block: int, limit: int) -> bool:
         """Plan all that `block` was the last to hold back, if that stays within `limit` points."""
-        slots, above = self._slots_of[block], self._refined_above
-        level_of = {dim: level for dim, level, _ in slots}
-        # block + e_j joins if block - e_i + e_j is refined for every other i, so any one i
-        # narrows down the candidates for j.
-        dims = sorted({*level_of, *min((above[below] for _, _, below in slots), key=len)})
-        children, cost, stuck = [], 0, False
-        for j in dims:
-            child = [(j, level_of.get(j, 0) + 1, block)]
-            for dim, level, below in slots:
-                if dim != j:
-                    if j not in above[below]:
-                        break
-                    child.append((dim, level, above[below][j]))
-            else:
-                if child[0][1] > self.rules[j].levels:
-                    stuck = True
-                    continue
-                child.sort()
-                children.append(child)
-                cost += 1 << len(child)
-        if self.size + cost > limit:
+        self._make_room()
+        count, size, is_stuck = loops.refine(
+            self._blocks, self._slots, self._count, self._levels, block, limit
+        )
+        if size > limit:
             return False
-        for dim, _, below in slots:
-            above[below][dim] = block
-        self._refined_in[block] = len(self.sizes)
-        if stuck:
+        self._count, self.size, self._blocks[block, 3] = count, size, len(self.sizes)
+        if is_stuck:
             self._stuck.append(block)
-        for child in children:
-            self._add(child)
         return True
 
     def refine_axis(self, dim: int) -> None:
         """Plan every level of an open dimension."""
         block = self.axes[dim]
         for _ in range(self.rules[dim].levels - 1):
-            first = len(self._slots_of)
+            first = self._count
             self.refine(block, NEVER)
-            block = first + [len(slots) for slots in self._slots_of[first:]].index(1)
+            block = first + int(np.diff(self._blocks[first : self._count + 1, 1]).argmin())
 
     def commit(self) -> np.ndarray:
         first, old = len(self.blocks) - 1, self.sizes[-1]
-        if self.size > len(self._layout):
-            self._layout = np.resize(self._layout, (2 * self.size, 4))
+        self._layout = with_room(self._layout, self.size)
         self.sizes.append(self.size)
         self._publish()
         points = np.empty((self.size - old, len(self.centre)))
@@ -189,20 +170,18 @@ class SparseGrid:
             result[i : i + step] = rows.T @ surpluses.take(numbers, axis=0)
         return result
 
-    def _add(self, slots: list[Slot]) -> None:
-        self._slots_of.append(slots)
-        self._refined_above.append({})
-        self._refined_in.append(NEVER)
-        for slot in slots:
-            self._slots.extend(slot)
-        self.size += 1 << len(slots)
-        self._blocks.extend((self.size, len(self._slots) // 3))
+    def _make_room(self) -> None:
+        """For one block's successors. A block of w slots has 2^w points, which bounds w."""
+        dim, used = len(self.rules), self._blocks.item(self._count, 1)
+        self._blocks = with_room(self._blocks, self._count + 1 + dim)
+        self._slots = with_room(self._slots, used + dim * self.size.bit_length())
 
     def _publish(self) -> None:
-        self.blocks = np.array(self._blocks).reshape(-1, 2)
-        self.slots = np.array(self._slots).reshape(-1, 3)
+        self.blocks = self._blocks[: self._count + 1]
+        self.slots = self._slots[: self.blocks[-1, 1]]
         self.layout = self._layout[: self.size]
-        self.refined_in = np.array(self._refined_in)
+        self.refined_in = np.where(self.blocks[:-1, 3] > 0, self.blocks[:-1, 3], NEVER)
+        self.refined_in[0] = 0
         self.frontier = (self.refined_in == NEVER).nonzero()[0]
         # A block at its rule's last level has no successor to take over its share of the error.
         self.stuck = np.array(self._stuck, np.int64)

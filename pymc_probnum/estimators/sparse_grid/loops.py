@@ -1,14 +1,70 @@
 """The inner loops of a sparse grid.
 
-A block is a multi-index of levels. Row b of `blocks` holds its first point and its first slot; a
-slot (dimension, level, block one level lower) stands for each non-zero level, in the order of the
+A block is a multi-index of levels, and has a slot for each non-zero level, in the order of the
 dimensions. Bit s of a point's place in its block says which new node of slot s it lies on.
+
+    a row of `blocks`:  first point, first slot, list head, round in which it was refined (or 0)
+    a row of `slots`:   dimension, level, the block one level lower, own block, list link
+
+Once a block is refined, each of its slots joins a linked list on the block below. A head or a link
+is a slot's number plus 1, and 0 ends the list. One more row of `blocks` closes the last block.
 """
 
 import numpy as np
 from numba import njit
 
 kernel = njit(cache=True, error_model="numpy")
+
+
+@kernel
+def refine(
+    blocks: np.ndarray, slots: np.ndarray, count: int, levels: np.ndarray, block: int, limit: int
+) -> tuple[int, int, bool]:
+    """Append to the `count` blocks each successor of `block` whose other predecessors are refined.
+
+    Returns the new numbers of blocks and of points, and whether a successor lacks only a level
+    beyond its rule's last. If the points exceed `limit`, nothing within the old `count` changes.
+    """
+    first, width = blocks[block, 1], blocks[block + 1, 1] - blocks[block, 1]
+    # block - e_i + e_j, for the dimension i of slot s, if that is refined; otherwise 0.
+    sibling = np.zeros((len(levels), width), np.int64)
+    for s in range(width):
+        link = blocks[slots[first + s, 2], 2]
+        while link:
+            sibling[slots[link - 1, 0], s], link = slots[link - 1, 3], slots[link - 1, 4]
+
+    is_stuck = False
+    for j in range(len(levels)):
+        start = blocks[count, 1]
+        level, place, others, joins = 1, start, 0, True
+        for s in range(width):
+            dim = slots[first + s, 0]
+            if dim == j:
+                level += slots[first + s, 1]
+            elif sibling[j, s]:
+                row = start + others + (dim > j)
+                slots[row, 0], slots[row, 1], slots[row, 2] = (
+                    dim,
+                    slots[first + s, 1],
+                    sibling[j, s],
+                )
+                place, others = place + (dim < j), others + 1
+            else:
+                joins = False
+                break
+        if joins and level > levels[j]:
+            is_stuck = True
+        elif joins:
+            slots[place, 0], slots[place, 1], slots[place, 2] = j, level, block
+            blocks[count + 1, 0] = blocks[count, 0] + (2 << others)
+            blocks[count + 1, 1] = start + others + 1
+            count += 1
+
+    if blocks[count, 0] <= limit:
+        for slot in range(first, first + width):
+            below = slots[slot, 2]
+            slots[slot, 3], slots[slot, 4], blocks[below, 2] = block, blocks[below, 2], slot + 1
+    return count, blocks[count, 0], is_stuck
 
 
 @kernel
@@ -60,33 +116,40 @@ def hierarchise(
     values: np.ndarray,
 ) -> None:
     """Turn values into coefficients of the basis, in place, one slot at a time."""
+    # Unsigned places spare the innermost loops a test for negative indices.
+    flat, columns = values.reshape(-1), values.shape[1]
     s, more = 0, True
     while more:
-        more, bit = False, 1 << s
+        # A block is made of pairs of stretches, on the first and the second new node of slot s.
+        more, stretch = False, np.uint64(columns << s)
         # Backwards, so that the blocks below still hold what the last pass left.
         for b in range(len(blocks) - 2, 0, -1):
             slot = blocks[b, 1] + s
             if slot >= blocks[b + 1, 1]:
                 continue
-            more = True
+            more, below = True, b
             matrix, top = to_surplus[rule_of[slots[slot, 0]]], 2 * slots[slot, 1] - 1
-            for rest in range((blocks[b + 1, 0] - blocks[b, 0]) >> 1):
-                place = (rest & (bit - 1)) | ((rest >> s) << (s + 1))
-                p, below = blocks[b, 0] + place, b
-                for i in range(top, 0, -2):
-                    q = blocks[below, 0] + place
-                    w00, w01 = matrix[top, i], matrix[top, i + 1]
-                    w10, w11 = matrix[top + 1, i], matrix[top + 1, i + 1]
-                    keep = 0.0 if i == top else 1.0
-                    for c in range(values.shape[1]):
-                        u, v = values[q, c], values[q + bit, c]
-                        values[p, c] = keep * values[p, c] + w00 * u + w01 * v
-                        values[p + bit, c] = keep * values[p + bit, c] + w10 * u + w11 * v
-                    below = slots[blocks[below, 1] + s, 2]
-                q = blocks[below, 0] + rest
-                for c in range(values.shape[1]):
-                    values[p, c] += matrix[top, 0] * values[q, c]
-                    values[p + bit, c] += matrix[top + 1, 0] * values[q, c]
+            pairs = (blocks[b + 1, 0] - blocks[b, 0]) >> (s + 1)
+            for i in range(top, 0, -2):
+                w00, w01 = matrix[top, i], matrix[top, i + 1]
+                w10, w11 = matrix[top + 1, i], matrix[top + 1, i + 1]
+                keep = 0.0 if i == top else 1.0
+                p, q = np.uint64(blocks[b, 0] * columns), np.uint64(blocks[below, 0] * columns)
+                for _ in range(pairs):
+                    for k in range(stretch):
+                        u, v = flat[q + k], flat[q + k + stretch]
+                        flat[p + k] = keep * flat[p + k] + w00 * u + w01 * v
+                        flat[p + k + stretch] = keep * flat[p + k + stretch] + w10 * u + w11 * v
+                    p, q = p + stretch + stretch, q + stretch + stretch
+                below = slots[blocks[below, 1] + s, 2]
+            # The last block below lies on the centre of this dimension, so it has single stretches.
+            w0, w1 = matrix[top, 0], matrix[top + 1, 0]
+            p, q = np.uint64(blocks[b, 0] * columns), np.uint64(blocks[below, 0] * columns)
+            for _ in range(pairs):
+                for k in range(stretch):
+                    flat[p + k] += w0 * flat[q + k]
+                    flat[p + k + stretch] += w1 * flat[q + k]
+                p, q = p + stretch + stretch, q + stretch
         s += 1
 
 

@@ -52,4 +52,8 @@ def _design(dim: int, count: int) -> np.ndarray:
 
 
 def _quantiles(rules: Sequence[Rule], design: np.ndarray) -> np.ndarray:
-    return np.column_stack([rule.quantile(u) for rule, u in zip(rules, design.T, strict=True)])
+    points = np.empty(design.shape)
+    for rule in set(rules):
+        columns = [j for j, own in enumerate(rules) if own is rule]
+        points[:, columns] = rule.quantile(design[:, columns])
+    return points
