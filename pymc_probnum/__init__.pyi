@@ -6,11 +6,11 @@ from .diagnostics.distances import GridDensity as GridDensity
 from .diagnostics.distances import hellinger as hellinger
 from .diagnostics.distances import kl_divergence as kl_divergence
 from .diagnostics.linear_gaussian import LinearGaussian as LinearGaussian
+from .diagnostics.plots.fields import plot_field as plot_field
 from .diagnostics.plots.posteriors import plot_contours as plot_contours
 from .diagnostics.plots.posteriors import plot_posteriors as plot_posteriors
 from .diagnostics.plots.solutions import plot_bands as plot_bands
 from .diagnostics.plots.solutions import plot_ensemble as plot_ensemble
-from .diagnostics.plots.solutions import plot_field as plot_field
 from .diagnostics.plots.studies import plot_convergence as plot_convergence
 from .diagnostics.plots.studies import plot_coverage as plot_coverage
 from .diagnostics.plots.studies import plot_work as plot_work
@@ -19,8 +19,8 @@ from .diagnostics.solver_check.report import SolverCheck as SolverCheck
 from .distributions import InflatedNormal as InflatedNormal
 from .distributions import RandomSolution as RandomSolution
 from .estimators.mlmc.binned import binned_mlmc as binned_mlmc
-from .estimators.mlmc.binned import gauss_hermite_average as gauss_hermite_average
 from .estimators.mlmc.binned import monte_carlo_average as monte_carlo_average
+from .estimators.mlmc.gauss_hermite import gauss_hermite_average as gauss_hermite_average
 from .estimators.problem import InverseProblem as InverseProblem
 from .estimators.results import ConvergenceWarning as ConvergenceWarning
 from .estimators.sparse_grid.smolyak import smolyak as smolyak

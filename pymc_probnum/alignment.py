@@ -169,7 +169,9 @@ def _permutation(labels: pd.Index, wanted: Any) -> np.ndarray | None:
     order = np.empty(len(want), int)
     order[np.argsort(want, kind="stable")] = np.argsort(have, kind="stable")
     if are_numbers:
-        return order if np.allclose(have[order], want, 0, _SAME_LABEL * np.ptp(want)) else None
+        finite = want[np.isfinite(want)]  # a steady state's time is infinite
+        tolerance = _SAME_LABEL * np.ptp(finite) if len(finite) else 0
+        return order if np.allclose(have[order], want, 0, tolerance) else None
     return order if np.array_equal(have[order], want) else None
 
 

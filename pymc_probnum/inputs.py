@@ -95,7 +95,7 @@ def first_batch(tensor: TensorVariable) -> TensorVariable:
         batch: whole[pt.arange(batch.type.shape[0]) % whole.shape[0]]
         for batch, whole in minibatches(tensor).items()
     }
-    return _replaced(tensor, first_rows)
+    return replaced(tensor, first_rows)
 
 
 def frozen(tensor: TensorVariable) -> TensorVariable:
@@ -121,7 +121,7 @@ def current_value(
 
 
 def value_at(point: Mapping[str, Any] | None, tensor: TensorVariable) -> np.ndarray:
-    """`current_value`, for a forward model's `diagnose`."""
+    """`current_value`, for a `point` that a user gave. An input with no value raises."""
     if (value := current_value(tensor, point)) is None:
         raise ValueError("The model reads an input that has no value; give it in `point`.")
     return value
@@ -156,7 +156,8 @@ def random_variables(tensor: Variable) -> list[Variable]:
     return [var for var in random if var not in parts]
 
 
-def _replaced(tensor: TensorVariable, replacements: Mapping[Variable, Variable]) -> TensorVariable:
+def replaced(tensor: TensorVariable, replacements: Mapping[Variable, Variable]) -> TensorVariable:
+    """Those of `replacements` that `tensor` does not read are passed over."""
     used = {var: replacements[var] for var in ancestors([tensor]) if var in replacements}
     return graph_replace(tensor, used, strict=False) if used else tensor
 
@@ -166,7 +167,7 @@ def with_observations(tensor: TensorVariable) -> TensorVariable:
     data = {var: var.tag.observations for var in observed}
     if (model := model_in_context()) is not None:  # only it knows a partly observed one's data
         data |= {rv: model.rvs_to_values[rv] for rv in model.observed_RVs}
-    return _replaced(tensor, data)
+    return replaced(tensor, data)
 
 
 def _at_start(tensor: TensorVariable) -> TensorVariable:
@@ -179,7 +180,7 @@ def _at_start(tensor: TensorVariable) -> TensorVariable:
         rvs_to_transforms={},
         initval_strategies={} if model is None else model.rvs_to_initial_values,
     )
-    tensor = _replaced(tensor, dict(zip(variables, starts, strict=True)))
+    tensor = replaced(tensor, dict(zip(variables, starts, strict=True)))
     if random_variables(tensor):
         # Some support points read the shape of a draw, and not every distribution can be drawn.
         tensor = _with_inferred_shapes(tensor)
@@ -199,7 +200,7 @@ def _at_point(tensor: TensorVariable, point: Mapping[Any, Any]) -> TensorVariabl
         for var in named
         if var.name not in names and any(rv not in given for rv in random_variables(var))
     ]
-    tensor = _replaced(tensor, {var: _as_value_of(var, point[var.name]) for var in given})
+    tensor = replaced(tensor, {var: _as_value_of(var, point[var.name]) for var in given})
     tensor = with_observations(tensor)
     if missing := sorted(rv.name for rv in random_variables(tensor) if rv.name):
         raise ValueError(

@@ -78,6 +78,11 @@ class Simulator(MeasuredErrorModel):
         self.resolution = None if resolution is None else int(resolution)
         if not isinstance(args, tuple | list) or args:
             function = BlackBox(function, args, self._fineness, shape)
+        elif shape is not None:
+            raise TypeError(
+                "`shape` is that of a black box, but there are no `args`. Pass the variables that "
+                "`function` reads as `args`; or, if it returns a tensor, leave `shape` out."
+            )
         self.function = function
         self._solution = self._run(self._fineness)
         self._origin: tuple[Simulator, int] = self, 0  # in the sequence of `finer`, and the level

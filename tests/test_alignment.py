@@ -8,6 +8,7 @@ import pytest
 import xarray as xr
 
 import pymc_probnum as pmp
+from pymc_probnum.alignment import Labelling, aligned
 from pymc_probnum.coercion import as_array
 from pymc_probnum.inputs import as_numbers
 from tests.support import value
@@ -83,6 +84,14 @@ def test_no_shuffle_of_labelled_data_changes_the_density():
 def test_labels_that_cannot_be_aligned_are_refused(change, message):
     with pytest.raises(ValueError, match=message):
         logp(**change)
+
+
+def test_an_infinite_time_does_not_make_all_labels_alike():
+    labelling = Labelling(pm.Model(coords={"time": [1, 2, np.inf]}), ["time"], None, None)
+    data = xr.DataArray([9.0, 5.0, 4.0], {"time": [np.inf, 2, 1]})
+    assert aligned(data, "data", labelling).tolist() == [4, 5, 9]
+    with pytest.raises(ValueError, match="Reindex"):
+        aligned(data.assign_coords(time=[np.inf, 20, 10]), "data", labelling)
 
 
 def test_the_row_numbers_of_a_sorted_table_are_not_labels():

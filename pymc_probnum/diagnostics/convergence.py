@@ -11,7 +11,7 @@ from scipy import optimize, special
 from pymc_probnum.coercion import as_array
 from pymc_probnum.distributions import DEFAULT_NOISE, seeded_ensemble
 from pymc_probnum.forward import ForwardModel, Randomisable
-from pymc_probnum.inputs import current_value
+from pymc_probnum.inputs import value_at
 from pymc_probnum.noise import Noise
 from pymc_probnum.ode.model import ODE
 
@@ -60,7 +60,7 @@ def convergence_study(
         noise: The randomisation.
         draws: How many paths to draw at each step.
         powers: The orders R of the L^R norms.
-        point: Values for the variables that `forward` depends on; by default the prior's centre.
+        point: Values for the variables that `forward` depends on; by default the initial point.
         random_seed: Fixes the paths.
     """
     steps = np.unique(as_array(steps, "steps"))[::-1]
@@ -70,15 +70,16 @@ def convergence_study(
             f"but they are {steps}, {draws} and {powers}."
         )
     models, rng = [_at_step(forward, float(h)) for h in steps], np.random.default_rng(random_seed)
-    exact, rows = current_value(_reference(models[-1]).solution(), point), []
+    exact, rows = value_at(point, _reference(models[-1]).solution()), []
+    n_times = len(np.atleast_1d(exact))
     for step, model in zip(steps, models, strict=True):
-        paths = current_value(seeded_ensemble(model, noise, draws, rng), point)
-        if paths is None or exact is None or not np.isfinite(gaps := paths - exact).all():
+        paths = value_at(point, seeded_ensemble(model, noise, draws, rng))
+        if not np.isfinite(gaps := paths - exact).all():
             raise ValueError(
                 f"A path at step {step:g}, or the accurate solution, is not finite. Leave that "
                 "step out, or lower the noise's scale."
             )
-        largest = np.linalg.norm(gaps.reshape(draws, len(exact), -1), axis=2).max(1)
+        largest = np.linalg.norm(gaps.reshape(draws, n_times, -1), axis=2).max(1)
         norms = {f"L{power:g}": np.mean(largest**power) ** (1 / power) for power in powers}
         rows.append(norms | {"Orlicz": orlicz_norm(largest)})
     return ConvergenceStudy(pd.DataFrame(rows, pd.Index(steps, name="step")))

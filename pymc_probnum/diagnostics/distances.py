@@ -120,18 +120,26 @@ def _comparable(p: Any, q: Any, var_names: Any, gaussian: bool) -> tuple[Any, An
         return p, q
     p, q = (posterior_of(x) if isinstance(x, xr.DataTree) else x for x in (p, q))
     fits = [x for x in (p, q) if isinstance(x, xr.Dataset)]
-    if len(fits) == 2:
+    if all(isinstance(x, xr.Dataset | xr.DataArray) for x in (p, q)):
         q = in_order(q, p.indexes)
     if var_names is None and fits:
         var_names = [name for name in fits[0].data_vars if name in fits[-1].data_vars]
     names = [var_names] if isinstance(var_names, str) else var_names
-    pair = [_gaussian_or_draws(x, names) for x in (p, q)]
+    pair = [_gaussian_or_draws(x, names) for x in (p, _transposed_like(q, p))]
     sizes = [len(x.mean) if isinstance(x, Gaussian) else x.shape[1] for x in pair]
     if sizes[0] != sizes[1]:
         raise ValueError(f"`p` has {sizes[0]} dimensions but `q` has {sizes[1]}; they must agree.")
     if gaussian or any(isinstance(x, Gaussian) for x in pair):
         pair = [x if isinstance(x, Gaussian) else Gaussian(x.mean(0), np.cov(x.T)) for x in pair]
     return pair[0], pair[1]
+
+
+def _transposed_like(q: Any, p: Any) -> Any:
+    """With the dims of each variable in the order that they have in `p`."""
+    if isinstance(p, xr.Dataset) and isinstance(q, xr.Dataset):
+        return q.assign({name: _transposed_like(x, p.get(name)) for name, x in q.items()})
+    are_labelled = isinstance(p, xr.DataArray) and isinstance(q, xr.DataArray)
+    return q.transpose(*p.dims) if are_labelled and set(p.dims) == set(q.dims) else q
 
 
 def _gaussian_or_draws(x: Any, names: Any) -> Any:

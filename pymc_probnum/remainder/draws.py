@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
-from pytensor.graph import Variable, graph_replace
+from pytensor.graph import Variable
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.forward import Evaluate, unlabelled
-from pymc_probnum.inputs import INTERPRETED
+from pymc_probnum.inputs import INTERPRETED, replaced
 
 # From tensors to their values, each with a first axis over some parameter points.
 type Sample = Callable[[Sequence[TensorVariable]], list[np.ndarray]]
@@ -46,7 +46,7 @@ class Draws:
 
     def function(self, tensors: Sequence[TensorVariable]) -> Callable[[Point], list[np.ndarray]]:
         inputs = {variable: variable.type() for variable in self.variables}
-        vector = substituted(packed(tensors), {**inputs, **self.settings})
+        vector = replaced(packed(tensors), {**inputs, **self.settings})
         with pytensor.config.change_flags(cxx=""):  # or an inner graph is compiled as C
             f = pytensor.function([*inputs.values()], vector, INTERPRETED, on_unused_input="ignore")
         return np.errstate(all="ignore")(lambda point: unpacked(f(*point), tensors))
@@ -54,10 +54,6 @@ class Draws:
 
 def at_one_point(evaluate: Evaluate) -> Sample:
     return lambda tensors: [x[None] for x in unpacked(evaluate(packed(tensors)), tensors)]
-
-
-def substituted(tensor: TensorVariable, replacements: Mapping[Any, Any]) -> TensorVariable:
-    return graph_replace(tensor, replacements, strict=False) if replacements else tensor
 
 
 def packed(variables: Sequence[Variable]) -> TensorVariable:

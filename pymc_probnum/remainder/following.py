@@ -20,7 +20,7 @@ from pytensor.tensor import TensorVariable
 
 from pymc_probnum.backends.native_op import NativeOp
 from pymc_probnum.backends.numba_dispatch import call_kernel
-from pymc_probnum.inputs import current_value, with_observations
+from pymc_probnum.inputs import current_shape, current_value, replaced, with_observations
 from pymc_probnum.noise.low_rank import LowRankGaussian
 
 from .draws import packed, unpacked
@@ -44,6 +44,7 @@ class Following:
         data, solution = experiment.data, experiment.solution
         read = ancestors([with_observations(solution if data is None else data.predict(solution))])
         self._settings = [x for x in read if _is_setting(x)]
+        self._shape = current_shape(solution)
         self._then = current_value(_without_nan(self._settings))
 
     def gaussian(self, data: TensorVariable | None = None) -> LowRankGaussian:
@@ -77,22 +78,30 @@ class Following:
         given = np.where(inputs == GAP, np.nan, inputs)
         values = unpacked(given, self._settings)
         n = sum(x.ndim + x.size for x in values)
+        settings = {x: x.type.make_constant(v) for x, v in zip(self._settings, values, strict=True)}
+        if (shape := current_shape(replaced(self._experiment.solution, settings))) != self._shape:
+            raise self._outdated(f"its outputs' shape has gone from {self._shape} to {shape}")
         data: ObservedData | None = None
         if len(inputs) > n and (seen := self._experiment.data):
+            if (count := len(inputs) - n) != seen.values.size:
+                raise self._outdated(f"it has {count} observations, not {seen.values.size}")
             data = replace(seen, values=given[n:].reshape(seen.values.shape))
-        settings = {x: x.type.make_constant(v) for x, v in zip(self._settings, values, strict=True)}
         experiment = replace(self._experiment, data=data, settings=settings, fits=[])
         fresh = self._estimate(experiment)
         stale = self._built.judged_by(fresh)
         if not stale.missed_share <= max(STALE, 2 * self._built.missed_share):
-            names = ", ".join(sorted(f"`{x.name}`" for x in self._settings if x.name))
-            raise ValueError(
-                f"The data ({names or 'the observed ones'}) have changed since this model was "
-                "built, and the mesh or the steps that its solver noise chose then now miss "
-                f"{stale.missed_share:.0%} of the outputs' spread. Build the model again, with the "
-                "new data."
+            raise self._outdated(
+                "the mesh or the steps that its solver noise chose then now miss "
+                f"{stale.missed_share:.0%} of the outputs' spread"
             )
         return self._memo(inputs[:n], experiment, stale)
+
+    def _outdated(self, reason: str) -> ValueError:
+        names = ", ".join(sorted(f"`{x.name}`" for x in self._settings if x.name))
+        return ValueError(
+            f"The data ({names or 'the observed ones'}) have changed since this model was built, "
+            f"and {reason}. Build the model again, with the new data."
+        )
 
 
 def _is_setting(var: Variable) -> bool:

@@ -12,9 +12,15 @@ from pytensor.tensor import TensorVariable
 from scipy.special import ndtr, ndtri
 
 from pymc_probnum.forward import unlabelled
-from pymc_probnum.inputs import INTERPRETED, current_value, random_variables, with_observations
+from pymc_probnum.inputs import (
+    INTERPRETED,
+    current_value,
+    random_variables,
+    replaced,
+    with_observations,
+)
 
-from .draws import Draws, Point, packed, substituted, unpacked
+from .draws import Draws, Point, packed, unpacked
 
 POOL, SMALLEST_POOL, POOLED_VALUES = 256, 48, 2_000_000
 TRIES = 3  # for each draw, since a solve may fail in much of the prior
@@ -168,7 +174,7 @@ class Prior:
 
     @cached_property
     def _sampler(self) -> Callable[..., np.ndarray]:
-        row = substituted(with_observations(packed(self._none.variables)), self._none.settings)
+        row = replaced(with_observations(packed(self._none.variables)), self._none.settings)
         with pytensor.config.change_flags(cxx=""):
             return pm.compile(
                 self._inputs, row, random_seed=0, mode=INTERPRETED, on_unused_input="ignore"

@@ -111,6 +111,11 @@ def test_a_vectorised_simulator_learns_its_shape_or_asks_for_it():
         solve(pt.scalar(), lambda *args: None)
 
 
+def test_a_shape_without_args_is_refused():
+    with pytest.raises(TypeError, match="no `args`"):
+        pmp.Simulator(lambda n: np.ones(3), resolution=1, shape=(3,))
+
+
 def test_a_gradient_is_refused_with_advice():
     with pytest.raises(NotImplementedError, match=r"pmp\.sample"):
         decay_model().dlogp()

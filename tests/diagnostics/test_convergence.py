@@ -122,6 +122,13 @@ def test_the_inflated_posterior_becomes_the_exact_one():
     assert slope(steps, distances) > 0.85
 
 
+def test_a_single_output_has_a_rate():
+    simulator = pmp.Simulator(lambda h: pt.constant(1 + h**2, dtype="float64"), step=0.1, order=2)
+    noise = pmp.LocalErrorNoise(centred=False)
+    found = pmp.convergence_study(simulator, [1e-1, 1e-4], noise=noise, random_seed=0).rates
+    np.testing.assert_allclose(found, 2, atol=0.15)
+
+
 def test_a_seed_fixes_the_noise():
     ode = pmp.ODE(decay, 2.0, FEW, args=(0.5,), method=pmp.Euler(0.5))
     with pm.Model() as model:
@@ -166,5 +173,8 @@ def test_misuse_is_named():
     ode = pmp.ODE(decay, 2.0, FEW, args=(0.5,), method=pmp.Euler(0.25))
     with pytest.raises(ValueError, match="two different `steps`"):
         pmp.convergence_study(ode, [0.1, 0.1])
+    unknown = pmp.ODE(decay, 2.0, FEW, args=(pt.scalar("k"),), method=pmp.Euler(0.25))
+    with pytest.raises(ValueError, match="give it in `point`"):
+        pmp.convergence_study(unknown, STEPS)
     with pytest.raises(ValueError, match="`indicator`"):
         pmp.calibrate_noise(ode, pmp.AdditiveNoise(1), indicator=[1, 2])

@@ -47,6 +47,14 @@ def test_fits_are_compared_by_their_labels():
     assert pmp.hellinger(fit, fit.sortby("x_dim_0")) == pytest.approx(0, abs=1e-7)
 
 
+def test_the_order_of_labels_and_dims_changes_nothing():
+    draws = np.random.default_rng(0).normal([[0, 5], [10, 20]], size=(100, 2, 2))
+    fit = fit_of(x=draws).posterior.dataset.assign_coords(x_dim_0=["s", "n"])
+    other = fit.sortby("x_dim_0").transpose(..., "x_dim_0")
+    assert pmp.hellinger(fit, other) == pytest.approx(0, abs=1e-7)
+    assert pmp.hellinger(fit["x"], other["x"]) == pytest.approx(0, abs=1e-7)
+
+
 def test_density_estimates_see_what_moments_do_not():
     rng = np.random.default_rng(0)
     two_modes = rng.choice([-1, 1], 4000) + rng.normal(0, 0.2, 4000)

@@ -85,21 +85,44 @@ def test_bands_and_ensembles_sort_their_times():
     np.testing.assert_allclose(mean[:, 1], np.nanmean(paths[0, :50, [1, 2, 0], 0], axis=1))
 
 
+TICKS = np.linspace(0, 1, 5)
+
+
 @pytest.mark.parametrize(
-    "basis",
+    ("mesh", "element", "by_element"),
     [
-        skfem.Basis(skfem.MeshTri().refined(2), skfem.ElementTriP2()),
-        skfem.Basis(skfem.MeshQuad().refined(2), skfem.ElementQuad1()),
+        (skfem.MeshTri().refined(2), skfem.ElementTriP2(), False),
+        (skfem.MeshTri().refined(2), skfem.ElementTriP2(), True),
+        (skfem.MeshQuad().refined(2), skfem.ElementQuad1(), False),
+        (skfem.MeshQuad().refined(2), skfem.ElementQuad1(), True),
+        (skfem.MeshTri().refined(2), skfem.ElementDG(skfem.ElementTriP1()), False),
+        (skfem.MeshTri2.init_circle(1), skfem.ElementTriP1(), False),
+        (skfem.MeshTri1DG.init_tensor(TICKS, TICKS, periodic=[1]), skfem.ElementTriP1(), False),
     ],
 )
-@pytest.mark.parametrize("by_element", [False, True])
-def test_a_field_shows_its_mean_and_sd(basis, by_element):
-    x = basis.mesh.p[0, basis.mesh.t].mean(axis=0) if by_element else basis.doflocs[0]
+def test_a_field_shows_its_mean_and_sd(mesh, element, by_element):
+    basis = skfem.Basis(mesh, element)
+    x = 1 + (mesh.p[0, mesh.t].mean(axis=0) if by_element else basis.doflocs[0])
     plots = pmp.plot_field(basis, [x, 5 * x], truth=x, points=[[0.5], [0.5]])
     assert legend_of(plots) == ["sensors"]
     for panel, factor in [("truth", 1), ("mean", 3), ("sd", 2)]:
-        shown = plots.get_viz("field", "layers", panel=panel).get_array()
-        np.testing.assert_allclose(shown[:16], factor * x[:16])
+        image = plots.get_viz("field", "layers", panel=panel)
+        drawn_at = x[:16] if by_element else 1 + image._triangulation.x
+        np.testing.assert_allclose(image.get_array()[: len(drawn_at)], factor * drawn_at, atol=1e-9)
+
+
+def test_a_field_on_a_ring_is_drawn_at_its_nodes():
+    basis = skfem.Basis(skfem.MeshLine1DG.init_tensor(TICKS, periodic=[0]), skfem.ElementLineP1())
+    plots = pmp.plot_field(basis, np.sin(2 * np.pi * basis.doflocs))
+    x, mean = plots.viz["mean"]["layers"].item().get_data()
+    np.testing.assert_allclose(np.sort(x % 1), TICKS[:-1])
+    np.testing.assert_allclose(mean, np.sin(2 * np.pi * x), atol=1e-12)
+
+
+def test_a_vector_field_is_refused():
+    basis = skfem.Basis(skfem.MeshTri(), skfem.ElementVector(skfem.ElementTriP1()))
+    with pytest.raises(ValueError, match="one component at a time"):
+        pmp.plot_field(basis, np.zeros((2, basis.N)))
 
 
 def test_a_field_on_a_line_is_a_band():

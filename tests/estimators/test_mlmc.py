@@ -68,6 +68,13 @@ def test_gauss_hermite_with_correlated_noise():
     assert result.value == pytest.approx(exact, rel=1e-6)
 
 
+def test_a_budget_may_be_written_as_a_float():
+    # The likelihood is flat where the prior lives, so the true map is searched within the budget.
+    problem = pmp.InverseProblem(lambda x: np.exp(x - 8), [stats.norm()], sigma=0.01)
+    result = pmp.gauss_hermite_average(problem, 1, points=2, rtol=1e-2, max_evaluations=1e4)
+    assert result.value == pytest.approx(1, abs=0.01)
+
+
 def test_sharing_and_the_standard_error(reference):
     outer = reference["section5"]["outer"]
     for seed in range(5):

@@ -158,6 +158,16 @@ def test_sampled_noise_follows_harmless_data_and_refuses_a_moved_jump():
         solution(*point)
 
 
+def test_data_that_change_the_outputs_shape_are_refused():
+    with pm.Model() as model:
+        rate, times = pm.Normal("rate", 1, 0.2), pm.Data("times", X)
+        euler = pmp.Simulator(lambda n: (1 - rate * times / n) ** n, resolution=8, order=1)
+        pmp.InflatedNormal("y", euler, sigma=0.01, observed=pm.Data("data", np.exp(-X)))
+        pm.set_data({"times": X[1:], "data": np.exp(-X[1:])})
+    with pytest.raises(ValueError, match=r"outputs' shape.*Build the model again"):
+        log_density(model)(1.0)
+
+
 def test_a_jump_whose_place_is_a_parameter_is_held():
     with pm.Model() as model:
         depth = pm.Normal("depth", 0.5, 0.2, shape=1)

@@ -1,17 +1,15 @@
-"""Random solutions: ensembles and bands over time, and fields over a mesh."""
+"""Random solutions over time, as ensembles and as bands."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import skfem
 import xarray as xr
 from arviz_plots import PlotCollection
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.lines import Line2D
 from matplotlib.patheffects import withStroke
-from matplotlib.tri import Triangulation
 
 from pymc_probnum.coercion import as_array
 from pymc_probnum.diagnostics.compare import require_probability
@@ -40,22 +38,22 @@ def plot_ensemble(
         names: The states' names.
         figure_kwargs: For Matplotlib's `subplots`.
     """
-    courses = _Courses(times, paths, names, figure_kwargs)
+    panels = _PathPanels(times, paths, names, figure_kwargs)
 
     def members(axes: Axes, panel: int, series: int, colour: Any) -> LineCollection:
-        values = courses.paths[series][..., panel]
-        segments = np.stack(np.broadcast_arrays(courses.times, values), axis=-1)
+        values = panels.paths[series][..., panel]
+        segments = np.stack(np.broadcast_arrays(panels.times, values), axis=-1)
         alpha = float(np.clip(20 / len(values), 0.04, 0.6))
         lines = LineCollection(segments, colors=colour, alpha=alpha, lw=0.6, rasterized=True)
         axes.add_collection(lines)
         return lines
 
-    courses.canvas.each_series("paths", members)
+    panels.canvas.each_series("paths", members)
     keys = [
         Line2D([], [], color=f"C{i}", alpha=0.4, lw=0.8, label=f"{label}{len(values)} paths")
-        for i, (label, values) in enumerate(zip(courses.prefixes, courses.paths, strict=True))
+        for i, (label, values) in enumerate(zip(panels.prefixes, panels.paths, strict=True))
     ]
-    return courses.finished(truth, observed, keys)
+    return panels.finished(truth, observed, keys)
 
 
 def plot_bands(
@@ -73,21 +71,21 @@ def plot_bands(
     Suits posterior predictive draws. The other arguments are those of `plot_ensemble`.
     """
     require_probability(prob)
-    courses = _Courses(times, paths, names, figure_kwargs)
+    panels = _PathPanels(times, paths, names, figure_kwargs)
 
     def band(axes: Axes, panel: int, series: int, colour: Any) -> Any:
-        values = np.ma.masked_invalid(courses.paths[series][..., panel]).filled(np.nan)
+        values = np.ma.masked_invalid(panels.paths[series][..., panel]).filled(np.nan)
         low, high = np.nanquantile(values, [(1 - prob) / 2, (1 + prob) / 2], axis=0)
-        label = f"{courses.prefixes[series]}{100 * prob:g}% band"
+        label = f"{panels.prefixes[series]}{100 * prob:g}% band"
         return axes.fill_between(
-            courses.times, low, high, color=colour, alpha=0.3, lw=0, label=label
+            panels.times, low, high, color=colour, alpha=0.3, lw=0, label=label
         )
 
-    courses.canvas.each_series("band", band)
-    return courses.finished(truth, observed, [])
+    panels.canvas.each_series("band", band)
+    return panels.finished(truth, observed, [])
 
 
-class _Courses:
+class _PathPanels:
     """Paths as `(draws, times, states)` in order of time, and a panel for each state."""
 
     def __init__(self, times: Any, paths: Any, names: Any, figure_kwargs: Any) -> None:
@@ -100,7 +98,7 @@ class _Courses:
         self.prefixes = [f"{label}: " if label != "" else "" for label in labelled]
         self.paths = []
         for values in labelled.values():
-            values = _draws(values, "paths")
+            values = as_draws(values, "paths")
             if values.ndim < 2 or values.shape[1] != len(times):
                 raise ValueError(
                     f"`paths` has shape {values.shape}, but (draws, {len(times)}) or "
@@ -153,80 +151,7 @@ class _Courses:
         return self.canvas.finished(keys)
 
 
-def _draws(values: Any, name: str) -> np.ndarray:
+def as_draws(values: Any, name: str) -> np.ndarray:
+    """An array, with the chains of a fit's variable joined along its first axis."""
     is_sampled = isinstance(values, xr.DataArray) and {"chain", "draw"} <= set(values.dims)
     return as_array(stacked(values) if is_sampled else values, name)
-
-
-def plot_field(
-    basis: Any,
-    draws: Any,
-    *,
-    truth: Any = None,
-    points: Any = None,
-    name: str = "field",
-    figure_kwargs: dict[str, Any] | None = None,
-) -> PlotCollection:
-    """A field's mean and standard deviation over a 2-D mesh, or its mean and band over a 1-D one.
-
-    Args:
-        basis: A scikit-fem basis or mesh.
-        draws: A row for each draw, or a variable of a fit. It has one value for each element,
-            for each vertex, or for each of the basis's degrees of freedom.
-        truth: The true field, shaped like one draw.
-        points: Sensors to mark, of shape `(dim, n)`.
-        name: The field's name.
-        figure_kwargs: For Matplotlib's `subplots`.
-    """
-    mesh = getattr(basis, "mesh", basis)
-    if not isinstance(mesh, skfem.Mesh) or mesh.dim() > 2:
-        raise ValueError(f"`basis` must be a 1-D or 2-D scikit-fem basis or mesh, not {mesh!r}.")
-    values = _draws(draws, "draws")
-    sizes = {mesh.nelements, mesh.nvertices, getattr(basis, "N", mesh.nvertices)}
-    if values.ndim != 2 or values.shape[1] not in sizes:
-        raise ValueError(
-            f"`draws` has shape {values.shape}, but needs rows of length "
-            f"{sorted(map(int, sizes))}: one value for each element, vertex or degree of freedom."
-        )
-    fields = {"mean": values.mean(axis=0), "sd": values.std(axis=0)}
-    if truth is not None:
-        if (truth := as_array(truth, "truth")).shape != values.shape[1:]:
-            raise ValueError(f"`truth` has shape {truth.shape}, but a draw has {values.shape[1:]}.")
-        fields = {"truth": truth} | fields
-    by_element = values.shape[1] == mesh.nelements
-    if mesh.dim() == 1:
-        nodes = mesh.p if values.shape[1] == mesh.nvertices else getattr(basis, "doflocs", mesh.p)
-        x = mesh.p[0, mesh.t].mean(axis=0) if by_element else nodes[0]
-        plots = plot_bands(x, values, truth=truth, names=[name], figure_kwargs=figure_kwargs)
-        plots.viz["plot"].item().set_xlabel("x")
-        return plots
-
-    figure_kwargs = {"layout": "compressed"} | (figure_kwargs or {})
-    canvas = Canvas(list(fields), [name], n_columns=3, size=(3.7, 3.3), figure_kwargs=figure_kwargs)
-    fans = [mesh.t[[0, i, i + 1]].T for i in range(1, len(mesh.t) - 1)]
-    triangles = Triangulation(*mesh.p, np.vstack(fans))
-    comparable = [field for title, field in fields.items() if title != "sd"]
-
-    def shade(axes: Axes, panel: int) -> Any:
-        title, field = list(fields.items())[panel]
-        style = {"cmap": "viridis", "vmin": np.min(comparable), "vmax": np.max(comparable)}
-        style = {"cmap": "magma", "vmin": 0} if title == "sd" else style
-        if by_element:
-            image = axes.tripcolor(triangles, facecolors=np.tile(field, len(fans)), **style)
-        else:  # a Lagrange basis numbers the vertices first
-            image = axes.tripcolor(triangles, field[: mesh.p.shape[1]], shading="gouraud", **style)
-        axes.figure.colorbar(image, ax=axes)
-        axes.set(title=f"{name}: {title}", xlabel="x", ylabel="y", aspect="equal")
-        axes.margins(0)
-        return image
-
-    canvas.each_panel("field", shade)
-    if points is not None:
-        sensors = as_array(points, "points")
-        if sensors.ndim != 2 or len(sensors) != 2:
-            raise ValueError(f"`points` has shape {sensors.shape}, but (2, n) is needed.")
-        dots = {"markerfacecolor": "white", "markeredgecolor": "black", "markersize": 4}
-        canvas.each_panel(
-            "points", lambda axes, _: axes.plot(*sensors, "o", label="sensors", **dots)[0]
-        )
-    return canvas.finished()
