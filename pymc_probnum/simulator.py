@@ -21,7 +21,7 @@ from pymc_probnum.simulator_error import estimate
 
 _MIN_ORDER = 0.4  # any slower, and extrapolation would magnify what it misses too much
 _MAX_MISFIT = 0.3  # of the second change, from a multiple of the first
-_NEARLY_WHOLE = 0.25
+_NEARLY_WHOLE = 0.25  # an order this close to a whole number is rounded to it
 _MIN_LOOK_AHEAD = 3
 
 

@@ -25,10 +25,10 @@ from pymc_probnum.inputs import (
 )
 
 from .op import BlackBoxOp
-from .solves import Guarded, Solves, Values, told
+from .solves import Guarded, Solves, Values, failure_message
 
 _TRIAL_DRAWS = 20  # of the prior, to learn the outputs' shape if the first solve fails
-_GUESSES = (0.5, 1.0)
+_GUESSES = (0.5, 1.0)  # tried in turn for inputs that have no value
 _AFFORDABLE = 200  # solves at its own resolution, of which a fit makes a thousand or two
 
 
@@ -76,8 +76,9 @@ class BlackBox:
             if (outputs := self.solves.get(fineness, [drawn])[0].outputs) is not None:
                 return outputs.shape
         raise ValueError(
-            f"{told(fineness, start, first.failure)} That is where sampling starts, and it fails "
-            "at draws of the prior too. Mend it, or give the variables an `initval` where it works."
+            f"{failure_message(fineness, start, first.failure)} That is where sampling starts, and "
+            "it fails at draws of the prior too. Mend it, or give the variables an `initval` where "
+            "it works."
         )
 
     def _guessed_shape(self, fineness: Any) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from pytensor.graph.replace import _vectorize_node
 
 from pymc_probnum.backends.native_op import NativeOp
 
-from .solves import Result, Solves, Values, told
+from .solves import Result, Solves, Values, failure_message
 
 
 class BlackBoxOp(NativeOp):
@@ -50,7 +50,7 @@ class BlackBoxOp(NativeOp):
                     "the same times or places at any resolution; if pm.Data sets them, pass `shape`"
                 )
             if failure:
-                return told(self.fineness, values, failure)
+                return failure_message(self.fineness, values, failure)
         return None
 
     def _solved(self, arrays: Sequence[np.ndarray]) -> Iterator[tuple[Any, Values, Result]]:

@@ -131,7 +131,7 @@ def _key(values: Values) -> bytes:
     return digest.digest()
 
 
-def told(fineness: Any, values: Values, failure: str | None) -> str:
+def failure_message(fineness: Any, values: Values, failure: str | None) -> str:
     """A failure as a sentence, with the values that would reproduce it."""
     listed = ", ".join(
         np.array2string(x, precision=6, threshold=12, separator=", ") for x in values

@@ -91,7 +91,7 @@ class Measurements:
         self.outputs = int(np.prod(shape))
         self.data = rows.reshape(len(rows), -1)
         self.maps = None if observe is None else self._checked_maps(observe)
-        if observe is None and not fits(rows.shape[1:], shape):
+        if observe is None and not shapes_agree(rows.shape[1:], shape):
             raise ValueError(
                 f"measurements has shape {rows.shape}, but forward gives shape {shape} for a point,"
                 f" so it must be ({', '.join(map(str, ('M', *shape)))}): one row a measurement. "
@@ -279,7 +279,7 @@ class Measurements:
                     f"{self.outputs} outputs, numbered from 0."
                 )
             return maps.reshape(count, width)
-        if maps.shape[:1] == (count,) and fits(maps.shape[1:], (width, self.outputs)):
+        if maps.shape[:1] == (count,) and shapes_agree(maps.shape[1:], (width, self.outputs)):
             maps = as_array(maps, "observe")
             if np.isfinite(maps).all():
                 return maps.reshape(count, width, self.outputs)
@@ -289,7 +289,7 @@ class Measurements:
         )
 
 
-def fits(given: tuple[int, ...], needed: tuple[int, ...]) -> bool:
+def shapes_agree(given: tuple[int, ...], needed: tuple[int, ...]) -> bool:
     """Whether `given` is `needed` flattened, or the same but for axes of length 1."""
     core = [n for n in given if n != 1]
     return core in ([n for n in needed if n != 1], [int(np.prod(needed))])

@@ -15,7 +15,7 @@ from pymc_probnum.estimators.sparse_grid.smolyak import MAX_EVALUATIONS
 from pymc_probnum.estimators.sparse_grid.surrogate import Surrogate, fit_surrogate
 
 from .evaluations import BatchFunction, Budget, SolveCache
-from .measurements import MeasurementNoise, Measurements, fits
+from .measurements import MeasurementNoise, Measurements, shapes_agree
 from .priors import Priors
 from .results import PosteriorMean, shaped, warn_if_missed
 from .stopping import Tolerance
@@ -122,7 +122,7 @@ class InverseProblem:
         values = as_array(self.data if data is None else data, "data")
         tolerance, budget = Tolerance.of(atol, rtol), Budget(self.solves, max_evaluations, executor)
         shape = budget.shapes()[0]
-        if not fits(values.shape, shape):
+        if not shapes_agree(values.shape, shape):
             raise ValueError(
                 f"data has shape {values.shape}, but forward gives shape {shape} for a point. "
                 "For repeated measurements use joint_posterior_mean or binned_mlmc."

@@ -15,7 +15,7 @@ from .draws import Draws
 from .sizes import TINY_VARIANCE, count, mean, signal, size
 
 # An independent error of this share of the signal hardly moves the estimate of a `sigma` of 0.1%.
-QUIET = 1.5e-4
+HARMLESS_SPREAD = 1.5e-4
 MANY_OUTPUTS = 100  # with more, `sigma` is taken to be unknown
 # What the other draws cannot predict of a draw's error may be this share of the signal...
 UNPREDICTED = 3e-4
@@ -23,11 +23,11 @@ BESIDE_NOISE = 0.1  # ...or of the data's noise,
 USUALLY = 0.9  # at this share of the draws.
 UNRESOLVED = 0.25  # of the signal
 SAFETY = 2.0  # on measured sizes, since the remainder has heavier tails than a Gaussian
-ELSEWHERE = 2.0  # the same again, if the posterior may lie between the draws or beyond them
+FAR_SAFETY = 2.0  # the same again, if the posterior may lie between the draws or beyond them
 MAX_RANK = 12
 OUTLIER = 3  # a draw counts for at most this many times the median one
-UNSEEN = 0.02, 0.2  # bounds on the check's own error, as a share of what it measures
-BEYOND_DOUBT = 0.4  # the same, as a share of its difference from a cruder check
+CHECK_ERROR = 0.02, 0.2  # bounds on the check's own error, as a share of what it measures
+OF_CHECK_CHANGE = 0.4  # the same, as a share of its difference from a cruder check
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,8 +66,8 @@ class CheckedSolve:
         missed: What the check found there.
         sigma_is_unknown: Whether the data's noise is estimated too.
         unchecked: Directions in which the outputs may be wrong, though the check cannot see it.
-        doubt: How far a cruder check was from this one, if there were two.
-        unseen: How large the check's own error may be at each draw, if more is known than `missed`.
+        check_change: How far a cruder check was from this one, if there were two.
+        check_error: The size of the check's own error at each draw, if more is known of it.
         rank: How many shapes the remainder has, if not as many as it needs.
     """
 
@@ -78,8 +78,8 @@ class CheckedSolve:
     missed: np.ndarray
     sigma_is_unknown: bool
     unchecked: Sequence[TensorVariable] = ()
-    doubt: np.ndarray | None = None
-    unseen: np.ndarray | None = None
+    check_change: np.ndarray | None = None
+    check_error: np.ndarray | None = None
     rank: int | None = None
 
     @cached_property
@@ -108,8 +108,8 @@ class CheckedSolve:
         remainder, unpredicted = self._measured
         unpredicted = np.quantile(unpredicted / signal(self.values[0], self.weights), USUALLY)
         if self.sigma_is_unknown or count(self.weights) > MANY_OUTPUTS:
-            loudness = remainder.usual * size(remainder.spread, self.weights)
-            if loudness > max(QUIET, BESIDE_NOISE * self.draws.noise):
+            independent = remainder.usual * size(remainder.spread, self.weights)
+            if independent > max(HARMLESS_SPREAD, BESIDE_NOISE * self.draws.noise):
                 return False
         return bool(unpredicted <= max(UNPREDICTED, BESIDE_NOISE * self.draws.noise))
 
@@ -120,32 +120,33 @@ class CheckedSolve:
         sizes, coarseness = _sizes(outputs, changes, weights)
         usual = float(np.median(coarseness))
         x, y = np.log(coarseness / usual), np.log(size(self.missed, weights) / sizes)
-        # Draws that differ little leave the exponent at 1/2, as for a method of order 2.
+        # The slope of y on x, by ridge regression towards 1/2, which a method of order 2 has.
         exponent = float(np.clip((x @ (y - np.median(y)) + 0.5) / (x @ x + 1), 0, 1))
         each = (-1, *[1] * weights.ndim)
         scales = sizes * np.exp(exponent * x)
         scaled = self.missed / scales.reshape(each)
         directions = np.array(changes) / sizes.reshape(each)
         shares = _shares(scaled, directions, weights)
-        # The check gains about as much on the level as that does on the one before.
-        unseen = np.clip(np.exp(np.median(y)), *UNSEEN) * _spread(scaled, weights)
+        # The check's error over `missed` is taken to be `missed` over the changes: exp(y).
+        check_error = np.clip(np.exp(np.median(y)), *CHECK_ERROR) * _spread(scaled, weights)
         rest = scaled - np.tensordot(shares, directions, 1)
-        doubts = np.empty((0, *weights.shape))
-        if self.doubt is not None and self.rank != 1:
+        check_shapes = np.empty((0, *weights.shape))
+        if self.check_change is not None and self.rank != 1:
             # At a corner every check misses the same part, and the two differ in its direction.
-            doubt = self.doubt / scales.reshape(each)
-            doubts = _principal_shapes(doubt, weights, 1, 0)[0]
-            unseen = np.maximum(unseen, BEYOND_DOUBT * _spread(doubt, weights))
-        rank = self.rank and self.rank - len(doubts)
-        shapes, left = _principal_shapes(rest, weights, rank, size(unseen, weights))
-        if self.unseen is not None:
-            unseen = np.maximum(unseen, _spread(self.unseen / scales.reshape(each), weights))
+            change = self.check_change / scales.reshape(each)
+            check_shapes = _principal_shapes(change, weights, 1, 0)[0]
+            check_error = np.maximum(check_error, OF_CHECK_CHANGE * _spread(change, weights))
+        rank = self.rank and self.rank - len(check_shapes)
+        shapes, left = _principal_shapes(rest, weights, rank, size(check_error, weights))
+        if self.check_error is not None:
+            known = self.check_error / scales.reshape(each)
+            check_error = np.maximum(check_error, _spread(known, weights))
         spread = _spread(left, weights)
-        if not self.sigma_is_unknown:  # or else that takes up what this part lacks
+        if not self.sigma_is_unknown:  # an unknown sigma grows to make up any shortfall
             # Neighbours share their errors, which average out less than independent ones would.
             spread *= np.clip(np.sqrt(count(weights) / 5), 2, 4)
-        shapes, spread = np.r_[shapes, doubts], np.hypot(spread, unseen)
-        wider = 1 if self.draws.are_near or len(scales) == 1 else ELSEWHERE
+        shapes, spread = np.r_[shapes, check_shapes], np.hypot(spread, check_error)
+        wider = 1 if self.draws.are_near or len(scales) == 1 else FAR_SAFETY
         shares, shapes = wider * SAFETY * shares, wider * SAFETY * shapes
         remainder = Remainder(usual, exponent, shares, shapes, wider * spread)
         return remainder, scales * size(left, weights)
@@ -191,13 +192,15 @@ def _shares(errors: np.ndarray, directions: np.ndarray, weights: np.ndarray) -> 
     return np.median(np.linalg.solve(gram, columns.mT @ targets), axis=0).ravel()
 
 
-def _tamed(errors: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _capped(errors: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Each draw's errors, scaled down to at most `OUTLIER` times the median size."""
     sizes = size(errors, weights)
     return (errors.T * np.minimum(1, OUTLIER * np.median(sizes) / sizes)).T
 
 
 def _spread(errors: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.mean(_tamed(errors, weights) ** 2, axis=0))
+    """Each output's root mean square over the draws, with outliers capped."""
+    return np.sqrt(np.mean(_capped(errors, weights) ** 2, axis=0))
 
 
 def _principal_shapes(
@@ -208,8 +211,8 @@ def _principal_shapes(
     That is judged with loadings from the other draws. Only this part is independent between
     outputs, so only it could be mistaken for measurement noise.
     """
-    n, tamed = len(errors), _tamed(errors, weights)
-    weighted = (tamed * weights).reshape(n, -1)
+    n, capped = len(errors), _capped(errors, weights)
+    weighted = (capped * weights).reshape(n, -1)
     gram, most = weighted @ weighted.T, rank or min(MAX_RANK, (count(weights) + 1) // 2)
 
     def mixtures(rows: np.ndarray) -> np.ndarray:
@@ -227,6 +230,6 @@ def _principal_shapes(
     if rank is None:  # a gradient's cost grows with its square
         variances = np.einsum("rki,ij,rkj->r", leaves, gram, leaves) / (n * count(weights))
         rank = 1 + int(np.argmax(variances <= 1.25 * abs(variances[-1]) + (negligible / 8) ** 2))
-    shapes = np.tensordot(mixtures(np.ones(n, bool))[:rank], tamed, 1) / np.sqrt(n)
-    left = np.tensordot(leaves[rank - 1], tamed, 1)
-    return shapes, (left.T * size(errors, weights) / size(tamed, weights)).T
+    shapes = np.tensordot(mixtures(np.ones(n, bool))[:rank], capped, 1) / np.sqrt(n)
+    left = np.tensordot(leaves[rank - 1], capped, 1)
+    return shapes, (left.T * size(errors, weights) / size(capped, weights)).T

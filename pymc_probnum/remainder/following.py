@@ -28,7 +28,7 @@ from .estimate import CheckedSolve
 from .experiment import Experiment, ObservedData
 
 GAP = 1.2345e100  # stands for NaN, so that it equals itself
-ANY_CHANGE = 1e150  # the weight of a setting
+ANY_CHANGE = 1e150  # the weight of an input whose least change calls for a new measurement
 STALE = 0.02  # the share of the outputs' spread that may be missed, if a new build would miss less
 _MEASURING = threading.RLock()  # a sampler's threads all meet the new data at once
 
@@ -45,7 +45,7 @@ class Following:
         read = ancestors([with_observations(solution if data is None else data.predict(solution))])
         self._settings = [x for x in read if _is_setting(x)]
         self._shape = current_shape(solution)
-        self._then = current_value(_without_nan(self._settings))
+        self._built_settings = current_value(_without_nan(self._settings))
 
     def gaussian(self, data: TensorVariable | None = None) -> LowRankGaussian:
         """The outputs, for the density of `data`, or else for a draw."""
@@ -58,12 +58,14 @@ class Following:
 
     @cached_property
     def _for_data(self) -> "Remeasure":
-        return Remeasure(self._measured, self._memo(self._then, self._experiment, self._built))
+        return Remeasure(
+            self._measured, self._memo(self._built_settings, self._experiment, self._built)
+        )
 
     @cached_property
     def _for_draws(self) -> "Remeasure":
         experiment = replace(self._experiment, data=None)
-        return Remeasure(self._measured, self._memo(self._then, experiment, self._built))
+        return Remeasure(self._measured, self._memo(self._built_settings, experiment, self._built))
 
     def _memo(self, settings: Any, experiment: Experiment, estimate: CheckedSolve) -> "Memo":
         inputs, weights = [settings], [np.full(len(settings), ANY_CHANGE)]
@@ -105,6 +107,7 @@ class Following:
 
 
 def _is_setting(var: Variable) -> bool:
+    """Whether it is an array that `pm.set_data` can change."""
     return isinstance(var, SharedVariable) and isinstance(var.get_value(borrow=True), np.ndarray)
 
 

@@ -28,7 +28,9 @@ JITTER = 0.75  # of a variable that has no prior to draw from
 MAX_GUESSED_LENGTH = 256
 MAX_COORDINATES = 96
 KNOTS = np.linspace(-2.4, 2.4, 7)  # the normal scores at which each entry's quantiles are kept
-SHORT_TAIL = 0.22  # a uniform's last twentieth is 0.11 of the way there; a normal's is about 0.7
+# An entry is bounded if (max - q95) / (q95 - median) of its draws is below this, and likewise at
+# its lower end. A uniform prior gives 0.11, and a normal one about 0.7.
+SHORT_TAIL = 0.22
 TAIL = 2.0  # how much further from the centre every other draw lies, in normal scores
 NARROWER = 0.1, 0.3  # the factors on the normal scores of draws near the centre
 QUARTILES, VAGUE = (0.25, 0.75), 50  # a prior is vague if the outputs' size varies by this factor

@@ -37,6 +37,7 @@ def is_finite(values: np.ndarray) -> np.ndarray:
 
 
 def count(weights: np.ndarray) -> int:
+    """The number of outputs that count, and at least 1."""
     return max(int(np.count_nonzero(weights)), 1)
 
 
@@ -46,6 +47,7 @@ def mean(x: Any, weights: np.ndarray) -> Any:
 
 
 def size(x: Any, weights: np.ndarray) -> Any:
+    """The root mean square of `x * weights`."""
     return (mean((x * weights) ** 2, weights) + TINY_VARIANCE) ** 0.5
 
 

@@ -105,16 +105,16 @@ class SharedRules:
         rows = rows[attempt % len(rows) :]
         # A row that observes something else can share one mode, and have others of its own.
         chosen = {*rows[: 1 + min(attempt, 3)], *data.representatives(rows, MAX_PATTERNS)}
-        solve, founders = self._solve, []
+        solve, searched = self._solve, []
         for row in sorted(chosen):
             exact = Posterior.exact(self.budget, data.joint(np.array([row])))
             found, interpolant_suits = self._search(exact)
             solve = solve if interpolant_suits else self.budget
             if found.modes:
-                founders.append((exact, found))
-        if founders:
-            self.samplers.append(SharedSamples(self.budget, solve, founders))
-        return bool(founders)
+                searched.append((exact, found))
+        if searched:
+            self.samplers.append(SharedSamples(self.budget, solve, searched))
+        return bool(searched)
 
     def _search(self, exact: Posterior) -> tuple[FoundModes, bool]:
         """The modes, and whether the interpolant is right there, as in a tail it may not be."""

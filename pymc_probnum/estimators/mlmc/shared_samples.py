@@ -26,16 +26,19 @@ MAX_DRAWS = 2**19
 
 
 class SharedSamples:
-    """Ever longer runs of importance samples, drawn around the modes of a few measurements."""
+    """Ever longer runs of importance samples, drawn around the modes of a few measurements.
+
+    `searched` holds those measurements' posteriors, each with its modes.
+    """
 
     def __init__(
-        self, budget: Budget, solve: ArrayMap, founders: list[tuple[Posterior, FoundModes]]
+        self, budget: Budget, solve: ArrayMap, searched: list[tuple[Posterior, FoundModes]]
     ) -> None:
         self.budget, self.solve = budget, solve
-        each = MAX_PROPOSAL_MODES // len(founders)
-        modes = [mode for _, found in founders for mode in found.modes[:each]]
+        each = MAX_PROPOSAL_MODES // len(searched)
+        modes = [mode for _, found in searched for mode in found.modes[:each]]
         self.proposal = MixtureProposal(budget.solves.priors, modes, WIDTHS)
-        self.doubts = [self._doubt(*founder, each) for founder in founders]
+        self.overlooked = [self._overlooked(*pair, each) for pair in searched]
         self.batches: list[tuple[np.ndarray, np.ndarray]] = []
 
     def fill(
@@ -57,8 +60,8 @@ class SharedSamples:
                     sums.add(total, quantity[piece] - origin, self.proposal.components)
                 value, error = sums.estimate()
                 value, error = value[None, :, 1:] + origin, error[None, :, 1:]
-                doubts = [doubt(sums.count)[1 : 1 + quantities] for doubt in self.doubts]
-                unseen = np.max(doubts, axis=0)
+                effects = [effect(sums.count)[1 : 1 + quantities] for effect in self.overlooked]
+                unseen = np.max(effects, axis=0)
                 means.offer(part, value, error + unseen, np.array([sums.count]))
                 # More draws do nothing for the mass that the proposal overlooks.
                 going = ~means.met[-1, part] & (error[0] >= unseen / 3).any(axis=1)
@@ -72,7 +75,9 @@ class SharedSamples:
                     break
         return elsewhere
 
-    def _doubt(self, exact: Posterior, found: FoundModes, used: int) -> Callable[[int], np.ndarray]:
+    def _overlooked(
+        self, exact: Posterior, found: FoundModes, used: int
+    ) -> Callable[[int], np.ndarray]:
         """Maps a number of draws to the effect of the mass that they overlook in one posterior."""
         if unusable(exact, found.modes):
             return lambda _: np.full(1 + exact.quantities, np.inf)

@@ -24,7 +24,7 @@ type Estimates = Iterator[tuple[np.ndarray, np.ndarray]]  # values and their err
 CAUTION = 3.0  # rules fitted to a posterior converge less evenly than the prior's
 GROWTH = 3  # of each grid's allowance, from one turn to the next
 GAIN = 30  # the fall in error that a turn must bring, and the lead at which a grid is dropped
-SLOWEST_RATE = 0.9
+SLOWEST_RATE = 0.9  # the most that is assumed for one change of a rule over the one before
 SEPARATION = 12  # of two modes that are integrated one by one, in their standard deviations
 LARGEST_SURPRISE = 5.0  # in the log evidence
 

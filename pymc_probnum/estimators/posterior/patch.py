@@ -17,9 +17,9 @@ from .qmc_importance import Pilot
 
 WIDTH = 1.3  # of a local frame's unit, in the Laplace approximation's standard deviations
 RADIUS = 14.0  # of the region in which a local interpolant is used, in its frame's units
-RIM = 0.7 * RADIUS
-SKEW = 3.0
-OUTER_AXES = 32
+RIM = 0.7 * RADIUS  # the mass beyond this stands for what the region leaves out
+SKEW = 3.0  # a parameter is pressed against a bound if it moves this much farther away from it
+OUTER_AXES = 32  # the most along which the posterior's ends are probed
 END_MASS = 1e-9  # of the posterior, beyond its outer probes
 EXPLOSION = 1e6  # the growth of the largest residual in one round
 

@@ -18,7 +18,7 @@ from .qmc_importance import MixtureProposal, Pilot, difference, pilot_run
 SHARE = 0.7  # of the tolerance, for the interpolant; the rest is for integrating it
 CLOSE = 4  # an error of this many tolerances should fall to 1 in one more turn
 MAX_ITERATIONS = 8
-ABSENT = 3.0  # a shortfall in log-density
+ABSENT = 3.0  # an interpolant lacks a true mode if its log-density there is this much too low
 NEGLIGIBLE_MASS = 1e-12
 QMC_RATE = 0.7  # the error of n quasi-random points is taken to be n^-0.7
 OPERATIONS = 2e9  # about what one method may spend on integrating an interpolant

@@ -322,6 +322,7 @@ class AdaptiveGrid:
 
 
 def _unit(found: Assessment) -> np.ndarray:
+    """The least error worth aiming for in each output, by which their scores are compared."""
     return np.maximum(found.tolerance, found.rounding) + TINY
 
 

@@ -36,8 +36,8 @@ TIGHTER = 4  # a mesh or a step that needs refining is made as good as a smooth 
 SHORTEST_EDGE = 1e-6  # as a share of the domain
 # The change from this many more halvings at the corners is two thirds of what is left after them,
 # at a chequerboard of contrast 100.
-CORNER_DIVE, CORNER_SHARE = 3, 2.0
-UNSEEN = 0.15  # the check's own error, as a share of what it finds, if no deeper one shows it
+CORNER_HALVINGS, CORNER_SHARE = 3, 2.0
+CHECK_ERROR = 0.15  # the check's own error, as a share of what it finds, if no deeper one shows it
 
 
 def estimate(problem_at: Callable[[Sample], Problem], experiment: Experiment) -> CheckedSolve:
@@ -98,7 +98,7 @@ def _first_level(problem: Problem, searched: Draws) -> Discretisation:
             f"degree {MAX_DEGREE} in 3-D. Use a coarser mesh, which the noise refines where it "
             "must; or use solve(), and judge the fit with check_solver."
         )
-    return replace(level, shortest=max(SHORTEST_EDGE, 2**CORNER_DIVE * level.shortest))
+    return replace(level, shortest=max(SHORTEST_EDGE, 2**CORNER_HALVINGS * level.shortest))
 
 
 def _allowed(
@@ -133,20 +133,20 @@ def _measured(
     level: Discretisation, corners: np.ndarray, draws: Draws, errors: Errors, experiment: Experiment
 ) -> CheckedSolve:
     outputs, missed, weights, unchecked = level.outputs, errors.missed, level.problem.weights, []
-    if (doubt := _deeper(level, draws, errors)) is None:
+    if (check_change := _deeper(level, draws, errors)) is None:
         # Pooled, since the check's own error does not vanish at a sensor where the level's does.
-        unseen = np.sqrt(pooled(UNSEEN * errors.in_space * weights, -1))
-        unseen /= np.where(weights > 0, weights, np.inf)
+        check_error = np.sqrt(pooled(CHECK_ERROR * errors.in_space * weights, -1))
+        check_error /= np.where(weights > 0, weights, np.inf)
     else:
-        missed, unseen = missed + doubt, np.zeros_like(missed)
+        missed, check_error = missed + check_change, np.zeros_like(missed)
     if len(corners):
         # A higher degree gains little at a strong singularity, so the check all but misses what is
         # left there. Further halvings show that, at the parameters in hand.
-        outputs = replace(level, shortest=0).halved_at(corners, CORNER_DIVE).outputs
+        outputs = replace(level, shortest=0).halved_at(corners, CORNER_HALVINGS).outputs
         unchecked = [CORNER_SHARE * (outputs - level.outputs)]
         seen = np.nan_to_num(draws(unchecked)[0])
         missed = _without(seen, missed, weights)
-        doubt = None if doubt is None else _without(seen, doubt, weights)
+        check_change = None if check_change is None else _without(seen, check_change, weights)
     shaped = partial(level.problem.arranged, experiment.solution.type.shape)
     return CheckedSolve(
         shaped(outputs),
@@ -156,8 +156,8 @@ def _measured(
         shaped(missed),
         experiment.sigma_is_unknown,
         [*map(shaped, unchecked)],
-        doubt if doubt is None else shaped(doubt),
-        shaped(unseen),
+        check_change if check_change is None else shaped(check_change),
+        shaped(check_error),
     )
 
 

@@ -4,12 +4,11 @@ No solve would notice those, so a dense scan does, and the mesh is halved until 
 """
 
 import numpy as np
-import pytensor.tensor as pt
 from scipy.stats import qmc
 
 from pymc_probnum.remainder.draws import Sample
 
-from .jumps import Term
+from .jumps import Term, sampled
 from .lagrange import quadrature
 from .simplices import Simplices
 
@@ -19,7 +18,7 @@ MAX_PASSES = 30
 NOTICEABLE = 0.02  # of a term's range
 
 
-def uncovered(simplices: Simplices, terms: list[Term], sample: Sample) -> Simplices:
+def refined_at_features(simplices: Simplices, terms: list[Term], sample: Sample) -> Simplices:
     """Refined until no term leaves by far the range that it has at the quadrature points nearby."""
     dim, which = len(simplices.X), np.arange(len(simplices))
     few = quadrature(dim, 1)[0]
@@ -56,10 +55,7 @@ def _values(
     term: Term, sample: Sample, simplices: Simplices, Y: np.ndarray, which: np.ndarray | slice
 ) -> np.ndarray:
     """At the reference points `Y` of some simplices, `(draw, time, point, simplex)`."""
-    x = simplices.placed(simplices.in_frame(Y, which), which)
-    values = term(x.reshape(len(x), -1))
-    (values,) = sample([pt.broadcast_to(values, (values.shape[0], x[0].size))])
-    return np.nan_to_num(values, posinf=0, neginf=0).reshape(*values.shape[:2], *x.shape[1:])
+    return sampled(term, sample, simplices.placed(simplices.in_frame(Y, which), which))
 
 
 def _about_each(simplices: Simplices, values: np.ndarray) -> np.ndarray:

@@ -127,15 +127,20 @@ class Interfaces:
 
         A change counts if most parameter points have it, at more than one time.
         """
-        values = term(x.reshape(len(x), -1))
-        (values,) = self.sample([pt.broadcast_to(values, (values.shape[0], x[0].size))])
-        values = np.nan_to_num(values, posinf=0, neginf=0).reshape(*values.shape[:2], *x.shape[1:])
+        values = sampled(term, self.sample, x)
         changes = np.abs(np.diff(values, axis=2))
         # Neither rounding nor the underflow of a narrow peak's tail is a jump.
         sizes = np.abs(values)
         changes[changes < 1e-9 * sizes[:, :, 1:] + 1e-15 * sizes.max((1, 2, 3), keepdims=True)] = 0
-        usual = np.sort(changes, axis=0)[(len(changes) - 1) // 2]
-        return np.sort(usual, axis=0)[-2:][0]
+        median = np.sort(changes, axis=0)[(len(changes) - 1) // 2]
+        return np.sort(median, axis=0)[-2:][0]  # the second largest, unless there is only one time
+
+
+def sampled(term: Term, sample: Sample, x: np.ndarray) -> np.ndarray:
+    """Its values `(draw, time, ...)` at the points `x`, `(dim, ...)`; 0 for those not finite."""
+    values = term(x.reshape(len(x), -1))
+    (values,) = sample([pt.broadcast_to(values, (values.shape[0], x[0].size))])
+    return np.nan_to_num(values, posinf=0, neginf=0).reshape(*values.shape[:2], *x.shape[1:])
 
 
 def _is_scanned(simplices: Simplices) -> np.ndarray:

@@ -16,7 +16,7 @@ from pymc_probnum.remainder.draws import Sample
 from pymc_probnum.remainder.sizes import is_finite
 
 from ..equation import Equation
-from .features import uncovered
+from .features import refined_at_features
 from .jumps import PRECISION, Interfaces, Term
 from .simplices import Simplices
 from .split_space import prolongation, split_space
@@ -135,7 +135,7 @@ class Problem:
         simplices = simplices.graded_towards(self.wells, WELL_GRADING * nearest)
         jumps = Interfaces(self.terms if self.refines_mesh else [], sample)
         cut = jumps.followed(simplices)[0]
-        cut = jumps.followed(uncovered(cut, jumps.terms, sample), cut.n_vertices)[0]
+        cut = jumps.followed(refined_at_features(cut, jumps.terms, sample), cut.n_vertices)[0]
         shortest = max(PRECISION * (len(cut) > len(simplices)), cut.shortest)
         return Discretisation(self, jumps, cut, shortest, self.time.substeps)
 

@@ -13,7 +13,7 @@ from .level import Discretisation, Errors
 MAX_ROUNDS = 20
 PATIENCE = 4  # rounds in which the error must fall
 MARKED_SHARE = 0.7  # of the error, whose vertices are refined in a round
-MAX_DIVE = 8  # halvings of the edges at one vertex in a round
+MAX_HALVINGS = 8  # halvings of the edges at one vertex in a round
 MIN_STREAK = 3  # rounds for which a vertex must be the worst about it, to count as a corner
 MAX_SUBSTEPS = 64
 # The share of the parameter points at which a mesh must meet its target, since a corner may be
@@ -87,7 +87,7 @@ def refined(
             marked, streaks = _marked(level, _indicators(level, errors, target), streaks)
             corners = np.union1d(corners, np.flatnonzero(streaks >= MIN_STREAK))
             # A vertex that stays the worst is singular, so it is halved ever more often.
-            halvings = np.minimum(2 ** (streaks[marked] - 1).clip(0), MAX_DIVE)
+            halvings = np.minimum(2 ** (streaks[marked] - 1).clip(0), MAX_HALVINGS)
             meshes.insert(0, level.halved_at(marked, halvings))
         steps = [2 * level.substeps, level.substeps] if needs_steps else [level.substeps]
         candidates = [replace(mesh, substeps=count) for mesh in meshes for count in steps]

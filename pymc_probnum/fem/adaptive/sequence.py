@@ -13,9 +13,9 @@ from .refinement import RefinementLimit, refined
 GAIN = 3  # how many times smaller each member's measured error is
 FIRST_GAIN = 10  # the first member's, against one order lower
 ROUNDING = 1e-11  # as a share of the outputs
-WIDEST_SHRINKS = 0.75
+LONG_EDGE = 0.75  # of the longest; such edges are halved if the order cannot be raised
 FIRST_SHORTEST = 1e-7  # leaves later members room to show that a strong corner converges
-CORNER_DIVE = 6  # halvings, which gain a factor of 2.8 at a chequerboard of contrast 100
+CORNER_HALVINGS = 6  # halvings, which gain a factor of 2.8 at a chequerboard of contrast 100
 MAX_UNKNOWNS = {1: 200_000, 2: 80_000, 3: 10_000}  # by dimension; the check has more
 MAX_VALUES = 3_000_000
 UNCHECKED_GROWTH = 4  # a member may be this many times larger than those that are checked
@@ -47,7 +47,7 @@ class Member:
         if self.is_last:
             return self
         level = replace(self.level, jumps=replace(self.level.jumps, sample=sample))
-        level = level.followed_closely.halved_at(self.corners, CORNER_DIVE)
+        level = level.followed_closely.halved_at(self.corners, CORNER_HALVINGS)
         higher = replace(level, gain=level.gain + 1)
         # A degree that cannot be checked ends adaptation, and takes much memory for each element.
         is_small_and_smooth = _budget(higher).allows(higher) and not len(self.corners)
@@ -55,7 +55,7 @@ class Member:
             level = higher
         else:
             lengths = level.simplices.lengths
-            longest = np.flatnonzero(lengths > WIDEST_SHRINKS * lengths.max())
+            longest = np.flatnonzero(lengths > LONG_EDGE * lengths.max())
             level = level.on(level.simplices.bisected(longest))
             level = replace(level, substeps=level.substeps * (2 if level.problem.time.steps else 1))
         return (

@@ -14,7 +14,7 @@ from ..coefficient import Coefficient, functions
 from ..equation import Equation
 from ..geometry import corners, facet_middles
 from ..time_grid import TimeGrid
-from .features import uncovered
+from .features import refined_at_features
 from .jumps import Interfaces, Term
 from .simplices import Simplices
 
@@ -42,13 +42,13 @@ def switches(terms: list[Term], grid: TimeGrid, sample: Sample) -> tuple[tuple[f
     """When they jump, and into how many parts a step must be split to feel every smooth pulse."""
     if not terms:
         return (), 1
-    # Irrational, so that no node of this scan lies where a user would put a switch.
     scan = grid.split(INTERVALS_PER_STEP)
+    # An irrational share of each interval, so that no node lies where a user would put a switch.
     nodes = np.r_[grid.t0, scan.stages(np.pi - 3), grid.nodes[-1]] - grid.t0
     whole = Simplices.of(skfem.MeshLine(nodes))
     jumps = Interfaces(terms, sample)
     cut = jumps.followed(whole)[0]
-    graded = uncovered(cut, terms, sample)
+    graded = refined_at_features(cut, terms, sample)
     later = jumps.followed(graded, cut.n_vertices)[0].mesh.p[0, graded.n_vertices :]
     times = np.r_[cut.mesh.p[0, whole.n_vertices :], later]
     # A pulse with sharp ends needs no shorter steps, since a step takes the mean over its parts.
