@@ -5,29 +5,32 @@ theme:
   features: [navigation.sections, content.code.copy]
 nav:
   - index.md
-  - Choosing:
-      - choosing-a-method.md
+  - Fitting:
       - choosing-an-error-model.md
-  - How to:
       - sampling.md
+      - modes.md
+      - checking.md
+  - ODEs:
       - odes.md
+      - choosing-a-method.md
       - event-tables.md
       - steady-states.md
       - petab.md
       - large-systems.md
       - from-pymc-ode.md
-      - randomised.md
-      - sdes.md
+  - PDEs:
       - fem.md
       - fem-studies.md
       - pdes.md
       - fields.md
+  - Your own solver:
       - simulator.md
-      - modes.md
       - black-boxes.md
-      - checking.md
-      - estimators.md
-      - case-studies.md
+  - Solver noise:
+      - randomised.md
+      - sdes.md
+  - estimators.md
+  - case-studies.md
   - Mathematics:
       - mathematics/odes.md
       - mathematics/randomised.md
