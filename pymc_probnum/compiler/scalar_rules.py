@@ -70,6 +70,11 @@ def _divmod(a: Any, b: Any) -> tuple[Value, Value]:
     )
 
 
+def _log1mexp(x: Any) -> Any:
+    near_zero = intrinsic("log", -c_library("expm1", x))
+    return select(x < -math.log(2), c_library("log1p", -exp(x)), near_zero)
+
+
 def _product_of_nonzeros(a: Any, b: Any) -> Any:
     return select(a, select(b, a * b, a), b)
 
@@ -101,6 +106,7 @@ _RULES: dict[type, Callable[..., Any]] = {
     ps.Expm1: expm1,
     ps.Sigmoid: lambda x: 1 / (1 + exp(-x)),
     ps.Softplus: lambda x: larger(x, 0.0) + c_library("log1p", exp(-absolute(x))),
+    ps.Log1mexp: _log1mexp,
     ps.NEQ: partial(compare, "ne"),
     MulWithoutZeros: _product_of_nonzeros,
 }
@@ -144,11 +150,15 @@ def _without_negative_zero(x: Any) -> Any:
     return x if x.masked else intrinsic("copysign", x, x + 0.5)
 
 
+def has_rule(op: ps.ScalarOp) -> bool:
+    return isinstance(op, ps.Cast) or type(op) in _RULES
+
+
 def scalar_rule(op: ps.ScalarOp, inputs: Sequence[str], output: str) -> Callable[..., Any]:
     """The function that computes `op`, given the dtypes of its inputs and output."""
     kind = np.dtype(output).kind
     is_bitwise = isinstance(op, ps.UnaryBitOp | ps.BinaryBitOp) and kind != "b"
-    if kind == "c" or is_bitwise or not (isinstance(op, ps.Cast) or type(op) in _RULES):
+    if kind == "c" or is_bitwise or not has_rule(op):
         raise Unsupported(str(op))
     if isinstance(op, ps.Cast):
         rule = _cast(np.dtype(inputs[0]), np.dtype(output))

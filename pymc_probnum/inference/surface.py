@@ -1,5 +1,6 @@
 """A model's tempered log-densities, and how to go up one."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,10 @@ import pytensor.tensor as pt
 from pytensor.compile.mode import Mode
 from pytensor.tensor import TensorVariable
 
+from pymc_probnum.compiler.ir import Unsupported
 from pymc_probnum.model_graph.coordinates import Coordinates, is_discrete
-from pymc_probnum.model_graph.log_density import compile_gradient
+from pymc_probnum.model_graph.log_density import compile_unchecked, gradient_graph
+from pymc_probnum.model_graph.native import native_function
 
 from .lbfgs import Density, Effort, Optimum, along_walls, lbfgs, tethered, with_data
 from .tempering import Stage
@@ -19,8 +22,8 @@ type Tether = tuple[np.ndarray, np.ndarray]  # an anchor, and the stiffness alon
 POSTERIOR = Stage()
 
 _QUICK_TO_MAKE = Mode("py", "fast_compile").including("ode_gradients")
-# Interpreting this many has cost about what compiling will. A count keeps a search repeatable.
-_INTERPRETED_CALLS = 6000
+# Calls that are interpreted before each kind of compiling pays. Counts keep a search repeatable.
+_BEFORE_KERNEL, _BEFORE_NUMBA = 100, 6000
 _COMPILED_ALLOWANCE = 15_000
 
 
@@ -46,12 +49,12 @@ class Surface:
         inputs: list[TensorVariable],
         mode: Any,
     ) -> None:
-        self._graph, self._mode = (coordinates, logp, inputs), mode
+        self._graph, self._is_interpreted = gradient_graph(coordinates, logp, inputs), mode is None
         if mode is None:
             with pytensor.config.change_flags(cxx=""):  # or folding a constant would compile C
-                self._function = compile_gradient(*self._graph, _QUICK_TO_MAKE)
+                self._function = compile_unchecked(*self._graph, _QUICK_TO_MAKE)
         else:
-            self._function = compile_gradient(*self._graph, mode)
+            self._function = compile_unchecked(*self._graph, mode)
         self._has_discrete = any(map(is_discrete, coordinates.variables))
         self._n_calls = 0
         self._posterior: Density | None = None
@@ -91,10 +94,17 @@ class Surface:
         self._n_calls += 1
         return self._posterior(x)
 
+    def _compile(self) -> None:
+        if self._n_calls == _BEFORE_KERNEL:
+            with suppress(Unsupported):
+                self._function, self._is_interpreted = native_function(*self._graph), False
+        elif not self._posterior:
+            self._function, self._is_interpreted = compile_unchecked(*self._graph, None), False
+
     def _call(self, x: np.ndarray, *inputs: np.ndarray) -> tuple[float, np.ndarray]:
         self._n_calls += 1
-        if self._n_calls == _INTERPRETED_CALLS and self._mode is None and not self._posterior:
-            self._function = compile_gradient(*self._graph, None)
+        if self._n_calls in (_BEFORE_KERNEL, _BEFORE_NUMBA) and self._is_interpreted:
+            self._compile()
         try:
             return self._function(x, *inputs)
         except IndexError:  # a discrete variable that is an index has left its support

@@ -78,6 +78,11 @@ class Coordinates:
         ]
         return self.of_vector([pt.sum([0.0, *terms])])[0]
 
+    def value_variables(self) -> dict[Variable, Variable]:
+        """Those that PyMC's own log-density reads, each with its part of `vector`."""
+        values = {self.model.rvs_to_values[rv]: self._piece(rv) for rv in self.variables}
+        return {value: value.type.filter_variable(piece) for value, piece in values.items()}
+
     def _piece(self, rv: Variable) -> Variable:
         piece = self.vector[self.slices[rv]].reshape(self.shapes[rv])
         if is_discrete(rv):

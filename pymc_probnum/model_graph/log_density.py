@@ -70,18 +70,28 @@ def total(terms: Terms, keys: Sequence[Variable]) -> TensorVariable:
     return pt.sum([terms[key].sum() for key in keys])
 
 
-def compile_gradient(
-    coordinates: Coordinates, logp: TensorVariable, extras: Sequence[Variable], mode: Any
-) -> Any:
-    """A function from the vector and `extras`, to the vector's log-density and its gradient.
+def gradient_graph(
+    coordinates: Coordinates, logp: TensorVariable, extras: Sequence[Variable]
+) -> tuple[list[TensorVariable], list[TensorVariable]]:
+    """From the vector and `extras`, to the vector's log-density and its gradient.
 
-    `logp` is that of the variables on their own scales. The function checks no input.
+    `logp` is that of the variables on their own scales.
     """
     logp = coordinates.of_vector([logp])[0] + coordinates.log_jacobian
     inputs, (logp,) = with_inputs(coordinates.model, [coordinates.vector, *extras], [logp])
     with pytensor.config.change_flags(cxx=""):  # or folding a constant would compile C
         logp = rewrite_pregrad(lowered([logp])[0])
-    outputs = [logp, pt.grad(logp, inputs[0])]
+    return inputs, [logp, pt.grad(logp, inputs[0])]
+
+
+def compile_gradient(
+    coordinates: Coordinates, logp: TensorVariable, extras: Sequence[Variable], mode: Any
+) -> Any:
+    """`gradient_graph` as a function, which checks no input."""
+    return compile_unchecked(*gradient_graph(coordinates, logp, extras), mode)
+
+
+def compile_unchecked(inputs: list, outputs: list, mode: Any) -> Any:
     return pm.compile(inputs, outputs, mode=mode, trust_input=True, on_unused_input="ignore")
 
 

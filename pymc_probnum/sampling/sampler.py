@@ -28,6 +28,7 @@ from pymc_probnum.workers import require_time, unhurried
 from .effort import ChainEffort
 from .gradient_free import CrankNicolson
 from .level import Level
+from .nutpie_model import KernelModel, NumbaModel, compile_model
 from .progress import Progress
 
 _PILOT_TUNE, _PILOT_DEPTH, _FOLLOWS, _POLL_SECONDS = 120, 7, 5, 0.1
@@ -53,7 +54,7 @@ class Sampler:
         self.effort = ChainEffort.first(is_field=bool(level.solves))
 
     @cached_property
-    def _compiled(self) -> Any:
+    def _compiled(self) -> KernelModel | NumbaModel | None:
         """The model as nutpie takes it, if that is the sampler."""
         is_nutpie = self._keywords.get("nuts_sampler", "nutpie") == "nutpie"
         if not is_nutpie or self._keywords.keys() - _DIRECT:
@@ -61,31 +62,20 @@ class Sampler:
         if any(map(is_discrete, self.model.free_RVs)):
             return None
         try:
-            return nutpie.compile_pymc_model(self.model)
+            return compile_model(self.model, self.level.coefficients)
         except (NotImplementedError, NullTypeGradError):  # PyMC has steps that need no gradient
             return None
 
     def density(self) -> Density | None:
         """The compiled log-density of a point and its gradient, before anything is learnt."""
-        if (compiled := self._compiled) is None:
-            return None
-        # Its `logp_func` would be compiled again, for arrays of other flags.
-        function, pointer = compiled.compiled_logp_func.ctypes, np.ctypeslib.as_ctypes
-        x, gradient, logp = np.empty(compiled.n_dim), np.empty(compiled.n_dim), np.empty(1)
-        arguments = len(x), *map(pointer, (x, gradient, logp)), compiled.user_data.ctypes.data
-
-        def density(point: np.ndarray) -> tuple[float, np.ndarray]:
-            x[:] = point
-            return -np.inf if function(*arguments) else logp[0], gradient.copy()
-
-        return density
+        return None if self._compiled is None else self._compiled.density()
 
     def _run(
         self, draws: int, starts: np.ndarray, rng: np.random.Generator, keywords: dict
     ) -> xr.DataTree:
         seed = int(rng.integers(2**31))
         if self._compiled is not None:
-            return self._by_nutpie(draws, starts, seed, keywords)
+            return self._by_nutpie(draws, self._compiled.starting_from(starts), seed, keywords)
         # pm.sample writes into the options that it is given.
         keywords = {name: dict(x) if type(x) is dict else x for name, x in keywords.items()}
         context, start = (
@@ -158,7 +148,7 @@ class Sampler:
             self.effort = self.effort.suited_to(starts)
         return fit
 
-    def _by_nutpie(self, draws: int, starts: np.ndarray, seed: int, keywords: dict) -> xr.DataTree:
+    def _by_nutpie(self, draws: int, compiled: Any, seed: int, keywords: dict) -> xr.DataTree:
         options = dict(keywords["nuts"])
         if "max_treedepth" in options:
             options["maxdepth"] = options.pop("max_treedepth")
@@ -179,7 +169,7 @@ class Sampler:
 
         with bars:
             running = nutpie.sample(
-                self._ready(starts),
+                compiled,
                 draws=draws,
                 tune=1 if tune == 0 else tune,
                 chains=chains,
@@ -195,15 +185,6 @@ class Sampler:
             fit = fit.drop_nodes(["warmup_posterior", "warmup_sample_stats"], errors="ignore")
         patch_nutpie_idata(fit, self.model, sampling_time=time.monotonic() - started)
         return fit
-
-    def _ready(self, starts: np.ndarray) -> Any:
-        """The compiled model, with today's coefficients, starting from among `starts`."""
-
-        def start(seed: Any) -> np.ndarray:
-            return np.array(np.random.default_rng(seed).choice(starts), dtype=float)
-
-        data = {x.name: x.get_value() for x in self.level.coefficients}
-        return replace(self._compiled.with_data(**data), initial_point_func=start)
 
     def _awaited(self, running: Any, has_draws: threading.Event) -> xr.DataTree:
         try:
