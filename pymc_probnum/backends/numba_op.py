@@ -14,7 +14,9 @@ import pytensor
 import pytensor.tensor as pt
 from numba.core import cgutils
 from numba.core.compiler_lock import global_compiler_lock
-from numba.extending import intrinsic
+from numba.core.dispatcher import Dispatcher
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import intrinsic, lower_builtin
 from pytensor.gradient import disconnected_type
 from pytensor.graph import Apply, Variable
 from pytensor.link.numba.cache import CACHED_SRC_FUNCTIONS
@@ -102,11 +104,11 @@ def call_kernel(typing: Any, address: Any, buffers: Any, lengths: Any) -> Any:
     return numba.int64(numba.int64, buffers, lengths), generate
 
 
-def _cache_key(kernel: Callable) -> str:
+def _symbol(function: Callable, types: tuple) -> str:
     here = Path(__file__).parent
-    folders = Path(inspect.getfile(kernel)).parent, here, here.parent / "linalg"
-    name = f"{kernel.__module__}.{kernel.__qualname__}"
-    return hashlib.sha256((name + source_digest(*folders)).encode()).hexdigest()[:24]
+    folders = Path(inspect.getfile(function)).parent, here, here.parent / "linalg"
+    recipe = f"{function.__module__}.{function.__qualname__}{types}{source_digest(*folders)}"
+    return f"pymc_probnum_{hashlib.sha256(recipe.encode()).hexdigest()[:24]}"
 
 
 def _array_types(signature: Signature) -> tuple[Any, ...]:
@@ -118,21 +120,65 @@ def _array_types(signature: Signature) -> tuple[Any, ...]:
 
 
 @cache
-def _compiled(
-    kernel: Callable, signature: Signature, takes_address: bool
-) -> numba.core.dispatcher.Dispatcher:
-    interrupts.listen()
+def _compiled(kernel: Callable, signature: Signature, takes_address: bool) -> Dispatcher:
     types = _array_types(signature)
     if takes_address:
         types = (numba.int64, *types)
     if inspect.getfullargspec(kernel).varargs:
         types = (*types[:takes_address], numba.types.StarArgTuple(types[takes_address:]))
-    CACHED_SRC_FUNCTIONS[kernel] = _cache_key(kernel)  # PyTensor's folder, under our key
-    jit = partial(numba.njit, [types], nogil=True, **NUMBA_OPTIONS)
+    return _jitted(kernel, types, nogil=True)
+
+
+def _jitted(function: Callable, types: tuple, **options: Any) -> Dispatcher:
+    """It also gives the function its symbol."""
+    interrupts.listen()
+    CACHED_SRC_FUNCTIONS[function] = symbol = _symbol(function, types)  # a file in PyTensor's cache
+    jit = partial(numba.njit, [types], no_cfunc_wrapper=True, **NUMBA_OPTIONS, **options)
     try:
-        return jit(cache=pytensor.config.numba__cache)(kernel)
+        jitted = jit(cache=pytensor.config.numba__cache)(function)
     except OSError:  # the disk is full, or the cache is someone else's
-        return jit()(kernel)
+        jitted = jit()(function)
+    (compiled,) = jitted.overloads.values()
+    llvm.add_symbol(symbol, compiled.library.get_pointer_to_function(compiled.fndesc.mangled_name))
+    return jitted
+
+
+def _call_by_symbol(context: Any, builder: Any, jitted: Dispatcher, values: Sequence[Any]) -> Any:
+    (signature,) = jitted.nopython_signatures
+    result, types, convention = signature.return_type, signature.args, context.call_conv
+    function = cgutils.get_or_insert_function(
+        builder.module, convention.get_function_type(result, types), _symbol(jitted.py_func, types)
+    )
+    status, value = convention.call_function(builder, function, result, types, values)
+    with cgutils.if_unlikely(builder, status.is_error):
+        convention.return_status_propagate(builder, status)
+    return value
+
+
+@cache
+def _helper(function: Callable, types: tuple) -> Dispatcher:
+    return _jitted(function, types, no_cpython_wrapper=True)
+
+
+def compiled_apart[F: Callable](function: F) -> F:
+    """`register_jitable` for a large helper, which Numba would optimise again in every caller."""
+
+    class Typing(AbstractTemplate):
+        key = function
+
+        def generic(self, types: tuple, keywords: dict) -> Any:
+            return _helper(function, tuple(map(numba.types.unliteral, types))).nopython_signatures[
+                0
+            ]
+
+    @lower_builtin(function, numba.types.VarArg(numba.types.Any))
+    def call(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+        # Numba runs this before it loads a caller from its cache.
+        context.active_code_library._reload_init.add(partial(_helper, function, signature.args))
+        return _call_by_symbol(context, builder, _helper(function, signature.args), values)
+
+    infer_global(function, numba.types.Function(Typing))
+    return function
 
 
 @register_funcify_and_cache_key(NumbaOp)
@@ -143,11 +189,9 @@ def _funcify(op: NumbaOp, node: Apply, **_: Any) -> tuple[Callable, str]:
     if isinstance(op, CallingOp):
         with global_compiler_lock:
             callee = _callee_symbol(op.callee())
-    (compiled,) = _compiled(kernel, signature, bool(callee)).overloads.values()
-    digest = hashlib.sha256(f"{_cache_key(kernel)}{signature}".encode()).hexdigest()[:24]
-    symbol = f"pymc_probnum_{digest}"
-    result, kinds = compiled.signature.return_type, compiled.signature.args
-    llvm.add_symbol(symbol, compiled.library.get_pointer_to_function(compiled.fndesc.mangled_name))
+    jitted = _compiled(kernel, signature, bool(callee))
+    (typed,) = jitted.nopython_signatures
+    result, kinds = typed.return_type, typed.args
 
     @intrinsic
     def invoke(typing: Any, arrays: Any) -> Any:
@@ -161,15 +205,7 @@ def _funcify(op: NumbaOp, node: Apply, **_: Any) -> tuple[Callable, str]:
                 values.insert(
                     0, builder.ptrtoint(runtime.external_words(builder, callee), cgutils.intp_t)
                 )
-            function = cgutils.get_or_insert_function(
-                builder.module, context.call_conv.get_function_type(result, kinds), symbol
-            )
-            status, value = context.call_conv.call_function(
-                builder, function, result, kinds, values
-            )
-            with cgutils.if_unlikely(builder, status.is_error):
-                context.call_conv.return_status_propagate(builder, status)
-            return value
+            return _call_by_symbol(context, builder, jitted, values)
 
         return result(arrays), generate
 
@@ -177,7 +213,7 @@ def _funcify(op: NumbaOp, node: Apply, **_: Any) -> tuple[Callable, str]:
     def call(*arrays: np.ndarray) -> np.ndarray:
         return invoke(arrays)
 
-    return call, symbol + callee
+    return call, _symbol(kernel, kinds) + callee
 
 
 @cache

@@ -8,7 +8,7 @@ import numpy as np
 from numba.extending import register_jitable
 
 from pymc_probnum.backends.interrupts import new_watch, raise_if_interrupted
-from pymc_probnum.backends.numba_op import NUMBA_OPTIONS
+from pymc_probnum.backends.numba_op import NUMBA_OPTIONS, compiled_apart
 
 from .sparse_ops import add_product, require_length
 from .tile_products import subtract_product, subtract_tile_products, subtract_transposed_product
@@ -58,7 +58,7 @@ def divide_by_pivot(tiles: np.ndarray, t: int, pivot: int, spare: int, pairs: np
     subtract_tile_products(tiles, t, pairs, 1)
 
 
-@register_jitable(**NUMBA_OPTIONS)
+@compiled_apart
 def eliminate(tiles: np.ndarray, starts: np.ndarray, tile_columns: np.ndarray) -> bool:
     """Overwrite a matrix with its factor, row by row, if it is positive definite.
 
@@ -86,7 +86,7 @@ def eliminate(tiles: np.ndarray, starts: np.ndarray, tile_columns: np.ndarray) -
     return True
 
 
-@register_jitable(**NUMBA_OPTIONS)
+@compiled_apart
 def solve_once(factor: Tiled, load: np.ndarray, out: np.ndarray) -> None:
     """Forward substitution from the first half of `work` into the second, and then back."""
     order, starts, tile_columns, tiles = factor
@@ -206,7 +206,7 @@ def solve(
     return out
 
 
-@register_jitable(**NUMBA_OPTIONS)
+@compiled_apart
 def refine(factor: Tiled, matrix: tuple, load: np.ndarray, x: np.ndarray, tolerance: float) -> bool:
     """Iterative refinement of `x`, and whether it reached the tolerance."""
     rows, columns, entries = matrix

@@ -13,7 +13,7 @@ import numpy as np
 from numba.extending import register_jitable
 
 from pymc_probnum.backends.interrupts import new_watch, raise_if_interrupted
-from pymc_probnum.backends.numba_op import NUMBA_OPTIONS
+from pymc_probnum.backends.numba_op import NUMBA_OPTIONS, compiled_apart
 
 from . import cholesky
 from .tile_products import subtract_product, subtract_tile_products, subtract_transposed_product
@@ -52,7 +52,7 @@ def _invert(tiles: np.ndarray, t: int, pair: np.ndarray) -> bool:
     return True
 
 
-@register_jitable(**NUMBA_OPTIONS)
+@compiled_apart
 def _eliminate(tiles: np.ndarray, starts: np.ndarray, tile_columns: np.ndarray) -> bool:
     """Overwrite a matrix with its factors, row by row. With `V = U.T` and sums over `k < c`:
 
@@ -85,7 +85,7 @@ def _eliminate(tiles: np.ndarray, starts: np.ndarray, tile_columns: np.ndarray) 
     return True
 
 
-@register_jitable(**NUMBA_OPTIONS)
+@compiled_apart
 def solve(plan: Plan, storage: np.ndarray, load: np.ndarray, transposed: bool) -> np.ndarray:
     """The solution, which is zero where a value is prescribed."""
     order, starts, tile_columns = plan[:3]
@@ -147,7 +147,7 @@ def _lay_out(plan: Plan, entries: np.ndarray, size: int, storage: np.ndarray) ->
             storage[TILE * (starts[i // SIDE + 1] - 1) + (SIDE + 1) * (i % SIDE)] = 1.0
 
 
-@register_jitable(**NUMBA_OPTIONS)
+@compiled_apart
 def factorise(plan: Plan, entries: np.ndarray, n_nodes: int, storage: np.ndarray) -> float:
     """Fills `storage`. Returns a solve's relative error: NaN or large for a singular matrix."""
     order, starts, tile_columns, _, rows, columns = plan

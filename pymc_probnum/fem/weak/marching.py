@@ -13,7 +13,7 @@ import pytensor.tensor as pt
 from numba.extending import register_jitable
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.backends.numba_op import NUMBA_OPTIONS, CallingOp, NumbaOp
+from pymc_probnum.backends.numba_op import NUMBA_OPTIONS, CallingOp, NumbaOp, compiled_apart
 from pymc_probnum.linalg.sparse_ops import require_length
 from pymc_probnum.linalg.tiling import TILE
 
@@ -33,7 +33,7 @@ _SAME_STEP = 1e-11  # steps that differ by this share differ by rounding
 _contiguous = np.ascontiguousarray
 
 
-@register_jitable(**NUMBA_OPTIONS)
+@compiled_apart
 def _unpacked(kernel: int, given: tuple) -> tuple[Form, tuple, np.ndarray]:
     order, starts, tile_columns, targets, rows, columns, nodes, slots, edge = given[:9]
     table, products, fixed, _, _, _, varying, shared, transfer = given[9:18]
@@ -79,7 +79,7 @@ def _roughen(u: np.ndarray, is_free: np.ndarray) -> None:
         u[i] += is_free[i] * (0.1 * size or 1.0) * (0.5 + 0.618034 * i % 0.5)
 
 
-@register_jitable(**NUMBA_OPTIONS)
+@compiled_apart
 def _solve(
     stage: StageEquation,
     start: np.ndarray,
@@ -104,7 +104,7 @@ def _solve(
 
 
 def _march(kernel: int, *given: np.ndarray) -> np.ndarray:
-    form, plan, entries = _unpacked(kernel, given)
+    form, plan, entries = _unpacked(kernel, given[:18])
     settings, options, is_free = given[12:15]
     initial, loads, prescribed = given[18:]
     n_steps, (n_experiments, n) = len(settings), initial.shape
@@ -138,7 +138,7 @@ def _march(kernel: int, *given: np.ndarray) -> np.ndarray:
 
 
 def _march_back(kernel: int, *given: np.ndarray) -> np.ndarray:
-    form, plan, entries = _unpacked(kernel, given)
+    form, plan, entries = _unpacked(kernel, given[:18])
     settings, options, is_free = given[12:15]
     varying, shared, transfer, initial, loads, prescribed, record, cotangent = given[15:]
     n_steps, (n_experiments, n), theta = len(settings), initial.shape, options[THETA]

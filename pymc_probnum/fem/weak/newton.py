@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.extending import register_jitable
 
-from pymc_probnum.backends.numba_op import NUMBA_OPTIONS
+from pymc_probnum.backends.numba_op import NUMBA_OPTIONS, compiled_apart
 from pymc_probnum.linalg import lu
 
 from .integrand import SPEED
@@ -50,7 +50,7 @@ class StageEquation(NamedTuple):
     is_linear: bool
 
 
-@register_jitable(**NUMBA_OPTIONS)
+@compiled_apart
 def _factorise(stage: StageEquation, u: np.ndarray, storage: np.ndarray) -> tuple[int, np.ndarray]:
     """A `Failure`, and the residual."""
     entries = stage.entries
@@ -95,7 +95,7 @@ def _subtract(x: np.ndarray, factor: float, y: np.ndarray, out: np.ndarray) -> N
         out[i] = x[i] - factor * y[i]
 
 
-@register_jitable(**NUMBA_OPTIONS)
+@compiled_apart
 def solve(
     stage: StageEquation, u: np.ndarray, storage: np.ndarray, may_reuse: bool
 ) -> tuple[int, int]:
@@ -167,7 +167,7 @@ def solve_gradually(stage: StageEquation, u: np.ndarray, storage: np.ndarray) ->
     return failure or _NO_CONVERGENCE, total
 
 
-@register_jitable(**NUMBA_OPTIONS)
+@compiled_apart
 def solve_adjoint(
     stage: StageEquation,
     u: np.ndarray,

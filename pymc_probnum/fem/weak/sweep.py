@@ -10,7 +10,7 @@ import numpy as np
 from numba.extending import register_jitable
 
 from pymc_probnum.backends.interrupts import new_watch, raise_if_interrupted
-from pymc_probnum.backends.numba_op import NUMBA_OPTIONS, call_kernel
+from pymc_probnum.backends.numba_op import NUMBA_OPTIONS, call_kernel, compiled_apart
 
 from .integrand import CHUNK, TASK, Task
 
@@ -62,7 +62,7 @@ def _scatter(nodes: np.ndarray, local: np.ndarray, field: np.ndarray) -> None:
                 field[nodes[i, e] * m + c] += local[i, c * CHUNK + e]
 
 
-@register_jitable(**NUMBA_OPTIONS)
+@compiled_apart
 def _sweep(
     form: Form,
     task: int,
@@ -120,7 +120,7 @@ def _sweep(
             _scatter(nodes, local, results[1])
 
 
-@register_jitable(**NUMBA_OPTIONS)
+@compiled_apart
 def residual(
     form: Form,
     settings: np.ndarray,
