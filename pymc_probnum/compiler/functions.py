@@ -24,6 +24,7 @@ from .results import Carrier, n_terms, room_for
 
 _INLINE_LINES = 300  # a longer routine is called rather than copied
 _UNROLL_NODES = 40_000  # the most graph nodes that an unrolled Map may translate
+_LOADED_UP_TO = 64  # a longer vector in registers would be stored again for each row's calls
 
 
 def placeholder(*shape: int) -> TensorVariable:
@@ -229,8 +230,9 @@ class Map(GeneratedOp):
 
     def _unrolled(self, arguments: list, used: Sequence[bool], n_rows: int) -> list[Array]:
         """Copies of the body fold the zeros of constant rows, so a sparse Jacobian is cheap."""
+        shape = (n_rows,) if n_rows <= _LOADED_UP_TO else None
         loaded = [
-            x if is_mapped or x.shape != (n_rows,) else arrays.settled(arrays.unrolled(x))
+            x if is_mapped or x.shape != shape else arrays.settled(arrays.unrolled(x))
             for x, is_mapped in zip(arguments, self.mapped, strict=True)
         ]
         calls = []

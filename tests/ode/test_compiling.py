@@ -1,16 +1,27 @@
-"""A new step, grid or tolerance compiles nothing, and a longer table makes no step dearer."""
+"""A new step, tolerance or data set compiles nothing, and a longer table makes no step dearer."""
 
 import numpy as np
+import pandas as pd
+import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
 from pytensor.graph import ancestors, graph_replace
+from scipy import stats
 
 import pymc_probnum as pmp
 from pymc_probnum.compiler import ir
 from pymc_probnum.compiler.functions import Function, placeholder
+from pymc_probnum.compiler.scalar_function import as_scalars
 from pymc_probnum.ode.rhs.expansion import expanded
 from pymc_probnum.ode.rhs.graph import Moving
-from tests.support import assert_gradient_matches_differences, decay, last_and_gradient, value
+from tests.support import (
+    ONE_SOLVE,
+    assert_gradient_matches_differences,
+    decay,
+    last_and_gradient,
+    value,
+)
 
 
 @pytest.fixture
@@ -90,3 +101,36 @@ def test_the_gradient_of_a_look_up_does_not_pass_over_its_table(shape):
             return Function([t, given], [found]).adjoint.body([False, True]).routine.cost
 
     assert cost(100_000) < 2 * cost(1000)
+
+
+@pytest.mark.parametrize("inflated", [False, True])
+def test_other_subjects_rows_and_doses_are_taken_without_compiling(inflated, written):
+    for n_subjects, n_rows, n_doses in (2, 3, 1), (30, 8, 3):
+        written.clear()
+        times, given = np.arange(n_rows) + 1.0, np.arange(n_doses) / 2
+        rows = [{"time": t, "amt": 1} for t in given] + [{"time": t + 0.5} for t in times]
+        table = pd.DataFrame([{"id": i, **row} for i in range(n_subjects) for row in rows])
+        k = pt.vector(shape=(n_subjects,))
+        ode = pmp.ODE.from_table(decay, table, y0=[0], args=(k,), method=pmp.Heun(0.01))
+        exact = np.exp(given - times[-1] - 0.5).sum()
+        last = ode.solve()[-1, 0]
+        if inflated:
+            data = np.full((len(table), 1), np.nan)
+            data[-1] = exact
+            last = pm.logp(pmp.InflatedNormal.dist(ode, sigma=1), data).sum()
+        f = pytensor.function([k], [last, pt.grad(last, k)], mode=ONE_SOLVE)
+        expected = stats.norm.logpdf(0) if inflated else exact
+        assert f(np.ones(n_subjects))[0] == pytest.approx(expected, rel=1e-3)
+    assert not written
+
+
+def test_the_code_of_a_dense_jacobian_grows_no_faster_than_its_right_hand_side():
+    def length(n):
+        y, k = placeholder(n), placeholder()
+        mean = y.mean()
+        field = as_scalars(Function([y, k], [pt.stack([k * mean - x**2 * k for x in y])]))
+        with ir.Routine(module := ir.Module(), 0):
+            field.jacobian(0).adjoint.body([True, True])
+        return sum(len(routine.lines) for routine in module.routines)
+
+    assert length(300) < 2.5 * length(150)
