@@ -174,7 +174,7 @@ def factorise(plan: Plan, entries: np.ndarray, n_nodes: int, storage: np.ndarray
             storage[ERROR] = np.nan
             return np.nan
     storage[IS_CHOLESKY] = is_cholesky
-    solved, squares = solve(plan, storage, load, np.bool_(False)), 0.0
+    solved, squares = solve(plan, storage, load, False), 0.0
     for i in range(size):
         squares += (solved[i] / known[i] - 1) ** 2 if known[i] else 0.0
     storage[ERROR] = np.sqrt(squares / size)

@@ -97,7 +97,7 @@ def _solve(
     newton.copy(start, u)
     if is_steady:
         _roughen(u, is_free)
-        failure, more = newton.solve(stage, u, storage, np.bool_(0))
+        failure, more = newton.solve(stage, u, storage, False)
     else:
         failure, more = newton.solve_gradually(stage, u, storage)
     return failure, count + more

@@ -104,11 +104,11 @@ def solve(
     A step is damped until the next correction, by the same factorisation, is shorter. That is
     Deuflhard's test, which does not depend on how the equations are scaled.
     """
-    m, none, trial, plain = stage.entries.shape[1], stage.entries[:0], np.empty(len(u)), np.bool_(0)
+    m, none, trial = stage.entries.shape[1], stage.entries[:0], np.empty(len(u))
     form, settings, past, load = stage.form, stage.settings, stage.past, stage.load
     change, n_factorisations = np.empty(0), 0
     if may_reuse:
-        change = lu.solve(stage.plan, storage, residual(form, settings, u, past, load, none), plain)
+        change = lu.solve(stage.plan, storage, residual(form, settings, u, past, load, none), False)
     for _ in range(MAX_ITERATIONS):
         is_fresh = not may_reuse
         if is_fresh:
@@ -116,7 +116,7 @@ def solve(
             n_factorisations += 1
             if failure or n_factorisations > MAX_FACTORISATIONS:
                 return failure or _NO_CONVERGENCE, n_factorisations
-            change = lu.solve(stage.plan, storage, excess, plain)
+            change = lu.solve(stage.plan, storage, excess, False)
         sizes = _sizes(u, change, m)
         length, damping = _norm(change, sizes), 1.0
         if length == 0 or (stage.is_linear and storage[lu.ERROR] < TOLERANCE and length < np.inf):
@@ -125,7 +125,7 @@ def solve(
         while True:
             _subtract(u, damping, change, trial)
             excess = residual(form, settings, trial, past, load, none)
-            following = lu.solve(stage.plan, storage, excess, plain)
+            following = lu.solve(stage.plan, storage, excess, False)
             ratio = _norm(following, sizes) / length
             is_better = ratio < 1 - damping / 4
             if is_better or not is_fresh:
@@ -155,7 +155,7 @@ def solve_gradually(stage: StageEquation, u: np.ndarray, storage: np.ndarray) ->
     while total < MAX_GRADUAL_FACTORISATIONS and stride > 1e-3 * reached + LEAST_DAMPING:
         share = min(reached + stride, 1.0)
         stage.settings[SPEED] = speed / share
-        failure, count = solve(stage, u, storage, np.bool_(0))
+        failure, count = solve(stage, u, storage, False)
         total += count
         if failure:
             copy(start, u)
@@ -188,7 +188,7 @@ def solve_adjoint(
             if _factorise(stage, u, spare)[0]:
                 break
             storage, last, is_fresh = spare, np.inf, True
-        change = lu.solve(stage.plan, storage, -results[0], np.bool_(1))
+        change = lu.solve(stage.plan, storage, -results[0], True)
         length = _norm(change, _sizes(adjoint, change, m))
         may_reuse = length <= CONTRACTION * last
         if length < TOLERANCE or (is_fresh and not may_reuse and length < ROUNDING):

@@ -156,7 +156,7 @@ def pull_back(
     transfer_bar: np.ndarray,
 ) -> None:
     """Adds the derivatives of `adjoint . residual`, by the first two fields and then the values."""
-    _sweep(form, np.intp(_PULLBACK), settings, fields, results)
+    _sweep(form, _PULLBACK, settings, fields, results)
     u, _, adjoint = fields
     m = form.transfer.shape[1]
     for k in range(len(form.edge)):
