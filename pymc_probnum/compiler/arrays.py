@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from . import ir, vectors
+from . import ir, matrices, vectors
 from .array_kinds import (
     Array,
     Lazy,
@@ -28,7 +28,7 @@ from .array_kinds import (
 )
 from .flow import Variable, count
 from .ir import Value, active
-from .memory import Block, Shape, table
+from .memory import Block, Shape, is_table, table
 
 _MAX_JOINTS = 16
 _LONG = 128  # a shorter vector is quicker to copy than to loop over in pieces
@@ -228,7 +228,7 @@ def assign(block: Block, array: Array, accumulate: bool = False) -> None:
         _assign_entries(block, np.broadcast_to(unrolled(array), block.shape), accumulate)
     elif not (accumulate and is_zero(array)):
         operand = _operand(array)
-        if vectors.assign(block, operand, accumulate):
+        if any(wide.assign(block, operand, accumulate) for wide in (vectors, matrices)):
             return
         for position in positions(block.shape):
             entry = entry_of(operand, position)
@@ -249,9 +249,25 @@ def _assign_entries(block: Block, entries: np.ndarray, accumulate: bool) -> None
 
 def update(blocks: Sequence[Block], arrays: Sequence[Array]) -> None:
     """Store each array in its block. They may be computed from the blocks' present contents."""
-    for block, array in list(zip(blocks, map(snapshot, arrays), strict=True)):
+    for block, array in [(x, _safe_for(x, y)) for x, y in zip(blocks, arrays, strict=True)]:
         if array is not block:
             assign(block, array)
+
+
+def _safe_for(block: Block, array: Array) -> Array:
+    """`array`, such that it reads no memory that may change, but for the entry that it replaces.
+
+    So a change of low rank to a matrix is made in place.
+    """
+
+    def detached(x: Any) -> Any:
+        if isinstance(x, Lazy) and x.shape == block.shape:
+            return replace(x, operands=[*map(detached, x.operands)])
+        is_safe = not isinstance(x, Block | Lazy) or x is block or is_table(x)
+        return x if is_safe else copied(x)
+
+    is_matrix = isinstance(array, Lazy) and len(block.shape) == 2 and not is_small(block.shape)
+    return detached(array) if is_matrix else snapshot(array)
 
 
 def gather(block: Block, offsets: Array) -> Array:

@@ -17,8 +17,10 @@ from . import arrays
 from .arrays import Array
 from .fallback import call_through_numba
 from .flow import count
+from .in_lanes import map_in_lanes
 from .ir import Routine, Unsupported, active
 from .lowering import GeneratedOp, lower
+from .matrices import WIDTH
 from .memory import Block
 from .results import Carrier, n_terms, room_for
 
@@ -223,10 +225,25 @@ class Map(GeneratedOp):
     def lower(self, arguments: Sequence[Array], used: Sequence[bool]) -> list[Any]:
         given = [arrays.resolved(array) for array in arguments]
         n_rows = kept(given, self.mapped)[0].shape[0]
-        is_straight = self.function.body(used).is_straight
-        if is_straight and n_rows * self.function.length(used) <= _UNROLL_NODES:
+        body, rows = self.function.body(used), kept(given, self.mapped)
+        unrolls = body.is_straight and n_rows * self.function.length(used) <= _UNROLL_NODES
+        if unrolls and (n_rows < WIDTH or any(isinstance(x, np.ndarray) for x in rows)):
             return spread(self._unrolled(given, used, n_rows), used)
-        return spread(self._looped(given, used, n_rows), used)
+        is_dense = all(capacity is None for capacity in body.capacities)
+        results = self._in_lanes(given, used) if is_dense else None
+        return spread(results or self._looped(given, used, n_rows), used)
+
+    def _in_lanes(self, arguments: list, used: Sequence[bool]) -> list[Array] | None:
+        outputs = kept(self.function.outputs, used)
+
+        def write(rows: list[Block], targets: list[Block | None]) -> list[Array]:
+            picked = zip(arguments, spread(rows, self.mapped), strict=True)
+            given = [shared if row is None else row for shared, row in picked]
+            known = {var: x for var, x in zip(outputs, targets, strict=True) if x is not None}
+            return kept(self.function.inline(given, used, known), used)
+
+        shapes, stacked = [var.type.shape for var in outputs], kept(self.stacked, used)
+        return map_in_lanes(write, kept(arguments, self.mapped), shapes, stacked)
 
     def _unrolled(self, arguments: list, used: Sequence[bool], n_rows: int) -> list[Array]:
         """Copies of the body fold the zeros of constant rows, so a sparse Jacobian is cheap."""

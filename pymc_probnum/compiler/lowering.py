@@ -66,6 +66,11 @@ def _schedule(outputs: Iterable[Variable], known: Iterable[Variable]) -> list[Ap
     return order
 
 
+def read_by(outputs: Sequence[Variable], known: Sequence[Variable]) -> set[Variable]:
+    """The variables whose entries `outputs` need, and not just their shapes."""
+    return {*outputs, *(var for node in _schedule(outputs, known) for var in _operands(node))}
+
+
 def _first_exponentials(nodes: Sequence[Apply]) -> list[Apply]:
     """The exponentials that do not depend on another."""
     first = []

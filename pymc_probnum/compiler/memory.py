@@ -79,6 +79,10 @@ class Block:
         everywhere = Value("splat (i1 true)", ir.FLAG, True)
         return ir.emit(POINTER, source, True), Value("8", ir.INT32), everywhere
 
+    @property
+    def T(self) -> "Block":
+        return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
+
     def broadcast(self, shape: Shape) -> "Block":
         """This block if it has that shape, or else its one entry everywhere."""
         return (
@@ -109,6 +113,10 @@ class Block:
 
 def table(constant: np.ndarray) -> Block:
     return _constant(np.array(constant, dtype=float, order="C"), constant.shape)
+
+
+def is_table(x: Any) -> bool:
+    return isinstance(x, Block) and x.pointer.name.startswith("@")
 
 
 def late_table(read: Callable[[Any], Any], shape: Shape = ()) -> Block:

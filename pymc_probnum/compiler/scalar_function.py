@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from pytensor import scalar as ps
+from pytensor.graph import Variable
 
 from . import arrays, ir, terms
 from .arrays import Array
@@ -24,15 +25,18 @@ _MAX_INPUTS = 50_000
 _MAX_TANGENTS = 16  # for each term; a Jacobian that takes more is found by a loop over its rows
 
 
-def as_scalars(function: Function) -> Function:
-    """`function` as a `ScalarFunction`, unless it works on long arrays or has other Ops."""
+def as_scalars(function: Function, room: int = 0) -> Function:
+    """`function` as a `ScalarFunction`, unless it works on long arrays or has other Ops.
+
+    Those arrays may hold `room` more terms than is usually worth while.
+    """
     shapes = [var.type.shape for var in function.inputs]
     if isinstance(function, ScalarFunction) or sum(map(math.prod, shapes)) > _MAX_INPUTS:
         return function
     given = list(map(_inputs, shapes))
     try:
         inputs = dict(zip(function.inputs, given, strict=True))
-        return ScalarFunction(given, scalarised(function.outputs, inputs))
+        return ScalarFunction(given, scalarised(function.outputs, inputs, room))
     except Unsupported:
         return function
 
@@ -139,13 +143,20 @@ class ScalarFunction(Function):
         self,
         arguments: Sequence[Array],
         used: Sequence[bool] | None = None,
-        destinations: Any = None,
+        destinations: Mapping[Variable, Block] | None = None,
     ) -> list[Any]:
         used = used or [True] * len(self.results)
         results = kept(self.results, used)
         values = _written(_flat(results), self._reader([*map(arrays.resolved, arguments)]))
-        found = [arrays.settled([values(x) for x in a.flat]).reshape(a.shape) for a in results]
-        return spread([x if arrays.is_small(x.shape) else arrays.copied(x) for x in found], used)
+        found: list[Any] = [
+            arrays.settled([values(x) for x in a.flat]).reshape(a.shape) for a in results
+        ]
+        for i, var in enumerate(kept(self.outputs, used)):
+            if not arrays.is_small(found[i].shape):
+                block = (destinations or {}).get(var) or Block.new(found[i].shape)
+                arrays.assign(block, found[i])
+                found[i] = block
+        return spread(found, used)
 
     def _write(self, outputs: list, used: Sequence[bool], through_numba: bool) -> Body:
         results, n = kept(self.results, used), len(self.given)

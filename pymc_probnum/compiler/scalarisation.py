@@ -29,11 +29,14 @@ def objects(entries: Any, shape: tuple[int, ...]) -> np.ndarray:
     return np.fromiter(entries, object, math.prod(shape)).reshape(shape)
 
 
-def scalarised(outputs: Sequence[Variable], given: dict[Variable, np.ndarray]) -> list[np.ndarray]:
+def scalarised(
+    outputs: Sequence[Variable], given: dict[Variable, np.ndarray], room: int = 0
+) -> list[np.ndarray]:
     """The terms of `outputs`, from those `given` for the inputs, unless that is `Unsupported`."""
     nodes, values = list(toposort(outputs, blockers=given)), dict(given)
     is_network = any(isinstance(node.op, AdvancedSubtensor) for node in nodes)
-    reader = _Reader(_LONG_TERMS_PER_NODE * len(nodes) + _LONG_TERMS_IN_NETWORK * is_network)
+    room += _LONG_TERMS_PER_NODE * len(nodes) + _LONG_TERMS_IN_NETWORK * is_network
+    reader = _Reader(room)
 
     def value_of(var: Any) -> Any:
         if var in values:

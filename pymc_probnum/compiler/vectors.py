@@ -4,7 +4,7 @@ LLVM would make the same of a plain loop, but takes about ten milliseconds for e
 step has hundreds. Each function here does nothing, and says so, where it does not apply.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -42,13 +42,16 @@ def _stretches(length: int) -> Iterator[tuple[Any, int]]:
 
 
 @contextmanager
-def _lanes(width: int) -> Iterator[None]:
+def lanes(width: int) -> Iterator[None]:
+    """Within a module of one lane, a stretch of code with more. It has routines of its own."""
     module = active().module
-    module.lanes = width
+    memo = module.memo
+    module.lanes, module.memo = width, memo.pop((lanes, width), {})
     try:
         yield
+        memo[lanes, width] = module.memo  # after an exception, it may hold half a routine
     finally:
-        module.lanes = 1
+        module.lanes, module.memo = 1, memo
 
 
 def _read(operand: Any, start: Any) -> Any:
@@ -59,7 +62,7 @@ def _read(operand: Any, start: Any) -> Any:
     return operand
 
 
-def _attempt(write: Callable[[], Any]) -> Any:
+def attempt(write: Callable[[], Any]) -> Any:
     """None, with nothing written, if an entry needs a branch or an index of its own."""
     routine = active()
     n_lines, n_known = len(routine.lines), len(routine.known)
@@ -75,41 +78,41 @@ def _attempt(write: Callable[[], Any]) -> Any:
 def assign(block: Block, operand: Any, accumulate: bool) -> bool:
     def write() -> bool:
         for start, width in _stretches(block.shape[0]):
-            with _lanes(width):
+            with lanes(width):
                 entries = _read(operand, start)
                 entries = _read(block, start) + entries if accumulate else ir.real(entries)
                 ir.store(block[start].pointer, entries, wide=width > 1)
         return True
 
-    return _applies(block.shape, block, operand) and bool(_attempt(write))
+    return _applies(block.shape, block, operand) and bool(attempt(write))
 
 
 def fold(combine: Callable[[Any, Any], Any], neutral: float, operand: Any, shape: Shape) -> Any:
     def write() -> Any:
         """What has been folded so far is halved until it is as narrow as the next stretch."""
         width = _WIDTH if shape[0] > _LONGEST else _leading_power(shape[0])
-        with _lanes(width):
+        with lanes(width):
             total = flow.Variable(neutral, wide=True)
         for start, next_width in _stretches(shape[0]):
             if next_width < width:
-                narrow, width = _narrowed(combine, total, width, next_width), next_width
-                with _lanes(width):
+                narrow, width = narrowed(combine, total, width, next_width), next_width
+                with lanes(width):
                     total = flow.Variable(narrow)
-            with _lanes(width):
+            with lanes(width):
                 total.value = combine(total.value, _read(operand, start))
-        return _narrowed(combine, total, width, 1)
+        return narrowed(combine, total, width, 1)
 
-    return _attempt(write) if _applies(shape, operand) else None
+    return attempt(write) if _applies(shape, operand) else None
 
 
-def _narrowed(
+def narrowed(
     combine: Callable[[Any, Any], Any], total: flow.Variable, width: int, target: int
 ) -> Any:
-    with _lanes(width):
+    with lanes(width):
         x = total.value
     while width > target:
         vector, width = f"<{width} x double> {x.name}", width // 2
-        with _lanes(width):
+        with lanes(width):
             x = ir.real(combine(*(_part(vector, start, width) for start in (0, width))))
     return x
 
@@ -117,5 +120,10 @@ def _narrowed(
 def _part(vector: str, start: int, width: int) -> Value:
     if width == 1:
         return ir.emit(ir.REAL, f"extractelement {vector}, i32 {start}")
-    lanes = ", ".join(f"i32 {lane}" for lane in range(start, start + width))
-    return ir.emit(ir.REAL, f"shufflevector {vector}, {vector}, <{width} x i32> <{lanes}>", True)
+    return shuffled(vector, vector, range(start, start + width))
+
+
+def shuffled(first: str, second: str, picks: Sequence[int]) -> Value:
+    """These lanes of two typed vectors, taken end to end."""
+    mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {lane}' for lane in picks)}>"
+    return ir.emit(ir.REAL, f"shufflevector {first}, {second}, {mask}", True)

@@ -57,7 +57,7 @@ class Noise:
 
     def increment(self, step: Step, zeta: TensorVariable) -> TensorVariable:
         """What is added to the state after the step; it must vanish with `step.h`."""
-        return pt.zeros_like(step.state)
+        return pt.zeros(step.state.type.shape)
 
     def length(self, step: Step, zeta: TensorVariable) -> TensorVariable:
         """The length of the step that the method really takes."""

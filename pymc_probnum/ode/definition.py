@@ -188,12 +188,12 @@ class Definition:
         is_long = isinstance(grid := self.method.control, FixedGrid) and (
             rows.today is None or not rows.is_fixed or grid.n_cells(*rows.today) > _LONG_GRID
         )
-        large = self.n_states * (_LARGE_BATCH_TAPE if self.is_batch else _LARGE_SYSTEM_TAPE)
+        entries = self.n_states**2 if is_filtered else self.n_states
+        large = max(entries * _LARGE_SYSTEM_TAPE, self.is_batch * self.n_states * _LARGE_BATCH_TAPE)
         if large > 4 * _LARGEST_TAPE:  # worth the page faults that it costs at every call
             return min(large, _LARGE_SYSTEM_MOST)
         if self.is_batch or is_long:
             return _LARGEST_TAPE
-        entries = self.n_states**2 if is_filtered else self.n_states
         return min(_TAPE_PER_STATE * entries, _LARGEST_TAPE)
 
 

@@ -141,8 +141,15 @@ class NoiseGraph:
     @property
     def reads_cell(self) -> bool:
         """Whether the noise is sized by the grid, and not by the error alone."""
+        return self._reads(2)
+
+    @property
+    def reads_state(self) -> bool:
+        return self._reads(3)
+
+    def _reads(self, position: int) -> bool:
         graph = self.graph.unfreeze()
-        return bool(graph.clients[graph.inputs[2]])
+        return bool(graph.clients[graph.inputs[position]])
 
     @property
     def splits(self) -> bool:

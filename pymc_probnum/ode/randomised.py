@@ -21,11 +21,12 @@ from pymc_probnum.per_row import RowFunction
 from .definition import Definition, Inputs
 from .program import NoiseGraph, ObserveGraph
 from .schedule import NO_SUBJECT, Schedule
+from .secants import MAX_RANK, Secants
 from .status import REPORT_COLUMNS
 from .steady import SteadyRows
 from .tracing import in_float64, trace_noise, trace_observe
 
-MAX_FILTER_STATES = 200
+MAX_FILTER_STATES = 200  # past these, secants are quicker
 _LONGEST_MEMORY = 1e100  # in spans; it stays finite where all data lie at t0
 _FEWEST_CELLS = 16  # in a span
 _MOST_SPANS = 64  # outputs that lie further on make the cells wider
@@ -155,14 +156,34 @@ class Randomised:
         graph, inputs = self._noise()
         return self._solved.integrate(inputs=inputs, noise=graph)[1]
 
+    @property
+    def _is_filtered(self) -> bool:
+        return self.problem.n_states <= MAX_FILTER_STATES
+
+    def _secants(self, process: Process) -> Secants:
+        def solve(normals: TensorVariable, rows: Schedule) -> TensorVariable:
+            graph, inputs = self._noise(process, normals, rows)
+            return self._solved.integrate(rows, inputs, graph)[0]
+
+        n_states = self.problem.n_states
+        secants = Secants(self.problem, solve, (process.n_knots, self.noise.size(n_states)))
+        if secants.rank > MAX_RANK:
+            raise ValueError(
+                f"This {type(self.noise).__name__} has {secants.rank:,} random variables, but for "
+                f"more than {MAX_FILTER_STATES} states (here {n_states:,}) InflatedNormal takes at "
+                f"most {MAX_RANK:,}. Use the default noise, or RandomSolution."
+            )
+        return secants
+
+    @property
+    def _secants_for_data(self) -> Secants:
+        """Correlated noise needs no knots past the data, as the span follows those."""
+        process = replace(self, span=self.problem.schedule.whole_span).process()
+        return self._secants(process if process.independent else replace(process, extended=False))
+
     def _filter(
         self, noise: tuple[NoiseGraph, Inputs], entries: "_Readings", smooth: bool = False
     ) -> TensorVariable:
-        if self.problem.n_states > MAX_FILTER_STATES:
-            raise ValueError(
-                f"This ODE has {self.problem.n_states} states, but InflatedNormal's cost grows "
-                f"with their cube and its limit is {MAX_FILTER_STATES}. Use RandomSolution instead."
-            )
         graph, inputs = noise
         inputs = {**entries.columns, **inputs, "observe": entries.parameters}
         return self._solved.integrate(entries.rows, inputs, graph, entries.observe, smooth)[0]
@@ -180,9 +201,12 @@ class Randomised:
         self, data: TensorVariable, sigma: SigmaFunction, observe: Observe | None
     ) -> TensorVariable:
         """`sigma` of each entry's prediction from the data before it."""
-        entries = self._entries(data, sigma, observe)
-        entries = replace(entries, observe=replace(entries.observe, reads_sigma=True))
-        found = self._filter(self._noise(), entries).reshape(data.shape)
+        if self._is_filtered:
+            entries = self._entries(data, sigma, observe)
+            entries = replace(entries, observe=replace(entries.observe, reads_sigma=True))
+            found = self._filter(self._noise(), entries).reshape(data.shape)
+        else:
+            found = self._secants_for_data.sigma_given(data, sigma, observe)
         if (steady := self.problem.steady) is None:
             return found
         return steady.merged(self._steady_law(steady, data, sigma, observe)[1], found)
@@ -210,7 +234,10 @@ class Randomised:
         observe: Observe | None,
         smooth: bool = False,
     ) -> TensorVariable:
-        terms = self._filter(self._noise(), self._entries(data, sigma, observe), smooth)
+        if self._is_filtered:
+            terms = self._filter(self._noise(), self._entries(data, sigma, observe), smooth)
+        else:
+            terms = self._secants_for_data.log_terms(data, sigma, observe)
         terms = terms.reshape(data.shape)
         if (steady := self.problem.steady) is not None:
             mean, sd = self._steady_law(steady, data, sigma, observe)
@@ -233,6 +260,8 @@ class Randomised:
         if self.noise.independent and (n_cells := self._n_cells(rows)) is not None:
             # Knots shared between cells would smooth a stochastic equation's forecast.
             process = replace(process, intervals=n_cells)
+        if not self._is_filtered:
+            return self._as_built._secants(process).conditioned(data, sigma, observe, asked)
         rng = pt.random.shared_rng(seed=None)
         rng, normals = rng.normal(size=self.shape(process), dtype="float64")
         blurred = data + sigma * rng.normal(size=data.shape, dtype="float64")[1]

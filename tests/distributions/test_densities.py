@@ -212,10 +212,11 @@ def test_predictive_sampling_of_counts_finishes_with_a_coarse_step():
         ({"forward": ode().solve()}, "not the result of its solve"),
         (
             {
-                "forward": pmp.ODE(decay, np.ones(201), [1], args=1, method=pmp.Euler(1)),
+                "forward": pmp.ODE(decay, np.ones(201), [9], args=1, method=pmp.Euler(1)),
+                "noise": pmp.AdditiveNoise(1),
                 "observed": None,
             },
-            "limit is 200",
+            "2,010 random variables.*200 states.*1,000",
         ),
         ({"observed": DATA.T}, r"\(2, 6\).*\(6, 2\)"),
         ({"observed": DATA[:, 0]}, r"observe=lambda z: z\[0\]"),

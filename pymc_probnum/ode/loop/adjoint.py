@@ -24,10 +24,8 @@ from pymc_probnum.ode.methods.controls import ErrorControl
 
 from . import running_out
 from .subject import SUBJECT, SubjectView, flat
-from .tape import Record, TapeLayout
+from .tape import Record, TapeLayout, moves_crossings, moves_times
 from .vectors import apply_masks, inner, one_hot
-
-_TIMES = ("t0", "row_times", "jump_times", "restart_times")
 
 
 class Reverse(ABC):
@@ -47,23 +45,14 @@ class Reverse(ABC):
         self.records, self.inputs, self.cotangent = records, inputs, cotangent
         self.all_gradients = gradients
         self.equation_names = [x.name for x in self.program.parameters if x.kind == "equation"]
-        self.moves_crossings = self._can_move_crossings()
-        self.is_timed = self.moves_crossings or any(name in gradients for name in _TIMES)
+        self.moves_crossings = moves_crossings(graphs, gradients)
+        self.is_timed = moves_times(graphs, gradients)
         self.state_bar = [arrays.copied(np.zeros(shape)) for shape in graphs.state_shapes]
         self.clock_bar = Variable(0.0)
         # What coincident crossings owe to the state that reached them all.
         self._reached_bar = arrays.copied(np.zeros(graphs.state_shapes[0]))
         # Steps after a subject's last output matter to nothing, and after a failure are not finite.
         self.is_live, self.is_void = Variable(False), Variable(False)
-
-    def _can_move_crossings(self) -> bool:
-        # The smoother sees crossings only through the filter's own saltation matrix.
-        if not self.equation.n_modes or self.program.smooth:
-            return False
-        return self.equation.watches_state or any(
-            name in self.all_gradients and self.equation.gaps.reads(position)
-            for position, name in enumerate(self.equation_names, 3)
-        )
 
     def write(self, tape: Value, n_records: Any) -> None:
         remaining = Variable(n_records)

@@ -82,7 +82,9 @@ def graphs_for(program: Program, input_layouts: Sequence[Layout]) -> StepGraphs:
 
 
 class KernelWriter:
-    def __init__(self, program: Program, input_layouts: Sequence[Layout], taped: bool) -> None:
+    def __init__(
+        self, program: Program, input_layouts: Sequence[Layout], wanted: Sequence[str]
+    ) -> None:
         self.program, self.graphs = program, graphs_for(program, input_layouts)
         _, self.sweep_class, self.reverse_class = _parts(program)
         self.cursor = self.sweep_class.cursor_layout(self.graphs)
@@ -95,9 +97,8 @@ class KernelWriter:
             *pointers, cursor, tape = self.sweep.arguments
             shapes_only = [tuple(None if isinstance(n, str) else n for n in x) for x in all_layouts]
             *inputs, values, report = map(Block.over, pointers, shapes_only)
-            sweep = self.sweep_class(
-                self.graphs, self.named(inputs), (values, report), cursor, tape if taped else None
-            )
+            memory = (values, report), cursor, tape if wanted else None
+            sweep = self.sweep_class(self.graphs, self.named(inputs), *memory, wanted)
             sweep.write()
             flow.finish(sweep.written.value)
 
@@ -205,7 +206,7 @@ def compile_kernels(
 def _written(
     program: Program, inputs: tuple[Layout, ...], wanted: tuple[str, ...], taped: bool
 ) -> Module:
-    writer = KernelWriter(program, inputs, taped=bool(wanted))
+    writer = KernelWriter(program, inputs, wanted)
 
     def when_stiff(entry: str, loaded: Program) -> int:
         return compile_kernels(loaded.when_stiff(), inputs, wanted, taped)[entry]

@@ -1,7 +1,7 @@
 """The time loop on a fixed grid."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,17 +10,16 @@ import numpy as np
 from pymc_probnum.compiler import arrays, flow, ir
 from pymc_probnum.compiler.arrays import Array, elementwise
 from pymc_probnum.compiler.flow import when
-from pymc_probnum.compiler.functions import Function
 from pymc_probnum.compiler.ir import compare, select
 from pymc_probnum.compiler.memory import Block
 from pymc_probnum.compiler.scalars import larger
 from pymc_probnum.ode.methods.controls import MAX_STEPS
 from pymc_probnum.ode.status import Status
-from pymc_probnum.ode.step.fixed import FixedStepGraphs
+from pymc_probnum.ode.step.fixed import FixedStepGraphs, Reading
 
 from .crossing import CrossingSweep, Sighting
 from .subject import GridView, flat
-from .tape import Record, TapeLayout
+from .tape import Record, TapeLayout, moves_times
 from .vectors import all_finite
 
 
@@ -127,18 +126,24 @@ class FixedSweep(CrossingSweep):
             flags = 1.0 * (np.arange(self.equation.n_modes) < n_switches)
             self.update_modes(self["t"] + self["grace"], self.state[0], flags)
 
-    def _read_with(self, reading: Function, h: Any) -> None:
-        position = self.position("row")
-        results = reading.inline([*self._arguments(h), *self.view.row_inputs(position)])
-        *state, value = map(arrays.snapshot, results)
+    def _read_with(self, reading: Reading, h: Any) -> None:
+        position, n = self.position("row"), len(self.state)
+        results = reading.function.inline([*self._arguments(h), *self.view.row_inputs(position)])
+        state, (value, *stages) = results[:n], map(arrays.snapshot, results[n:])
         is_fine = all_finite(value)
         self.fail_unless(is_fine, Status.NOT_FINITE)
         with when(ir.in_any_lane(is_fine)):
             row = flat(self.values[position]) if value.shape else self.values[position]
             arrays.assign(row, elementwise(lambda x: select(is_fine, x, math.nan), value))
-            self.log(Record.READ, self["row"], h=h)
+            self.log(Record.READ, self["row"], h=h, state=self._taped(reading), reading=stages)
             arrays.update(self.state, state)
             self.pop("row")
+
+    def _taped(self, reading: Reading) -> Sequence[Block | None]:
+        """The parts of the state that the gradient will read. A filter's covariance is large."""
+        if moves_times(self.graphs, self.wanted):
+            return self.state
+        return [x if keep else None for x, keep in zip(self.state, reading.taped, strict=True)]
 
     def _step(self, h: Any, end: Any, kind: Any) -> None:
         start, completes_cell = self["t"], compare("eq", kind, Record.TO_NODE)

@@ -8,10 +8,12 @@ from pymc_probnum.compiler.arrays import Array, elementwise
 from pymc_probnum.compiler.flow import Variable, when
 from pymc_probnum.compiler.functions import Function
 from pymc_probnum.compiler.ir import Value, compare
+from pymc_probnum.ode.step.fixed import Reading
 
 from .adjoint import Reverse
 from .subject import GridView
 from .tape import Record
+from .vectors import prefetch
 
 
 class FixedReverse(Reverse):
@@ -54,6 +56,9 @@ class FixedReverse(Reverse):
     def _step(self, kind: Value) -> None:
         view = self.view
         with when(self.is_live.value):
+            for part in self.blocks("state"):
+                if len(part.shape) == 2:  # a covariance is read late, and column by column
+                    prefetch(part)
             if "jump_queue" in self.inputs:
                 with when(compare("eq", kind, Record.TO_JUMP)):
                     self.add("increments", self.state_bar[0], view.position("jump", self["index"]))
@@ -76,11 +81,12 @@ class FixedReverse(Reverse):
         self.is_live.value = True
         position, h = self.view.position("row", self["index"]), self["h"]
 
-        def pull(reading: Function, h: Any, only_time: bool = False) -> None:
-            row = [*self.view.row_inputs(position), *self.state_bar, self.row_bar(position)]
+        def pull(reading: Reading, h: Any, only_time: bool = False) -> None:
+            row = [*self.view.row_inputs(position), *self.blocks("reading")]
+            row += [*self.state_bar, self.row_bar(position)]
             self.add(
                 "row_times",
-                self._pull(reading.adjoint, h, False, row, position, only_time),
+                self._pull(reading.vjp, h, False, row, position, only_time),
                 position,
             )
 

@@ -70,9 +70,11 @@ class Sweep(ABC):
         outputs: Sequence[Block],
         cursor: Value,
         tape: Value | None,
+        wanted: Sequence[str] = (),
     ) -> None:
+        """The `tape` is for the gradients of the inputs that are `wanted`."""
         self.graphs, self.program, self.equation = graphs, graphs.program, graphs.equation
-        self.inputs, self.cursor, self.tape = inputs, cursor, tape
+        self.inputs, self.cursor, self.tape, self.wanted = inputs, cursor, tape, wanted
         self.values, self.report = outputs
         self.layout, self.records = self.cursor_layout(graphs), self.tape_layout(graphs)
         self.sizes = {name: self.layout.get(cursor, name) for name in _SIZES}

@@ -1,7 +1,7 @@
 """What the forward sweep leaves for the gradient: one record for each thing it did."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -13,6 +13,7 @@ from pymc_probnum.ode.step.graphs import Shapes, StepGraphs
 
 # Crossings at one instant each need a record. They get this many doubles, or this many records.
 _COINCIDENT_ROOM, _FEWEST_COINCIDENT = 2**27, 256
+_TIMES = ("t0", "row_times", "jump_times", "restart_times")
 
 
 class Record(IntEnum):
@@ -32,6 +33,23 @@ class Record(IntEnum):
     ABANDON = 11  # the records back to the last START are void
     PROJECT = 12  # onto the algebraic constraints
     RUN_OUT = 13  # of the entry `index`
+
+
+def moves_crossings(graphs: StepGraphs, wanted: Collection[str]) -> bool:
+    """Whether an input whose gradient is wanted can change when a crossing happens."""
+    equation, program = graphs.equation, graphs.program
+    # The smoother sees crossings only through the filter's own saltation matrix.
+    if not equation.n_modes or program.smooth:
+        return False
+    names = [x.name for x in program.parameters if x.kind == "equation"]
+    return equation.watches_state or any(
+        name in wanted and equation.gaps.reads(position) for position, name in enumerate(names, 3)
+    )
+
+
+def moves_times(graphs: StepGraphs, wanted: Collection[str]) -> bool:
+    """The same for any start or end of a step."""
+    return moves_crossings(graphs, wanted) or any(name in wanted for name in _TIMES)
 
 
 def _aligned(start: int, size: int) -> int:
@@ -70,7 +88,8 @@ class Struct:
                 ir.store(self._field(pointer, name), convert(value))
             else:
                 for block, array in zip(self.blocks(pointer, name), value, strict=False):
-                    assign(block, array if block.shape == array.shape else resolved(array))
+                    if array is not None:
+                        assign(block, array if block.shape == array.shape else resolved(array))
 
 
 class TapeLayout:
@@ -93,7 +112,9 @@ class TapeLayout:
         integers += ("jump",) if graphs.program.held else ()
         before: dict[str, Shapes] = {"state": graphs.state_shapes, "modes": [(n_modes,)]}
         stages = [stage.type.shape for stage in graphs.stages]
-        self.record = Struct(integers, reals, {**before, "stages": stages})
+        self.record = Struct(
+            integers, reals, {**before, "stages": stages, "reading": graphs.reading_stages}
+        )
         further = {"after": before["modes"], "reached": before["state"][:1], "approach": approach}
         self.crossing = Struct(
             integers, (*reals, "start", "is_first", "is_timed"), {**before, **further}

@@ -1,5 +1,6 @@
 """Small operations on arrays in generated code, which the loop's modules share."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -25,6 +26,15 @@ def entries(*vectors: Array) -> Iterator[tuple[Any, list[Any]]]:
     blocks = [arrays.in_memory(x) for x in stored]
     for i in flow.count(stored[0].shape[0]):
         yield i, [block.at(i) for block in blocks]
+
+
+def prefetch(block: Block) -> None:
+    """Start to load a packed block into the processor's caches, if it is large."""
+    if not arrays.is_small(block.shape):
+        for line in flow.walk(math.prod(block.shape) // ir.CACHE_LINE):
+            address = ir.offset(block.pointer, line * ir.CACHE_LINE)
+            to_read_soon = (ir.Value(flag, ir.INT32) for flag in ("0", "3", "1"))
+            ir.call("void", "llvm.prefetch.p0", address, *to_read_soon)
 
 
 def all_finite(array: Array) -> Any:

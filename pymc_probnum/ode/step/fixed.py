@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytensor.tensor as pt
 from pytensor.graph import Variable, ancestors
@@ -10,6 +10,7 @@ from pytensor.graph.traversal import toposort
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.compiler.functions import Function, like, placeholder, pull_back, shaped
+from pymc_probnum.compiler.lowering import read_by
 from pymc_probnum.linalg.dense_lu import Factor, Solve
 from pymc_probnum.noise.process import bounded
 from pymc_probnum.ode.methods.formula import LocalError
@@ -21,6 +22,30 @@ from .halving import Graphs, either, split
 from .newton import ImplicitStage
 
 _TAPE_STAGES_UP_TO = 12  # states
+
+type Finish = Callable[[Graphs], Graphs]
+
+
+class Reading(NamedTuple):
+    """How an output is read.
+
+    Attributes:
+        function: Returns the new state, the output, and the stages.
+        vjp: Its pullback.
+        taped: Whether that needs each part of the state.
+    """
+
+    function: Function
+    vjp: Function
+    taped: list[bool]
+
+
+def _pullback(function: Function, n_results: int) -> Function:
+    """From the inputs, the stages that follow the results, and the results' cotangents."""
+    results, stages = function.outputs[:n_results], function.outputs[n_results:]
+    cotangents = {part.copy(): like(part) for part in results}
+    gradients = pull_back(dict(cotangents), function.inputs)
+    return Function([*function.inputs, *stages, *cotangents.values()], gradients)
 
 
 class FixedStepGraphs(StepGraphs):
@@ -56,7 +81,7 @@ class FixedStepGraphs(StepGraphs):
         if self.program.noise is None:
             return formula.advance(self.field, self.t, self.h, self.z)
         known, zeros = [self.t, self.h, self.cell, self.z], pt.zeros_like(self.z)
-        length = self._noise_term(0, *known, zeros, zeros, zeta)[0]
+        self.length = length = self._noise_term(0, *known, zeros, zeros, zeta)[0]
         self.result = formula.advance(self.field, self.t, length, self.z)
         self.error = formula.local_error(self.field, self.t, length, self.z, self.result)
         return self.result + self._noise_term(1, *known, *self.error[:2], zeta)
@@ -79,18 +104,21 @@ class FixedStepGraphs(StepGraphs):
         """The motion of two steps in a row."""
         return second
 
-    def after_step(self, finish: Callable[[Graphs], Graphs]) -> Graphs:
-        """`finish` of the step's motion, with the step split if the noise asks for that."""
+    def after_step(self, finish: Finish, finish_whole: Finish | None = None) -> Graphs:
+        """`finish` of the step's motion, with the step split if the noise asks for that.
+
+        `finish_whole` may give the same more quickly, for a step that is not split.
+        """
         whole, noise, formula = self.motion(), self.program.noise, self.program.formula
+        below = [shaped(x, x.type.shape) for x in (finish_whole or finish)(whole)]
         if noise is None or not noise.splits or formula.splits_from is None:
-            return finish(whole)
+            return below
         assert self.error is not None
         t, h, z = self.t, self.h, self.z
         judged = difficulty(formula, self.equation, self.field, t, h, z, self.result, self.error)
         inputs = [t, h, z, *(var for var in self.inputs if var not in (t, h, z))]
         strength = self._noise_term(2, t, h, self.cell, z, z, z, self.zeta)[0]
         parts = split(inputs, whole, judged, strength, self.chained)
-        below = [shaped(x, x.type.shape) for x in finish(whole)]
         known = self._stages_of([self.result, *self.error[:2]], with_results=True)
         self._judged = [judged.excess, *known]
         return either([*inputs, *self.row], judged.excess, finish(parts), below, known)
@@ -99,7 +127,7 @@ class FixedStepGraphs(StepGraphs):
         return self.after_step(list)
 
     def read(self, between: bool) -> list[TensorVariable]:
-        """The state after reading an output, then the output."""
+        """The state after reading an output, then the output, then any `reading_stages`."""
         return [self.z, self.advanced()[0] if between else self.z]
 
     @cached_property
@@ -135,24 +163,24 @@ class FixedStepGraphs(StepGraphs):
 
     @cached_property
     def step_vjp(self) -> Function:
-        """The pullback of `advance`: from its inputs, its stages and the state's cotangent."""
-        cotangents = [like(part) for part in self.state]
-        results = [part.copy() for part in self._new_state]
-        gradients = pull_back(dict(zip(results, cotangents, strict=True)), self.inputs)
-        return Function([*self.inputs, *self.stages, *cotangents], gradients)
+        return _pullback(self.advance, len(self.state))
 
     @cached_property
-    def on_node(self) -> Function:
+    def on_node(self) -> Reading:
         return self._reading(between=False)
 
     @cached_property
-    def between(self) -> Function:
+    def between(self) -> Reading:
         return self._reading(between=True)
 
-    def _reading(self, between: bool) -> Function:
-        row = self.z if self.program.observe is None else self.t
-        outputs = self._typed(self.read(between), [*self.state, row])
-        return Function([*self.inputs, *self.row], outputs)
+    def _reading(self, between: bool) -> Reading:
+        models = [*self.state, self.z if self.program.observe is None else self.t]
+        results = self.read(between)
+        outputs = [*self._typed(results[: len(models)], models), *results[len(models) :]]
+        function = Function([*self.inputs, *self.row], outputs)
+        vjp = _pullback(function, len(models))
+        read = read_by(vjp.outputs, vjp.inputs)
+        return Reading(function, vjp, [part in read for part in self.state])
 
     @staticmethod
     def _typed(values: Sequence[Any], models: Sequence[Variable]) -> list[TensorVariable]:

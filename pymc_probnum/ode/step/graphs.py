@@ -69,6 +69,11 @@ class StepGraphs(ABC):
     def stages(self) -> list[Variable]:
         """What is cheaper for the gradient to read from the tape than to compute again."""
 
+    @property
+    def reading_stages(self) -> Shapes:
+        """The shapes of the same, for an output."""
+        return []
+
     @cached_property
     def cross(self) -> Function | None:
         """What a crossing does to the state, if anything.

@@ -1,6 +1,7 @@
 """Integrates the solver's noise out of Gaussian data, by an extended Kalman filter."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
@@ -10,14 +11,17 @@ from pytensor.graph.traversal import toposort
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.compiler.functions import Function, like, pull_back, shaped
+from pymc_probnum.compiler.lowering import read_by
 from pymc_probnum.linalg.dense_lu import Factor
 
 from .equation import stabilised
 from .fixed import FixedStepGraphs
 from .halving import Graphs
+from .transition import Transition
 
 # An update keeps this share of the variance it removes, to outweigh its own rounding errors.
 _ROUNDING = 4e-15
+_MATRIX_FREE_FROM = 8  # states
 
 
 class KalmanFilter(FixedStepGraphs):
@@ -38,34 +42,29 @@ class KalmanFilter(FixedStepGraphs):
     @property
     def initial_extras(self) -> list[np.ndarray]:
         n, (m,) = self.program.n_states, self.zeta.type.shape
-        return [np.zeros(m), np.zeros((n, n)), np.zeros((n, m)), np.eye(m)]
+        return [np.zeros(m), np.zeros((n, n)), np.zeros((m, n)), np.eye(m)]
 
     @property
     def restart_masks(self) -> list[np.ndarray]:
         (kept,), every = super().restart_masks, np.ones(self.zeta.type.shape)
-        return [kept, every, np.outer(kept, kept), np.outer(kept, every), np.outer(every, every)]
+        return [kept, every, np.outer(kept, kept), np.outer(every, kept), np.outer(every, every)]
 
+    @property
+    def reading_stages(self) -> list[tuple[int, ...]]:
+        """The covariances with a datum. With those, the tape can often do without the matrices."""
+        return [self.z.type.shape, self.zeta.type.shape]
+
+    @cached_property
     def _noise(self) -> TensorVariable:
         """The noise at its mean. `self.zeta` is zero but for a draw from the posterior."""
         return shaped(self.bounded(self.zeta + self.state[1]), self.zeta.type.shape).copy()
 
-    def _linearise(
-        self, value: TensorVariable, noise: TensorVariable
-    ) -> tuple[TensorVariable, TensorVariable, TensorVariable]:
-        """`value` and its slopes in `z` and the noise, leaving out the error estimate's."""
-        cotangent = like(value)
+    def _pulled(self, stepped: TensorVariable, cotangent: TensorVariable) -> Graphs:
+        """`cotangent` times a step's slopes in `z` and the noise, but for the error estimate's."""
         # A Rosenbrock step's matrix hardly matters to its slopes, and would add a power of n.
-        matrices = [node.outputs[0] for node in toposort([value]) if isinstance(node.op, Factor)]
+        matrices = [node.outputs[0] for node in toposort([stepped]) if isinstance(node.op, Factor)]
         constants = [*(self.error or ())[:2], *matrices]
-        slopes = pull_back({value: cotangent}, [self.z, noise], consider_constant=constants)
-        basis = pt.constant(np.eye(*value.type.shape) if value.ndim else 1.0, dtype="float64")
-        slopes = [
-            shaped(slope, value.type.shape + var.type.shape)
-            for slope, var in zip(
-                vectorize_graph(slopes, {cotangent: basis}), (self.z, noise), strict=True
-            )
-        ]
-        return value, slopes[0], slopes[1]
+        return pull_back({stepped: cotangent}, [self.z, self._noise], consider_constant=constants)
 
     def _anchored(self, value: TensorVariable, *slopes: TensorVariable) -> Graphs:
         """A value and its slopes. To smooth, gradients see only that linear model."""
@@ -76,27 +75,46 @@ class KalmanFilter(FixedStepGraphs):
         return [value, *slopes]
 
     def motion(self) -> Graphs:
-        noise = self._noise()
-        return [*self._linearise(shaped(self.stepped(noise), self.z.type.shape), noise)]
+        stepped, cotangent = shaped(self.stepped(self._noise), self.z.type.shape), like(self.z)
+        return [stepped, *_matrices(self._pulled(stepped, cotangent), cotangent)]
 
     def chained(self, first: Graphs, second: Graphs) -> Graphs:
         z, by_z, by_noise = second
         return [z, pt.dot(by_z, first[1]), pt.dot(by_z, first[2]) + by_noise]
 
     def advanced(self) -> list[TensorVariable]:
-        return self.after_step(lambda motion: self._typed(self._predicted(*motion), self.state))
+        program = self.program
+        assert program.noise is not None
+        forms_slopes = program.n_states < _MATRIX_FREE_FROM or program.smooth
+        forms_slopes |= program.formula.is_implicit or program.noise.reads_state
+        return self.after_step(self._predicted, None if forms_slopes else self._predicted_directly)
 
-    def _predicted(
-        self, z: TensorVariable, by_z: TensorVariable, by_noise: TensorVariable
-    ) -> list[TensorVariable]:
-        _, mean, zz, zn, nn = self.state
-        z, by_z, by_noise = self._anchored(z, by_z, by_noise)
-        with_z = pt.dot(by_z, zz) + pt.dot(by_noise, zn.T)
-        with_noise = pt.dot(by_z, zn) + pt.dot(by_noise, nn)
-        zz = _symmetric(pt.dot(with_z, by_z.T) + pt.dot(with_noise, by_noise.T), zz.type.shape[0])
+    def _predicted(self, motion: Graphs) -> Graphs:
+        (z, by_z, by_noise), (_, _, zz, nz, nn) = self._anchored(*motion), self.state
+        with_z = pt.dot(by_z, zz) + pt.dot(by_noise, nz)
+        with_noise = pt.dot(nz, by_z.T) + pt.dot(nn, by_noise.T)
+        zz = pt.dot(with_z, by_z.T) + pt.dot(by_noise, with_noise).T
+        return self._with_noise_aged(z, zz, with_noise)
+
+    def _predicted_directly(self, motion: Graphs) -> Graphs:
+        """The same for one whole step, whose slope in `z` is never formed."""
+        (z, *_), (_, _, zz, nz, nn) = motion, self.state
+        transition = Transition(self.program.formula, self.field, self.t, self.length, self.z)
+        # There are fewer noises than states, so their slopes are found in forward mode.
+        cotangent, direction = like(z), like(self._noise)
+        pushed = pull_back({self._pulled(z, cotangent)[1]: direction}, [cotangent])
+        (loadings,) = _matrices(graph_replace(pushed, {cotangent: 0 * z}, strict=False), direction)
+        moved = transition.of_rows(nz)
+        with_noise = moved + pt.dot(nn, loadings)
+        zz = transition.of_covariance(zz) + pt.dot((moved + with_noise).T, loadings)
+        return self._with_noise_aged(z, zz, with_noise)
+
+    def _with_noise_aged(self, z: TensorVariable, zz: TensorVariable, nz: TensorVariable) -> Graphs:
+        _, mean, _, _, nn = self.state
         kept = pt.switch(self.completes_cell, self._memory, 1.0)
         nn = kept**2 * nn + (1 - kept**2) * np.eye(nn.type.shape[0])
-        return [z, kept * mean, zz, kept * with_noise, nn]
+        state = [z, kept * mean, _symmetric(zz, self.program.n_states), kept * nz, nn]
+        return self._typed(state, self.state)
 
     @cached_property
     def _memory(self) -> TensorVariable:
@@ -117,7 +135,7 @@ class KalmanFilter(FixedStepGraphs):
         equation, (t, _, _, *parameters) = self.equation, point
         if not (equation.has_resets or equation.watches_state):
             return None
-        _, mean, zz, zn, nn = self.state
+        _, mean, zz, nz, nn = self.state
         z, slope, modes = equation.reset(*point, after), equation.field(*point), after
         by_t, by_z = (equation.reset.jacobian(i)(*point, after) for i in (0, 1))
         if equation.has_resets:
@@ -130,20 +148,31 @@ class KalmanFilter(FixedStepGraphs):
         change = equation.field(t, z, modes, *parameters) - pt.dot(by_z, slope) - by_t
         z, saltation = self._anchored(z, by_z + change[:, None] * normal)
         zz = _symmetric(pt.dot(pt.dot(saltation, zz), saltation.T), zz.type.shape[0])
-        return self._typed([z, mean, zz, pt.dot(saltation, zn), nn], self.state)
+        return self._typed([z, mean, zz, pt.dot(nz, saltation.T), nn], self.state)
 
     def read(self, between: bool) -> list[TensorVariable]:
         assert self.program.observe is not None
-        (z, mean, zz, zn, nn), (datum, _, component, *_) = self.state, self.row
+        (z, mean, zz, nz, nn), (datum, _, component, *_) = self.state, self.row
         (width,) = self.program.observe.graph.outputs[0].type.shape
         is_datum = component < width if self.program.smooth else pt.constant(True)
-        reached, *onward = self.after_step(list) if between else [z]
-        value, slope, sigma = self._measured(reached, is_datum)
-        slopes = [pt.dot(slope, part) for part in onward] or [slope, pt.zeros(mean.type.shape)]
-        value, by_z, by_noise = self._anchored(value, *slopes)
 
-        with_z = pt.dot(zz, by_z) + pt.dot(zn, by_noise)
-        with_noise = pt.dot(by_z, zn) + pt.dot(nn, by_noise)
+        def after_parts(motion: Graphs) -> Graphs:
+            value, slope, sigma = self._measured(motion[0], is_datum)
+            return [sigma, value, *(pt.dot(slope, part) for part in motion[1:])]
+
+        def after_whole(motion: Graphs) -> Graphs:
+            value, slope, sigma = self._measured(motion[0], is_datum)
+            return [sigma, value, *self._pulled(motion[0], slope)]
+
+        if between:
+            sigma, *linearised = self.after_step(after_parts, after_whole)
+        else:
+            *linearised, sigma = self._measured(z, is_datum)
+            linearised.append(pt.zeros(mean.type.shape))
+        value, by_z, by_noise = self._anchored(*linearised)
+
+        with_z = shaped(pt.dot(by_z, zz) + pt.dot(by_noise, nz), z.type.shape)
+        with_noise = shaped(pt.dot(nz, by_z) + pt.dot(nn, by_noise), mean.type.shape)
         spread = (by_z * with_z).sum() + (by_noise * with_noise).sum()
         variance = pt.switch(spread < 0, 0.0, spread) + sigma**2
         residual = datum - value
@@ -154,10 +183,12 @@ class KalmanFilter(FixedStepGraphs):
         return [
             z + shift * with_z,
             mean + shift * with_noise,
-            zz - weight * _explained(with_z),
-            zn - weight * with_z[:, None] * with_noise,
-            nn - weight * _explained(with_noise),
+            _unexplained(zz, with_z, weight),
+            nz + _outer(-weight * with_noise, with_z),
+            _unexplained(nn, with_noise, weight),
             sigma if self.program.observe.reads_sigma else pt.switch(is_datum, logp, value),
+            with_z,
+            with_noise,
         ]
 
     def _measured(self, state: TensorVariable, is_datum: TensorVariable) -> Graphs:
@@ -174,6 +205,8 @@ class KalmanFilter(FixedStepGraphs):
             values = pt.concatenate([values, z])
         value = _entry(values, component)
         (slope,) = pull_back({value: pt.ones_like(value)}, [z])
+        if read_by(observe.adjoint.outputs[:1], observe.adjoint.inputs).isdisjoint(inner):
+            slope = disconnected_grad(slope)  # it is constant, which its call does not show
         if factors:
             sigma *= _entry(factors[0], component)
         return graph_replace([value, slope, sigma], {z: state}, strict=False)
@@ -183,12 +216,26 @@ def _entry(vector: TensorVariable, index: TensorVariable) -> TensorVariable:
     return pt.switch(pt.eq(np.arange(vector.type.shape[0]), index), vector, 0.0).sum()
 
 
-def _explained(covariance: TensorVariable) -> TensorVariable:
-    (n,) = covariance.type.shape
-    return covariance[:, None] * covariance * (1 - _ROUNDING * np.eye(n))
+def _matrices(linear: Graphs, vector: TensorVariable) -> Graphs:
+    """Linear functions of `vector`, with a row for each unit vector."""
+    rows = vectorize_graph(linear, {vector: pt.constant(np.eye(*vector.type.shape))})
+    return [shaped(x, vector.type.shape + y.type.shape) for x, y in zip(rows, linear, strict=True)]
+
+
+def _outer(a: TensorVariable, b: TensorVariable) -> TensorVariable:
+    """As a product, whose gradient is quicker than that of broadcasting."""
+    return pt.dot(a[:, None], b[None])
+
+
+def _unexplained(matrix: TensorVariable, v: TensorVariable, weight: Any) -> TensorVariable:
+    """`matrix - weight v v^T`, and a little more on the diagonal."""
+    margin = disconnected_grad(_ROUNDING * weight * v**2) * np.eye(matrix.type.shape[0])
+    return matrix + _outer(-weight * v, v) + margin
 
 
 def _symmetric(matrix: TensorVariable, n: int) -> TensorVariable:
-    """Mirrors the upper triangle: asymmetry from rounding would grow with the dynamics."""
-    rows, columns = np.indices((n, n))
+    """Asymmetry from rounding would grow with the dynamics."""
+    if n >= _MATRIX_FREE_FROM:
+        return (matrix + matrix.T) / 2
+    rows, columns = np.indices((n, n))  # the lower triangle is then never computed
     return matrix[np.minimum(rows, columns), np.maximum(rows, columns)]

@@ -110,7 +110,7 @@ def _kernel(op: PeriodicState, layouts: tuple[Layout, ...]) -> int:
 @in_float64
 def _written(op: PeriodicState, layouts: tuple[Layout, ...]) -> ir.Module:
     program = replace(op.program, tape_size=_TAPE_SIZE)
-    writer = KernelWriter(program, layouts[:-1], taped=True)
+    writer = KernelWriter(program, layouts[:-1], wanted=["y0"])
 
     def share(name: str, layout: Layout, block: Block, subject: Any) -> Block:
         """One subject's part of an input, as that of a batch of one."""
