@@ -7,7 +7,6 @@ from typing import Any
 
 import pytensor
 import pytensor.tensor as pt
-from pytensor.graph.fg import FrozenFunctionGraph
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.forward import Observe
@@ -20,7 +19,7 @@ from . import simd  # noqa: F401 (registers a rewrite)
 from .loop.build import graphs_for
 from .mass import takes_mass
 from .ops import Integrate
-from .program import INPUTS, EquationGraph, Input, NoiseGraph, Program
+from .program import INPUTS, EquationGraph, Input, NoiseGraph, ObserveGraph, Program
 from .queue import queue_of
 from .schedule import Jumps, Schedule, as_subjects
 from .steady import SteadyRows, settling_method
@@ -131,7 +130,7 @@ class Definition:
         rows: Schedule | None = None,
         inputs: Inputs | None = None,
         noise: NoiseGraph | None = None,
-        observe: FrozenFunctionGraph | None = None,
+        observe: ObserveGraph | None = None,
         smooth: bool = False,
         settles: bool = False,
     ) -> list[TensorVariable]:

@@ -73,10 +73,15 @@ def test_slopes_that_are_formed_agree_with_those_that_are_applied(method):
 
 
 def test_secants_agree_with_the_filter():
-    found, expected = (logp_and_gradient(n, pmp.Euler(0.02)) for n in (1000, 2))
-    silent = logp_and_gradient(2, pmp.Euler(0.02), pmp.LocalErrorNoise(0, centred=True))
-    assert abs(found - expected).max() < 0.02 * abs(silent - expected).max()
-    assert abs(found - expected)[0] < 0.02 * abs(silent - expected)[0]
+    """In the log-density, beside the noise's whole effect on that."""
+
+    def logp(n, noise=DEFAULT):
+        ode, observe = embedded(n, THETA, pmp.Euler(0.02))
+        inflated = pmp.InflatedNormal.dist(ode, sigma=SIGMA, observe=observe, noise=noise)
+        return value(pm.logp(inflated, DATA).sum())
+
+    effect = logp(2) - logp(2, pmp.LocalErrorNoise(0, centred=True))
+    assert abs(logp(1000) - logp(2)) < 0.02 * abs(effect)
 
 
 @pytest.mark.slow

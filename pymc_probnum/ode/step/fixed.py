@@ -57,6 +57,8 @@ class FixedStepGraphs(StepGraphs):
         cell: The length of the grid's cell. A dose or a crossing cuts a step short of it.
         completes_cell: Whether the step ends on a node.
         zeta: The noise process in this cell.
+        length, result, error: Once a randomised step is written: how long it really is, where the
+            method ends, and that end's estimated error.
     """
 
     def __init__(self, program: Program, shapes: Mapping[str, tuple[int, ...]]) -> None:
@@ -64,6 +66,7 @@ class FixedStepGraphs(StepGraphs):
         super().__init__(program, shapes)
         self.cell, self.completes_cell = placeholder(), placeholder()
         self.row = [placeholder() for _ in program.row_inputs]
+        self.length, self.result = self.h, self.z
         self.error: LocalError | None = None
         self._judged: list[Variable] = []  # what deciding on a split has computed of the last step
 

@@ -49,7 +49,8 @@ class Transition:
 
 def _constant_in(output: TensorVariable, v: TensorVariable) -> list[Variable]:
     """What the part of a graph that depends on `v` reads from the rest."""
-    moving, read = {v}, {}
+    moving = {v}
+    read: dict[Variable, None] = {}
     for node in toposort([output]):
         if not moving.isdisjoint(node.inputs):
             read |= {x: None for x in node.inputs if not (x in moving or isinstance(x, Constant))}
