@@ -9,6 +9,7 @@ import sys
 
 TIMINGS = (
     "interfaces",
+    "features",
     "gradients",
     "high_accuracy",
     "populations",

@@ -172,9 +172,16 @@ def rk4_step(f: Callable, h: float, y: Any) -> Any:
     return y + h / 6 * (k1 + 2 * k2 + 2 * k3 + f(y + h * k3))
 
 
-def rk4_with_error(f: Callable, h: float, y: Any) -> tuple[Any, Any]:
+def rk4_with_error(f: Callable, h: float, y: Any) -> tuple[Any, Any, Any]:
+    """The step, its estimated error, and that error's next term."""
     result = rk4_step(f, h, y)
-    return result, (rk4_step(f, h / 2, rk4_step(f, h / 2, y)) - result) * 16 / 15
+    error = (rk4_step(f, h / 2, rk4_step(f, h / 2, y)) - result) * 16 / 15
+    return result, error, h * (f(result + error) - f(result))
+
+
+def with_default_noise(result: Any, error: Any, next_term: Any, zeta: Any) -> Any:
+    first, second = zeta / jnp.sqrt(1 + (zeta / 10) ** 2)
+    return result + (1 + 0.1 * first) * error + 0.2 * second * next_term
 
 
 def noise_basis(n_steps: int) -> np.ndarray:
@@ -200,18 +207,17 @@ def lax_scan_rk4(problem: Problem, step: float) -> Callable:
 
 
 def lax_scan_randomised(problem: Problem, step: float) -> Call:
-    """The gradient of RK4 under local-error noise, with no step tested for stability."""
+    """The gradient of RK4 under the default noise, with no step tested for its length."""
     rows, k = _observed_steps(problem, step), len(problem.theta)
     basis, centre = noise_basis(rows[-1] + 1), np.log(problem.theta)
 
     def solve(x):
         def advance(y, zeta):
-            result, error = rk4_with_error(
-                lambda y: jax_field(problem)(0.0, y, jnp.exp(x[:k])), step, y
-            )
-            return (result + zeta / jnp.sqrt(1 + (zeta / 3) ** 2) * error,) * 2
+            stepped = rk4_with_error(lambda y: jax_field(problem)(0.0, y, theta), step, y)
+            return (with_default_noise(*stepped, zeta),) * 2
 
-        return jax.lax.scan(advance, jnp.asarray(problem.y0), x[k:] @ basis)[1][rows]
+        theta, zetas = jnp.exp(x[:k]), basis.T @ x[k:].reshape(-1, 2)
+        return jax.lax.scan(advance, jnp.asarray(problem.y0), zetas)[1][rows]
 
     def logp(x):
         return (
@@ -220,7 +226,7 @@ def lax_scan_randomised(problem: Problem, step: float) -> Call:
             - x[k:] @ x[k:] / 2
         )
 
-    return jax_gradient(logp, np.r_[centre, np.zeros(len(basis))])
+    return jax_gradient(logp, np.r_[centre, np.zeros(2 * len(basis))])
 
 
 def pytensor_scan_rk4(problem: Problem, step: float) -> Callable:

@@ -124,7 +124,7 @@ def automatic() -> Iterator[tuple]:
 def large() -> Iterator[tuple]:
     for problem in (problems.HODGKIN_HUXLEY, problems.NETWORK, problems.SEIR):
         yield against_tsit5(problem)
-    for n in (40, 400):
+    for n in (40, 400, 4000):
         yield against_tsit5(problems.lorenz96(n))
 
 

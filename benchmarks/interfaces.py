@@ -2,7 +2,7 @@
 
 Run `python -m benchmarks.interfaces`, optionally with words that pick rows. Every side runs in
 its own process. A job is called at a small size, which is mostly compiling, and at its full size;
-its run time is the difference once warm. Peers reach PyMC through `pytensor.wrap_jax`.
+its run time is the difference of the best of three. Peers reach PyMC through `pytensor.wrap_jax`.
 """
 
 import logging
@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import numpy as np
 import pymc as pm
@@ -24,11 +25,27 @@ import pymc_probnum as pmp
 
 from . import contestants as c
 from . import fem, populations
-from .problems import FITZHUGH_NAGUMO, HIRES, HODGKIN_HUXLEY, NETWORK, SEIR, Problem
+from .problems import FITZHUGH_NAGUMO, HIRES, HODGKIN_HUXLEY, NETWORK, SEIR, Problem, lorenz96
 from .processes import in_new_process, peak_megabytes
 from .timing import duration, print_table, ratio
 
 type Job = Callable[[bool], object]  # its argument says whether to run at full size
+
+
+class Row(NamedTuple):
+    """
+    Attributes:
+        ours, peer, empty: Each makes a job. The last has no solver, to show the interface's cost.
+        settings: Finds the arguments of `ours`, in a process of its own.
+    """
+
+    name: str
+    interface: str
+    ours: Callable[..., Job]
+    peer_name: str
+    peer: Callable[[], Job]
+    empty: Callable[[], Job] | None = None
+    settings: Callable[[], tuple] = tuple
 
 
 def repeated(call: c.Call, times: int) -> Job:
@@ -56,7 +73,7 @@ def predicting(model: pm.Model, problem: Problem, backend: str | None = None) ->
     return job
 
 
-def ode_job(problem: Problem, method, use: str, interface: str, peer: Callable | None) -> Job:
+def ode_job(problem: Problem, use: str, interface: str, peer: Callable | None, method) -> Job:
     """`peer` makes a JAX solver, or for InflatedNormal a log-likelihood, given a problem."""
     if peer is None:
         model, backend = c.model(problem, method, use), None
@@ -80,7 +97,7 @@ def ode_job(problem: Problem, method, use: str, interface: str, peer: Callable |
     return sampling(model, interface, backend if interface != "numpyro" else None)
 
 
-def ode_row(problem: Problem, method, interface: str, peer: str, use: str = "solve") -> tuple:
+def ode_row(problem: Problem, method, interface: str, peer: str, use: str = "solve") -> Row:
     solvers = {
         "diffrax": partial(
             c.diffrax_like, method=method, differentiated=interface not in ("eval", "predictive")
@@ -88,26 +105,41 @@ def ode_row(problem: Problem, method, interface: str, peer: str, use: str = "sol
         "lax.scan": lambda p: c.lax_scan_rk4(p, method.step),
         "probdiffeq": lambda p: c.probdiffeq_likelihood(p, method.step, isotropic=True),
     }
-    job = partial(ode_job, problem, method, use, interface)
+
+    def equally_accurate() -> tuple:
+        if not hasattr(method, "rtol"):
+            return (method,)
+        error = problem.error(solvers[peer](problem)(problem.theta))
+        return (c.matched(problem, type(method), error),)
+
+    job = partial(ode_job, problem, use, interface)
     name = f"{type(method).__name__}, {use}, {problem.name}"
-    return name, interface, partial(job, None), peer, partial(job, solvers[peer])
+    empty = partial(job, None, lambda theta: theta[0] * problem.exact)
+    empty = empty if interface in ("predictive", "eval") else None
+    theirs = partial(job, solvers[peer], method)
+    return Row(name, interface, partial(job, None), peer, theirs, empty, equally_accurate)
 
 
-def ensemble_job(at_once: bool, is_peer: bool) -> Job:
-    noise = pmp.LocalErrorNoise()
-    if is_peer:
-        ensembles = repeated(populations.jax_ensemble(pmp.ImplicitEuler, noise), 20)
+def ensemble_row(at_once: bool) -> Row:
+    times, size = populations.STEP * np.arange(1, populations.N_STEPS + 1), 500 if at_once else None
+
+    def drawing(paths) -> Job:
+        return lambda full: pm.draw(paths, 1 + full * (20 if at_once else 20 * 500))
+
+    def ours() -> Job:
+        problem, method = FITZHUGH_NAGUMO, pmp.ImplicitEuler(populations.STEP)
+        ode = pmp.ODE(problem.field(pt), problem.y0, times, args=(problem.theta,), method=method)
+        return drawing(pmp.RandomSolution.dist(ode, size=size))
+
+    def peer() -> Job:
+        ensembles = repeated(populations.jax_ensemble(pmp.ImplicitEuler, pmp.LocalErrorNoise()), 20)
         return lambda full: np.stack(ensembles(full))  # one array, as pm.draw returns
-    times = populations.STEP * np.arange(1, populations.N_STEPS + 1)
-    ode = pmp.ODE(
-        FITZHUGH_NAGUMO.field(pt),
-        [-1, 1],
-        times,
-        args=(FITZHUGH_NAGUMO.theta,),
-        method=pmp.ImplicitEuler(0.1),
-    )
-    paths = pmp.RandomSolution.dist(ode, size=500 if at_once else None)
-    return lambda full: pm.draw(paths, 1 + full * (20 if at_once else 20 * 500))
+
+    def empty() -> Job:
+        return drawing(pm.Normal.dist(size=size)[..., None, None] * np.c_[times, times])
+
+    name = f"500 paths by `{'size' if at_once else 'draws'}=`"
+    return Row(name, "pm.draw", ours, "vmap of lax.scan", peer, empty)
 
 
 def batch_job(is_peer: bool) -> Job:
@@ -160,8 +192,8 @@ def check_job(is_peer: bool) -> Job:
     return repeated(partial(pmp.check_solver, idata, model), 2)
 
 
-def both(name: str, interface: str, peer: str, job: Callable[[bool], Job]) -> tuple:
-    return name, interface, partial(job, False), peer, partial(job, True)
+def both(name: str, interface: str, peer: str, job: Callable[[bool], Job]) -> Row:
+    return Row(name, interface, partial(job, False), peer, partial(job, True))
 
 
 TSIT5 = pmp.Tsit5(1e-6, 1e-6)
@@ -173,6 +205,7 @@ ROWS = [
     ode_row(HIRES, pmp.Rosenbrock(1e-6, 1e-10), "gradient", "diffrax"),
     ode_row(HODGKIN_HUXLEY, pmp.Euler(0.025), "gradient", "probdiffeq", "InflatedNormal"),
     ode_row(SEIR, pmp.Euler(0.5), "gradient", "probdiffeq", "InflatedNormal"),
+    ode_row(lorenz96(1000, end=1), pmp.Euler(0.005), "gradient", "probdiffeq", "InflatedNormal"),
     ode_row(SEIR, pmp.RK4(1), "gradient", "lax.scan", "RandomSolution"),
     ode_row(FITZHUGH_NAGUMO, TSIT5, "nutpie", "diffrax"),
     ode_row(FITZHUGH_NAGUMO, TSIT5, "pymc", "diffrax"),
@@ -181,8 +214,8 @@ ROWS = [
     ode_row(NETWORK, TSIT5, "numpyro", "diffrax"),
     ode_row(SEIR, TSIT5, "predictive", "diffrax"),
     ode_row(HODGKIN_HUXLEY, TSIT5, "eval", "diffrax"),
-    both("500 paths by `size=`", "pm.draw", "vmap of lax.scan", partial(ensemble_job, True)),
-    both("500 paths by `draws=`", "pm.draw", "vmap of lax.scan", partial(ensemble_job, False)),
+    ensemble_row(at_once=True),
+    ensemble_row(at_once=False),
     both("200 subjects", "gradient", "diffrax, vmap", batch_job),
     both(
         "L-shape, 1,536 elements, solve",
@@ -201,7 +234,11 @@ ROWS = [
 ]
 
 
-def measure(row: int, is_peer: bool, with_run: bool) -> tuple[float, float, float]:
+def settings_of(row: int) -> tuple:
+    return ROWS[row].settings()
+
+
+def measure(row: int, side: str, with_run: bool, *settings) -> tuple[float, float, float]:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
 
@@ -211,25 +248,28 @@ def measure(row: int, is_peer: bool, with_run: bool) -> tuple[float, float, floa
         return time.perf_counter() - start
 
     start = time.perf_counter()
-    job = ROWS[row][4 if is_peer else 2]()
+    job = getattr(ROWS[row], side)(*settings)
     first = time.perf_counter() - start + timed(False)
-    run = timed(True) - min(timed(False), timed(False)) if with_run else np.nan
+    run = min(map(timed, [True] * 3)) - min(map(timed, [False] * 3)) if with_run else np.nan
     return first, run, peak_megabytes()
 
 
 def rows(words: list[str]) -> Iterator[tuple]:
-    for row, (name, interface, _, peer, _) in enumerate(ROWS):
+    for row, (name, interface, _, peer, _, empty, _) in enumerate(ROWS):
         if words and not any(word in f"{name} {interface}" for word in words):
             continue
         with TemporaryDirectory() as cache:
-            cold, run, memory = in_new_process(cache, measure, row, False, True)
-            warm = in_new_process(cache, measure, row, False, False)[0]
-            peer_cold, peer_run, peer_memory = in_new_process(cache, measure, row, True, True)
+            settings = in_new_process(cache, settings_of, row)
+        with TemporaryDirectory() as cache:
+            cold, run, memory = in_new_process(cache, measure, row, "ours", True, *settings)
+            warm = in_new_process(cache, measure, row, "ours", False, *settings)[0]
+            peer_cold, peer_run, peer_memory = in_new_process(cache, measure, row, "peer", True)
+            least = empty and in_new_process(cache, measure, row, "empty", True)[1]
         yield (
             name,
             interface,
             f"{cold:.1f} / {warm:.1f} s",
-            duration(run),
+            duration(run) + (f" ({duration(least)})" if empty else ""),
             f"{memory:.0f} MB",
             f"{peer}: {peer_cold:.1f} s, {duration(peer_run)}, {peer_memory:.0f} MB",
             ratio(peer_run / run),

@@ -4,6 +4,7 @@ Run `python -m benchmarks.populations`.
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 import diffrax
 import jax
@@ -13,6 +14,7 @@ import pymc as pm
 import pytensor.tensor as pt
 
 import pymc_probnum as pmp
+from pymc_probnum.ode.methods.implicit import DEFECT_WEIGHTS, RADAU_NODES
 
 from . import contestants as c
 from .problems import FITZHUGH_NAGUMO
@@ -21,7 +23,7 @@ from .timing import duration, print_table, race, ratio
 DOSE, SIGMA = 4.5, 0.7
 CENTRE = np.array([0.47, -2.45, -0.77])  # logarithms of ka, ke and the volume, as in Theophylline
 SAMPLES = np.array([0, 0.25, 0.5, 1, 2, 3.5, 5, 7, 9, 12, 24])
-MEMBERS, STEP, N_STEPS = 500, 0.1, 200
+MEMBERS, STEP, N_STEPS = 500, 0.025, 200  # too short a step to be split, which `vmap` cannot do
 
 
 def absorption(t, y, p):
@@ -111,7 +113,7 @@ def our_ensemble(kind: type, noise) -> c.Call:
 
 def jax_ensemble(kind: type, noise) -> c.Call:
     """The same noise, random numbers included. Newton takes three iterations, by Cramer's rule,
-    and no step is tested for stability."""
+    and no step is tested for its length."""
     problem, h = FITZHUGH_NAGUMO, STEP
 
     def f(z):
@@ -127,24 +129,28 @@ def jax_ensemble(kind: type, noise) -> c.Call:
         result = z
         for _ in range(3):
             result += resolvent(result, h, z + h * f(result) - result)
-        node = (2 * z + result) / 3
-        carried = resolvent(node, h / 4, resolvent(node, h / 4, h * f(node) - (result - z)))
-        return result, (carried + 2 * resolvent(node, h / 4, carried)) / 4
+        change, error = result - z, 0.0
+        damped = partial(resolvent, z + 5 / 8 * change, h / 4)
+        defects = jnp.stack([h * f(z + node * change) - change for node in RADAU_NODES])
+        for weights in DEFECT_WEIGHTS:
+            error = damped(error + weights[0] * defects[0] + weights[1] * defects[1])
+        error = damped(error)
+        return result, error, 3 * (damped(error) - error)
 
     basis = c.noise_basis(N_STEPS)
 
     def advance(z, zeta):
-        result, error = step_and_error(z)
+        stepped = step_and_error(z)
         if noise.independent:
-            return (result + noise.scale * h ** (kind.order + 0.5) * zeta,) * 2
-        return (result + zeta / jnp.sqrt(1 + (zeta / 3) ** 2) * error,) * 2
+            return (stepped[0] + noise.scale * h ** (kind.order + 0.5) * zeta,) * 2
+        return (c.with_default_noise(*stepped, zeta),) * 2
 
     @jax.jit
     def ensemble(key):
         if noise.independent:
             zetas = jax.random.normal(key, (MEMBERS, N_STEPS, 2))
         else:
-            zetas = jax.random.normal(key, (MEMBERS, len(basis))) @ basis
+            zetas = (jax.random.normal(key, (MEMBERS, 2, len(basis))) @ basis).mT
         return jax.vmap(lambda zeta: jax.lax.scan(advance, jnp.array(problem.y0), zeta)[1])(zetas)
 
     key = jax.random.key(0)
@@ -165,9 +171,9 @@ def rows() -> Iterator[tuple]:
     for kind in (pmp.ImplicitEuler, pmp.RK4):
         for noise in (pmp.LocalErrorNoise(), pmp.AdditiveNoise(0.2)):
             case = f"{MEMBERS} paths, {kind.__name__}, {type(noise).__name__}"
-            yield _row(
-                case, our_ensemble(kind, noise), {"vmap of lax.scan": jax_ensemble(kind, noise)}
-            )
+            ours, peer = our_ensemble(kind, noise), jax_ensemble(kind, noise)
+            np.testing.assert_allclose(ours()[:, -1].std(0), peer()[:, -1].std(0), rtol=0.2)
+            yield _row(case, ours, {"vmap of lax.scan": peer})
 
 
 if __name__ == "__main__":
