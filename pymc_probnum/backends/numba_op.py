@@ -35,12 +35,13 @@ class NumbaOp(NativeOp):
 
     Those must lie in its folder or in `linalg/`, which its cache key covers.
     Index arrays are inputs, not part of the Op, so one compiled kernel serves every mesh. They
-    come first: only the last `n_differentiable` inputs have gradients.
+    come first: only the last `n_differentiable` inputs have gradients. By default all count, so
+    that an Op without `gradients` raises. Set 0 only if another Op accounts for the gradient.
     """
 
     __props__: tuple[str, ...] = ()
     kernel: ClassVar[Callable[..., np.ndarray]]
-    n_differentiable: ClassVar[int]
+    n_differentiable: ClassVar[int | None] = None
 
     def output_shape(self, *shapes: Any) -> tuple[Any, ...]:
         """The output's shape, from the inputs' static, symbolic or actual shapes."""
@@ -65,15 +66,18 @@ class NumbaOp(NativeOp):
     def output_shapes(self, shapes: Sequence[Any]) -> list[tuple[Any, ...]]:
         return [self.output_shape(*shapes)]
 
+    def _n_fixed(self, inputs: Sequence[Variable]) -> int:
+        return 0 if self.n_differentiable is None else len(inputs) - self.n_differentiable
+
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        n_fixed = len(node.inputs) - self.n_differentiable
+        n_fixed = self._n_fixed(node.inputs)
         return [[i >= n_fixed] for i in range(len(node.inputs))]
 
     def pullback(
         self, inputs: list[Variable], outputs: list[Variable], cotangents: list[Variable]
     ) -> list[Variable]:
-        fixed = [disconnected_type() for _ in range(len(inputs) - self.n_differentiable)]
-        if not self.n_differentiable:
+        fixed = [disconnected_type() for _ in range(self._n_fixed(inputs))]
+        if self.n_differentiable == 0:
             return fixed
         cotangent = pt.specify_shape(cotangents[0], outputs[0].type.shape)
         return fixed + self.gradients(inputs, outputs[0], cotangent)

@@ -124,7 +124,7 @@ class Polynomial(NumbaOp):
 
 class _PolynomialPullback(NumbaOp):
     gufunc_signature = "(a,d),(b,c),(e,n),(d),(n),(n)->(d)"
-    kernel, n_differentiable = _pullback, 3
+    kernel = _pullback
 
     def output_shape(self, *shapes: Any) -> tuple[Any, ...]:
         return tuple(shapes[3])

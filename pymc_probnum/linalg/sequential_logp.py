@@ -140,7 +140,6 @@ class SequentialLogpVJP(NumbaOp):
 
     gufunc_signature = "(n),(n),(n),(r,n),(n)->(s,n)"
     kernel = _log_terms_vjp
-    n_differentiable = 5
 
     def output_shape(self, *shapes: Any) -> tuple[Any, ...]:
         return shapes[3][0] + 2, shapes[3][1]

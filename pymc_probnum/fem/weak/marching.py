@@ -203,7 +203,6 @@ def _size(shape: Sequence[Any]) -> Any:
 
 class _WithIntegrand(CallingOp):
     __props__ = ("integrand",)
-    n_differentiable = 0
 
     def __init__(self, integrand: Integrand) -> None:
         self.integrand = integrand
@@ -226,6 +225,7 @@ class March(_WithIntegrand):
 
     gufunc_signature = _signature("r")
     kernel = _march
+    n_differentiable = 0
 
     def output_shape(self, *shapes: Any) -> tuple[Any, ...]:
         (n_tiles,), n_steps, size = shapes[2], shapes[12][0], _size(shapes[18])
