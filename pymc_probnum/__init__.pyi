@@ -28,6 +28,8 @@ from .fem.diffusion import Diffusion as Diffusion
 from .fem.heat import Heat as Heat
 from .fem.matern import MaternField as MaternField
 from .fem.pde import PDE as PDE
+from .fem.placement import ByElement as ByElement
+from .fem.placement import ByNode as ByNode
 from .fem.random_fields import AffineField as AffineField
 from .fem.random_fields import KarhunenLoeve as KarhunenLoeve
 from .inference.low_rank.fit import fit_laplace as fit_laplace

@@ -1,7 +1,10 @@
-"""Which of PyMC's functions is at work, where PyMC has no hook that would say."""
+"""Who is calling: the user's line, or which of PyMC's functions, where no hook would say."""
 
+import os
 import traceback
+import warnings
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -20,6 +23,11 @@ REFINER = "pymc_probnum.sampling.predictions"
 
 # The forward models of which this process has seen an exact fit.
 exactly_fitted: WeakSet = WeakSet()
+
+
+def warn(message: str) -> None:
+    """At the line that called into this package, however deep the cause lies."""
+    warnings.warn(message, skip_file_prefixes=(f"{Path(__file__).parent}{os.sep}",))
 
 
 class Reading(NamedTuple):

@@ -11,8 +11,9 @@ import pytensor.tensor as pt
 from pytensor.graph import vectorize_graph
 from pytensor.tensor import TensorVariable
 
+from pymc_probnum.callers import warn
 from pymc_probnum.forward import Observe, Randomisable, require_level
-from pymc_probnum.inputs import as_tensor, current_shape
+from pymc_probnum.inputs import as_tensor, current_shape, is_symbolic
 from pymc_probnum.noise import AdditiveNoise, LocalErrorNoise, Noise
 from pymc_probnum.noise.low_rank import LowRankGaussian
 from pymc_probnum.remainder.estimate import CheckedSolve
@@ -122,13 +123,30 @@ class GaussianErrorModel(Randomisable):
         level = require_level(level)
         return self._once(("level", level), lambda: self._at_level(level)) if level else self
 
+    @property
+    def _name(self) -> str:
+        """That of the class that a user knows it by."""
+        return next(x.__name__ for x in type(self).__mro__ if not x.__name__.startswith("_"))
+
+    def _adds_at_steps(self, noise: Noise) -> bool:
+        """Whether this noise is a process in time, and not added at the outputs."""
+        return False
+
+    def _warn_of_unused_memory(self, noise: Noise) -> None:
+        time, default = noise.correlation_time, type(noise).correlation_time
+        if (is_symbolic(time) or time not in (None, default)) and not self._adds_at_steps(noise):
+            warn(
+                f"`correlation_time` has no effect here, as a {self._name} takes this noise at its "
+                "outputs. Leave it out. It acts in an ODE, and in a Heat with uncentred noise."
+            )
+
     def randomised(self, noise: Noise, data: TensorVariable | None = None) -> LowRankGaussian:
         """The distribution of the outputs, for a draw or for the density of `data`."""
+        self._warn_of_unused_memory(noise)
         return self._once(noise, lambda: self._randomise(noise))
 
     def unsupported(self, noise: Noise, choices: str) -> TypeError:
-        name = type(self).__name__
-        return TypeError(f"{type(noise).__name__} cannot randomise a {name}. Use {choices}.")
+        return TypeError(f"{type(noise).__name__} cannot randomise a {self._name}. Use {choices}.")
 
     def noise_shape(self, noise: Noise) -> tuple[int, ...]:
         outputs = self.randomised(noise)
@@ -154,7 +172,7 @@ class GaussianErrorModel(Randomisable):
         times: Any = None,
     ) -> TensorVariable:
         if times is not None:
-            raise ValueError(f"A {type(self).__name__} has no `times`; leave that argument out.")
+            raise ValueError(f"A {self._name} has no `times`; leave that argument out.")
         outputs = self.randomised(noise, data)
         return outputs.draw_given(data, sigma, lambda x: self.measured(x, observe))
 
@@ -203,5 +221,6 @@ class MeasuredErrorModel(GaussianErrorModel):
     def randomised(self, noise: Noise, data: TensorVariable | None = None) -> LowRankGaussian:
         if not is_correction(noise):
             return super().randomised(noise)
+        self._warn_of_unused_memory(noise)
         outputs, scale = self._once("corrected", self._following).gaussian(data), one_scale(noise)
         return LowRankGaussian(outputs.mean, scale * outputs.loadings, scale * outputs.spread)

@@ -12,6 +12,9 @@ from pytensor.tensor import TensorVariable
 
 from pymc_probnum.inputs import as_tensor, current_shape
 
+from .moving_jumps import next_serial, stairs
+from .placement import ByNode
+
 # Only its name tells what a function's argument is meant to be. A capital T is a temperature.
 _TIME = re.compile(r"t[st]?([_\d].*)?|tau|.*[Tt]ime.*|(second|minute|hour|day|week|year)s?")
 _SOLUTION = re.compile(r"[uU]([h\d]|_.*)?|T|temp(erature)?|conc(entration)?|head|state|sol(ution)?")
@@ -36,7 +39,8 @@ class Coefficient:
         self.requirement = "finite and positive" if positive else "finite"
         self.takes_time = self.function is not None and _takes_time(self.function, name)
         if self.function is None:
-            values = as_tensor(value, name)
+            is_nodal = isinstance(value, ByNode) and unit == "node"
+            values = as_tensor(value.values if is_nodal else value, name)
             shape = current_shape(values) or (length,) * values.ndim
             if shape not in ((), (1,), (length,)):
                 vector = f"one value for each of the {length} {unit}s, " if length > 1 else ""
@@ -80,6 +84,7 @@ class Coefficient:
         n = x.shape[1] if isinstance(x, np.ndarray) else x.type.shape[1]
         x = x.copy() if isinstance(x, np.ndarray) else x
         clock = [times[:, None].copy()] if times is not None and self.takes_time else []
+        since = next_serial()
         result = self.function(x, *clock)
         if result is None:
             raise TypeError(f"The function `{self.name}` returned None; it must return its values.")
@@ -91,7 +96,8 @@ class Coefficient:
                 f"The function `{self.name}` returned shape {shape}, but must return one value for "
                 f"each of the {n} columns of `x`. The coordinates are x[0], x[1] and x[2]."
             )
-        return self._checked(values, shape)
+        moved = stairs(f"`{self.name}`", [values], since, {n, *map(len, clock)}, x)
+        return self._checked(sum((stair.zero() for stair in moved), values), shape)
 
     def _checked(self, values: TensorVariable, shape: tuple[int, ...]) -> TensorVariable:
         if isinstance(values, Constant):

@@ -16,22 +16,28 @@ from pymc_probnum.linalg.sparse_ops import product, spreading
 
 from .coefficient import Coefficient
 from .geometry import LINEAR_ELEMENTS, invert, locate, nodes, shape_functions
+from .placement import ByElement, ByNode, is_by_element, unwrapped
 from .space import Space, quadrature_points
 
 
 def over_domain(
     name: str, value: Any, basis: skfem.CellBasis, positive: bool = False
 ) -> Coefficient:
-    """The term that `value` stands for. A vector is by element if its length allows that."""
+    """The term that `value` stands for."""
     if isinstance(value, pd.Series) and value.index.inferred_type == "string":
         value = value.to_dict()
     if isinstance(value, Mapping):
         return _by_region(name, value, basis.mesh, positive)
     if callable(value):
         return Coefficient(name, value, positive=positive)
-    values = as_tensor(value, name)
+    values = as_tensor(unwrapped(value), name)
     shape, mesh = current_shape(values), basis.mesh
-    if shape in (None, (), (1,), (basis.nelems,)):
+    if shape is None and isinstance(value, ByElement | ByNode) and values.ndim:
+        shape = (basis.nelems if isinstance(value, ByElement) else basis.N,)
+    if shape in (None, (), (1,)) or (
+        len(shape) == 1
+        and is_by_element(name, value, *shape, basis.nelems, {basis.N, mesh.nvertices})
+    ):
         return Coefficient(name, values, basis.nelems, positive=positive)
     if shape == (basis.N,):
         return NodalTerm(name, values, basis.elem, basis.element_dofs, basis.N, positive)

@@ -111,7 +111,7 @@ class EvolvingModel(FiniteElementModel):
 
     def __repr__(self) -> str:
         basis = self.basis
-        return f"{type(self).__name__}({basis.nelems} x {type(basis.elem).__name__}, {self.method})"
+        return f"{self._name}({basis.nelems} x {type(basis.elem).__name__}, {self.method})"
 
     def field(self) -> TensorVariable:
         """`u` at `basis.doflocs`, with a row for each time. It shares its solve with `solve`."""

@@ -115,6 +115,9 @@ class Heat(EvolvingModel):
     def _outputs(self, states: TensorVariable, grid: TimeGrid | None = None) -> TensorVariable:
         return self.equation.observed((grid or self.grid).interpolated(states, self.times))
 
+    def _adds_at_steps(self, noise: Noise) -> bool:
+        return not is_correction(noise)
+
     def noise_shape(self, noise: Noise) -> tuple[int, ...]:
         if is_correction(noise):
             return super().noise_shape(noise)

@@ -131,7 +131,10 @@ class _GridAxis:
         self.products = twice[:-1] * twice[1:]
 
     def locate(self, x: Any) -> tuple[Any, Any]:
-        """The cell that holds each coordinate, and the share of the way across it."""
+        """The cell that holds each coordinate, and the share of the way across it.
+
+        A tensor's value is not known yet, so outside the grid its share is NaN.
+        """
         ticks, cells, xp = self.ticks, np.diff(self.ticks), pt if is_symbolic(x) else np
         is_in = (x >= ticks[0] - cells[0]) & (x <= ticks[-1] + cells[-1])  # curved elements bulge
         if xp is np and not is_in.all():
@@ -140,7 +143,7 @@ class _GridAxis:
                 f"[{ticks[0]}, {ticks[-1]}] there. Build it on a mesh that covers every point."
             )
         cell = xp.searchsorted(ticks[1:-1], x)
-        return cell, (x - xp.take(ticks, cell)) / xp.take(cells, cell)
+        return cell, xp.where(is_in, (x - xp.take(ticks, cell)) / xp.take(cells, cell), np.nan)
 
 
 def _growing(cell: float, reach: float) -> np.ndarray:

@@ -77,7 +77,8 @@ class PDE(FiniteElementModel):
             Dirichlet value of None leaves that component free, as on a roller.
         neumann: Values of `flux . n`, for the outward normal `n`.
         initial, times, method, t0, capacity: As for `Heat`. The first three give it a time
-            derivative. Under `ImplicitEuler` a component's capacity may be 0.
+            derivative; a steady PDE takes none of these. Under `ImplicitEuler` a component's
+            capacity may be 0.
         guess: Where Newton's method starts on a steady problem, given as `initial` is. By default,
             at the harmonic function that has the Dirichlet values.
         experiments: A list of dicts, each with its own `point_sources` or boundary values. The
@@ -108,8 +109,8 @@ class PDE(FiniteElementModel):
         initial: Any = None,
         times: Any = None,
         method: FixedStep | None = None,
-        t0: float = 0.0,
-        capacity: Any = 1.0,
+        t0: float | None = None,
+        capacity: Any = None,
         guess: Any = None,
         experiments: Any = None,
     ) -> None:
@@ -132,9 +133,15 @@ class PDE(FiniteElementModel):
                     "A PDE in time needs all of `initial`, `times` and `method`, such as "
                     "method=pmp.ImplicitEuler(step=0.1), and takes no `guess`."
                 )
-            self._read_times(times, method, t0, randomise_mesh=True)
+            self._read_times(times, method, 0.0 if t0 is None else t0, randomise_mesh=True)
             self._start = by_node("initial", initial)
-            capacities = [over_domain("capacity", x, basis) for x in each("capacity", capacity)]
+            given = each("capacity", 1.0 if capacity is None else capacity)
+            capacities = [over_domain("capacity", x, basis) for x in given]
+        elif capacity is not None or t0 is not None:
+            raise TypeError(
+                "A steady PDE takes no `capacity` or `t0`. Leave them out, or give it a time "
+                "derivative by `initial`, `times` and `method`."
+            )
         terms = Terms(flux, source, m, capacities, basis)
         terms.require_local()
         if isinstance(method, ImplicitMidpoint) and (algebraic := terms.algebraic()):

@@ -226,7 +226,8 @@ def require_basis(basis: Any) -> None:
     if not _is_lagrange(basis.elem):
         raise TypeError(
             f"`basis` has the element {type(basis.elem).__name__}, but a continuous scalar "
-            "Lagrange element is needed, such as ElementLineP1, ElementTriP2 or ElementQuad1."
+            "Lagrange element is needed, such as ElementLineP1, ElementTriP2 or ElementQuad1. "
+            "pmp.PDE also takes an ElementVector of one, but no mixture of elements."
         )
     _require_size(basis.N)
 

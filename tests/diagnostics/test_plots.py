@@ -113,7 +113,11 @@ def test_a_field_shows_its_mean_and_sd(mesh, element, by_element):
 
 def test_a_field_on_a_ring_is_drawn_at_its_nodes():
     basis = skfem.Basis(skfem.MeshLine1DG.init_tensor(TICKS, periodic=[0]), skfem.ElementLineP1())
-    plots = pmp.plot_field(basis, np.sin(2 * np.pi * basis.doflocs))
+    draws = np.sin(2 * np.pi * basis.doflocs)
+    with pytest.warns(UserWarning, match="read by element"):
+        x, _ = pmp.plot_field(basis, draws).viz["mean"]["layers"].item().get_data()
+    np.testing.assert_allclose(np.sort(x), (TICKS[:-1] + TICKS[1:]) / 2)
+    plots = pmp.plot_field(basis, pmp.ByNode(draws))
     x, mean = plots.viz["mean"]["layers"].item().get_data()
     np.testing.assert_allclose(np.sort(x % 1), TICKS[:-1])
     np.testing.assert_allclose(mean, np.sin(2 * np.pi * x), atol=1e-12)

@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pymc as pm
 import pytensor
@@ -240,3 +242,13 @@ def test_misuse_raises_when_the_model_is_built(arguments, message):
     valid = {"initial": 1, "times": [1], "method": pmp.ImplicitEuler(step=0.1)}
     with pytest.raises((TypeError, ValueError), match=message):
         pmp.Heat(unit_basis("LineP1", 4), **valid | arguments)
+
+
+def test_a_correlation_time_that_has_no_effect_warns():
+    heat = pmp.Heat(
+        unit_basis("LineP1", 4), initial=1, times=[0.2], points=[0.5], method=pmp.ImplicitEuler(0.1)
+    )
+    with pytest.warns(UserWarning, match="`correlation_time` has no effect"):
+        pmp.RandomSolution.dist(heat, noise=pmp.LocalErrorNoise(correlation_time=1))
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        heat.randomised(pmp.LocalErrorNoise(correlation_time=1, centred=False))

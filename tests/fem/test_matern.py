@@ -11,6 +11,7 @@ from scipy.special import gamma, kv
 
 import pymc_probnum as pmp
 from pymc_probnum.inputs import INTERPRETED
+from tests.support import value
 
 MESHES = {1: skfem.MeshLine, 2: skfem.MeshTri, 3: skfem.MeshTet}
 
@@ -107,8 +108,8 @@ def test_gradients_through_a_solve_agree_with_differences(equation):
         return (forward.refined() if equation == "refined" else forward).solve()
 
     inputs = [pt.tensor(shape=(terms,)), pt.dscalar(), pt.dscalar()]
-    value = solution(*inputs).sum()
-    function = pytensor.function(inputs, [value, *pt.grad(value, inputs)], mode=INTERPRETED)
+    total = solution(*inputs).sum()
+    function = pytensor.function(inputs, [total, *pt.grad(total, inputs)], mode=INTERPRETED)
     point, step = [rng.normal(size=terms), 0.4, 0.7], [1e-6 * rng.normal(size=terms), 1e-6, 2e-6]
     ends = [function(*(x + k * d for x, d in zip(point, step, strict=True)))[0] for k in (1, -1)]
     slope = sum(np.sum(g * d) for g, d in zip(function(*point)[1:], step, strict=True))
@@ -133,3 +134,10 @@ def test_misuse_is_named():
         pmp.MaternField(mesh, 0.3, spacing=1e-5)
     with pytest.warns(UserWarning, match="spacing"):
         pmp.MaternField(mesh, 0.02)
+
+
+def test_a_tensor_outside_the_mesh_gives_nan():
+    prior = pmp.MaternField(skfem.MeshLine(np.linspace(0, 1, 11)), 0.3)
+    field = prior.gaussian(np.random.default_rng(0).normal(size=prior.terms))
+    found = value(field(pt.as_tensor([[-0.5, 0.43, 1.5]])))
+    np.testing.assert_allclose(found, [np.nan, value(field([[0.43]]))[0], np.nan])

@@ -277,3 +277,36 @@ def test_linearity_is_read_from_the_graph(terms, is_linear):
 def test_misuse_is_refused(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         pmp.PDE(**{"basis": box(2, 2), "flux": lambda p: p.grad, **arguments})
+
+
+def test_a_hessian_is_refused():
+    a = pt.dscalar()
+    u = pmp.PDE(box(1, 4, 1), flux=lambda p: a * p.grad, source=1, points=[0.5]).solve()[0]
+    with pytest.raises(NotImplementedError, match="no second derivatives"):
+        pt.grad(pt.grad(u + a**2, a), a)
+
+
+@pytest.mark.parametrize("alpha", [lambda x: [1 + x[0], 3], 2 * pt.as_tensor([1.0, 1.5])])
+def test_a_vector_problems_experiments_share_an_alpha(alpha):
+    line = box(1, 4, 1)
+    pde = pmp.PDE(
+        line.with_element(skfem.ElementVector(line.elem, 2)),
+        flux=lambda p: p.grad,
+        points=[1.0],
+        experiments=[{"robin": {"right": (alpha, g)}} for g in (1, 2)],
+    )
+    np.testing.assert_allclose(value(pde.solve())[:, 0], np.outer([1, 2], [1 / 3, 1 / 4]))
+
+
+@pytest.mark.parametrize("given", [{"capacity": 2}, {"t0": 1}])
+def test_a_steady_problem_refuses_what_it_would_ignore(given):
+    with pytest.raises(TypeError, match="steady PDE takes no"):
+        pmp.PDE(box(1, 4, 1), flux=lambda p: p.grad, **given)
+
+
+def test_messages_name_what_the_user_wrote():
+    line = box(1, 4, 1)
+    with pytest.raises(TypeError, match=r"randomise a PDE\."):
+        pmp.RandomSolution.dist(pmp.PDE(line, flux=lambda p: p.grad), noise=pmp.RandomMesh())
+    with pytest.raises(TypeError, match="ElementVector of one, but no mixture"):
+        pmp.PDE(line.with_element(skfem.ElementLineP2() * line.elem), flux=lambda p: p.grad)

@@ -1,7 +1,7 @@
 """Takes the arguments of a vector problem apart, into those of each component."""
 
 from collections.abc import Callable, Mapping
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import skfem
@@ -10,6 +10,7 @@ from pymc_probnum.inputs import as_tensor, current_shape
 
 from ..arguments import as_experiments, overridden
 from ..boundary import by_part
+from ..placement import ByElement, ByNode, unwrapped
 
 
 def scalar_basis(basis: Any) -> tuple[Any, int | None]:
@@ -23,6 +24,8 @@ def component(value: Any, name: str, c: int, m: int) -> Any:
     """Of a list, of an array's first axis, or of what a function returns. A number serves all."""
     if callable(value):
         return _picking(value, name, c, m)
+    if isinstance(value, ByElement | ByNode):
+        return type(value)(component(value.values, name, c, m))
     if value is None or isinstance(value, Mapping):
         return value and {key: component(x, name, c, m) for key, x in value.items()}
     if not isinstance(value, list | tuple):
@@ -47,18 +50,25 @@ def _picking(function: Callable, name: str, c: int, m: int) -> Callable:
 
 def field_component(value: Any, name: str, c: int, m: int, size: int) -> Any:
     """As `component`, but also of values at the nodes: `(size, m)`, or flat as scikit-fem's are."""
-    if not (callable(value) or isinstance(value, list | tuple | Mapping)):
-        tensor = as_tensor(value, name)
+    given = unwrapped(value) if isinstance(value, ByNode) else value
+    if not (callable(given) or isinstance(given, list | tuple | Mapping | ByElement)):
+        tensor = as_tensor(given, name)
         if current_shape(tensor) in ((size, m), (size * m,)):
-            return tensor.reshape((size, m))[:, c]
+            return ByNode(tensor.reshape((size, m))[:, c])
     return component(value, name, c, m)
 
 
 def by_component(edge: dict[str, Any], experiments: Any, m: int | None) -> list[dict[str, Any]]:
     """The arguments of `read_equation` for each, from the boundary ones and `point_sources`."""
+    taken: dict[tuple[int, int], Any] = {}
+
+    def pick(value: Any, name: str, c: int) -> Any:
+        """Experiments that share a value must get one object, by which they are seen to."""
+        assert m is not None
+        return taken.setdefault((id(value), c), component(value, name, c, m))
 
     def own(arguments: dict[str, Any], c: int) -> dict[str, Any]:
-        return _component_arguments(arguments, c, m) if m else arguments
+        return _component_arguments(arguments, partial(pick, c=c)) if m else arguments
 
     if experiments is None:
         return [own(edge, c) for c in range(m or 1)]
@@ -66,15 +76,15 @@ def by_component(edge: dict[str, Any], experiments: Any, m: int | None) -> list[
     return [{"experiments": [own(x, c) for x in each]} for c in range(m or 1)]
 
 
-def _component_arguments(arguments: Mapping[str, Any], c: int, m: int) -> dict[str, Any]:
-    """A Dirichlet value of None leaves it free."""
+def _component_arguments(arguments: Mapping[str, Any], pick: Callable) -> dict[str, Any]:
+    """`pick(value, name)` takes the component. A Dirichlet value of None leaves it free."""
 
     def own(name: str, value: Any) -> Any:
         if name in ("dirichlet", "neumann") or not isinstance(value, list | tuple):
-            return component(value, name, c, m)
+            return pick(value, name)
         first, *rest = value  # the sites, or the Robin coefficient
-        first = first if name == "point_sources" else component(first, name, c, m)
-        return first, *(component(x, name, c, m) for x in rest)
+        first = first if name == "point_sources" else pick(first, name)
+        return first, *(pick(x, name) for x in rest)
 
     found, free = {}, []
     for name, value in arguments.items():

@@ -19,6 +19,7 @@ from ..assembly import Assembler
 from ..coefficient import Coefficient
 from ..equation import Equation
 from ..geometry import shape_functions
+from ..moving_jumps import Stair
 from ..time_grid import INSIDE, TimeGrid, require_storable
 from .integrand import CHUNK, Integrand
 from .marching import March, Marched
@@ -104,11 +105,13 @@ class WeakEquation(Equation):
         return product(values[None], _picking(self._chunked(places).ravel() % size, size))[0]
 
     @cached_property
-    def _traced(self) -> tuple[Integrand, dict[Kind, list[TensorVariable]]]:
+    def _traced(self) -> tuple[Integrand, dict[Kind, list[TensorVariable]], list[Stair]]:
         x = self._chunked(np.asarray(self.space.basis.global_coordinates()).transpose(1, 2, 0))
-        pointwise, values = self.terms.at(np.moveaxis(x, 2, 0).reshape(x.shape[2], -1), self._read)
+        x = np.moveaxis(x, 2, 0).reshape(x.shape[2], -1)
+        pointwise, values, stairs = self.terms.at(x, self._read)
         pairs = list(zip(pointwise.kinds, values, strict=True))
-        return Integrand(pointwise), {kind: [v for k, v in pairs if k is kind] for kind in Kind}
+        by_kind = {kind: [v for k, v in pairs if k is kind] for kind in Kind}
+        return Integrand(pointwise), by_kind, stairs
 
     @property
     def integrand(self) -> Integrand:
@@ -239,6 +242,7 @@ class WeakEquation(Equation):
         ]
         record = March(integrand)(*inputs)
         states = Marched(integrand)(*inputs, record).reshape((len(settings) + 1, shape[0], size, m))
+        states = sum((stair.zero(states) for stair in self._traced[2]), states)
         return states.transpose(0, 1, 3, 2), record
 
 

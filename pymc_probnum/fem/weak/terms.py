@@ -29,6 +29,7 @@ from pymc_probnum.ode.tracing import in_float64
 from ..coefficient import Coefficient
 from ..domain_terms import at_points, over_domain
 from ..geometry import corners
+from ..moving_jumps import Stair, next_serial, stairs
 from .components import component
 
 _ADVICE = (
@@ -136,11 +137,15 @@ class Terms:
     basis: skfem.CellBasis
 
     @in_float64
-    def at(self, x: np.ndarray, read: Callable) -> tuple[Pointwise, list[TensorVariable]]:
-        """The graph, and its values: a row for each number that it reads at a point, or a vector.
+    def at(
+        self, x: np.ndarray, read: Callable
+    ) -> tuple[Pointwise, list[TensorVariable], list[Stair]]:
+        """The graph, its values, and the stairs in it that can move.
 
-        `read` gives a coefficient's values, from it and `x`.
+        A value has a row for each number that is read at a point, or is a vector. `read` gives a
+        coefficient's values, from it and `x`.
         """
+        since = next_serial()
         every, one = self._traced(x, read), self._traced(x[:, :1], lambda *_: placeholder(1))
         if len(every.leaves) != len(one.leaves):
             raise TypeError(f"`flux` and `source` must treat every point alike. {_ADVICE}")
@@ -164,7 +169,9 @@ class Terms:
                 kinds.append(Kind.SHARED)
                 values.append(pt.specify_shape(value, shape).ravel())
         graph = FrozenFunctionGraph.from_io([*one.roots, *inputs], one.with_leaves(stand_ins))
-        return Pointwise(graph, tuple(kinds)), values
+        (t, *unknowns), name = every.roots, "`flux` or `source`"
+        moved = stairs(name, every.outputs, since, {x.shape[1]}, t=t, unknowns=unknowns)
+        return Pointwise(graph, tuple(kinds)), values, moved
 
     @in_float64
     def require_local(self) -> None:
