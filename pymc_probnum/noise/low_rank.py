@@ -11,12 +11,13 @@ import pytensor.tensor as pt
 from pytensor.graph import vectorize_graph
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.inputs import current_shape, current_value
+from pymc_probnum.inputs import current_shape, current_value, random_variables, replaced
 from pymc_probnum.linalg.sequential_logp import SequentialLogp
 
 MAX_COVARIANCE_ENTRIES = 50_000_000
 # Past this rank a dense Cholesky factor is faster than the filter, unless data far outnumber it.
 MAX_FILTERED_RANK, MIN_DATA_PER_RANK = 40, 8
+_TRIED_RANGES = (0.25, 0.75), (-1, 1), (-30, 30), (1e3, 1e6), (-1e6, -1e3), *[(-1e6, 1e6)] * 5
 
 type TensorFunction = Callable[[TensorVariable], TensorVariable]
 
@@ -176,17 +177,29 @@ def _linearise(function: TensorFunction, at: TensorVariable) -> tuple[TensorVari
 def _keeps_entries_apart(function: TensorFunction, shape: tuple[int, ...]) -> bool:
     """Whether `function` only picks and transforms single entries, each at most once.
 
-    Independent errors then stay independent, and no dense covariance is needed. The Jacobian `J` is
-    probed with random `w`: a row whose only entry is in column `k` has `(J w) / (J 1) = w[k]` and
-    `(J w)**2 = (J 1) (J w**2)`, and almost no other row does.
+    Independent errors then stay independent, and no dense covariance is needed. The Jacobian is
+    tried at points of several sizes and signs, since a maximum or a choice may hide an entry at
+    one. For each bit of a column's number, it is multiplied by the columns that have it and by the
+    rest: a row with two columns responds to both, for some bit.
     """
-    at, w = np.random.default_rng(0).uniform(0.25, 0.75, (2, *shape))
-    _, push = _linearise(function, pt.constant(at))
-    products = current_value(push(pt.constant(np.stack([np.ones(shape), w, w**2]))))
-    if products is None:
+    size, rng = int(np.prod(shape)), np.random.default_rng(0)
+    bits = np.arange(size) >> np.arange(size.bit_length())[:, None] & 1
+    directions = np.concatenate([bits, 1 - bits]) * rng.uniform(1, 2, size)
+    points = np.array([rng.uniform(*ends, shape) for ends in _TRIED_RANGES])
+    at = pt.tensor(dtype="float64", shape=shape)
+    value, push = _linearise(function, at)
+    found = pt.concatenate([value[None], push(pt.constant(directions.reshape(-1, *shape)))])
+    found = vectorize_graph(found, {at: pt.constant(points)})
+    # A weight may be 0 where sampling starts, and nowhere else.
+    random = [x for x in random_variables(found) if x.dtype.startswith("float")]
+    with np.errstate(all="ignore"):
+        tried = current_value(replaced(found, {x: x + rng.uniform(0.1, 0.2) for x in random}))
+    if tried is None:
         return False
-    by_ones, by_w, by_squares = products.reshape(3, -1)
-    rows_have_one_entry = np.allclose(by_w**2, by_ones * by_squares, rtol=1e-12, atol=0)
-    picked = np.sort(by_w[by_ones != 0] / by_ones[by_ones != 0])
-    columns_differ = np.all(np.diff(picked) > 1e-14)
-    return bool(rows_have_one_entry and columns_differ)
+    values, slopes = np.split(tried.reshape(len(points), 1 + len(directions), -1), [1], axis=1)
+    with_bit, without = np.split((np.isfinite(slopes) & (slopes != 0)).any(axis=0), 2)
+    is_flat = ~(with_bit | without).any(axis=0)
+    columns = (2 ** np.arange(len(bits)) @ with_bit)[~is_flat]
+    # A row that is flat wherever it was tried, but not constant, has its slopes elsewhere.
+    is_unseen = is_flat & (values != values[0]).any(axis=(0, 1))
+    return not ((with_bit & without).any() or is_unseen.any() or len(set(columns)) < len(columns))
