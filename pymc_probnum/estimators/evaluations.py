@@ -35,6 +35,8 @@ class SolveCache:
     nothing up to where the last run stopped, whatever stopped it.
     """
 
+    before_run: Callable[[], None] | None = None  # may warn that the functions are out of date
+
     def __init__(self, functions: dict[str, BatchFunction], priors: Priors) -> None:
         for name, function in functions.items():
             if not callable(function):
@@ -169,6 +171,8 @@ class Budget:
         if not 1 <= limit < np.inf:
             raise ValueError(f"max_evaluations must be a finite number, at least 1; got {limit}.")
         self.solves, self.left, self.executor = solves, int(limit), checked_executor(executor)
+        if solves.before_run:
+            solves.before_run()
         self._before = solves.count
         self._tick: Callable[[], None] = lambda: None
 

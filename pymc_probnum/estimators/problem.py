@@ -82,7 +82,8 @@ class InverseProblem:
 
         The free variables need continuous priors with fixed parameters, and the observed ones must
         be `Normal` or `MvNormal`. A `Normal`'s `sigma` may be unknown; it is then integrated out,
-        and is not among `parameter_names`. `pm.Data` is read once, now.
+        and is not among `parameter_names`. `pm.Data` is read once, now, and the problem warns
+        if it is used after that has changed.
 
         Args:
             model: The model; the one in context by default.
@@ -92,9 +93,10 @@ class InverseProblem:
         """
         from .from_model.translate import translate
 
-        arguments, names, scales = translate(model, qoi)
+        arguments, names, scales, warn_if_stale = translate(model, qoi)
         problem = cls(**arguments, decay=decay)
         problem.parameter_names, problem.noise.scales = names, scales
+        problem.solves.before_run = warn_if_stale
         return problem
 
     def posterior_mean(

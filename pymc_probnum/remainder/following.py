@@ -43,7 +43,7 @@ class Following:
         self._experiment = replace(experiment)  # without its compiled functions
         data, solution = experiment.data, experiment.solution
         read = ancestors([with_observations(solution if data is None else data.predict(solution))])
-        self._settings = [x for x in read if _is_setting(x)]
+        self._settings = [x for x in read if is_setting(x)]
         self._shape = current_shape(solution)
         self._built_settings = current_value(_without_nan(self._settings))
 
@@ -106,7 +106,7 @@ class Following:
         )
 
 
-def _is_setting(var: Variable) -> bool:
+def is_setting(var: Variable) -> bool:
     """Whether it is an array that `pm.set_data` can change."""
     return isinstance(var, SharedVariable) and isinstance(var.get_value(borrow=True), np.ndarray)
 
@@ -114,6 +114,14 @@ def _is_setting(var: Variable) -> bool:
 def _without_nan(settings: Sequence[Variable], *data: TensorVariable) -> TensorVariable:
     vector = pt.concatenate([packed(settings), *(x.ravel() for x in data)])
     return pt.nan_to_num(vector, nan=GAP)
+
+
+def is_unchanged(settings: Sequence[Variable]) -> TensorVariable:
+    """Whether these still have the shapes and the values that they have today."""
+    now = _without_nan(settings)
+    then = np.asarray(current_value(now))
+    # The shapes come first, so a vector of another length differs within this one's.
+    return pt.eq(pt.concatenate([now, then])[: len(then)], then).all()
 
 
 @dataclass(frozen=True, eq=False)

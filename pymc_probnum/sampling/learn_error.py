@@ -38,7 +38,8 @@ def learn_error(
     as the coarse solver's. A `pm.Normal` likelihood becomes an `InflatedNormal`; under any other,
     the noise is sampled as `learned_error_noise`.
 
-    The error holds near this posterior alone, so learn it again after changing the data.
+    The error holds near this posterior alone, so learn it again after changing the data. The copy
+    raises if `pm.set_data` changes anything that the solve reads.
 
     Args:
         model: One that uses `solve()`; by default the model in context. It is left as it is.

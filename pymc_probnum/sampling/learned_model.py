@@ -7,6 +7,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph import Apply, Variable, ancestors
+from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.basic import NormalRV
 
@@ -18,6 +19,7 @@ from pymc_probnum.model_graph.swap import reconnected
 from pymc_probnum.noise import LocalErrorNoise, Noise
 from pymc_probnum.noise.low_rank import MAX_FILTERED_RANK, LowRankGaussian, with_static_shape
 from pymc_probnum.output_noise import GaussianErrorModel, one_scale
+from pymc_probnum.remainder.following import is_setting, is_unchanged
 
 from .level import CorrectedSolve
 
@@ -61,11 +63,14 @@ class _Placed(ForwardModel):
 class LearnedError(GaussianErrorModel):
     """A solution plus the regression of its error. What that misses of new solves is its noise."""
 
-    def __init__(self, mark: Apply, solve: CorrectedSolve, misses: np.ndarray) -> None:
+    def __init__(
+        self, model: pm.Model, mark: Apply, solve: CorrectedSolve, misses: np.ndarray
+    ) -> None:
         self._coarse = coarse = _Placed(mark.op.forward, mark)
         self._given, self.look_ahead = coarse._given, coarse.look_ahead
         known = {x: pt.constant(x.get_value()) for x in solve.coefficients}
-        self._corrected = with_static_shape(substituted([solve.solution], known)[0])
+        (corrected,) = substituted([solve.solution], known)
+        self._corrected = with_static_shape(_for_todays_data(model, corrected))
         self._misses = misses
 
     def solution(self) -> TensorVariable:
@@ -95,6 +100,22 @@ class LearnedError(GaussianErrorModel):
         return LowRankGaussian(self._corrected, scale * loadings, scale * spread.reshape(shape))
 
 
+def _for_todays_data(model: pm.Model, corrected: TensorVariable) -> TensorVariable:
+    """It raises once `pm.set_data` changes the solve, whose error is then another."""
+    settings = [*filter(is_setting, ancestors([corrected], model.basic_RVs))]
+    if not settings:
+        return corrected
+    names = ", ".join(sorted(f"`{x.name}`" for x in settings if x.name))
+    checked = CheckAndRaise(
+        ValueError,
+        f"The data that the solve reads ({names}) have changed since its error was learnt. Set "
+        "them in the original model, and call learn_error again; or predict from that model.",
+    )
+    is_same = is_unchanged(settings)
+    # On the inputs, so that it comes before any complaint of a shape.
+    return substituted([corrected], {x: checked(x, is_same) for x in settings})[0]
+
+
 def _factors(misses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Loadings and a spread for the second moments of these rows, shrunk towards the diagonal."""
     n_solves, n_outputs = misses.shape
@@ -116,7 +137,7 @@ def inflated(
     replacements: dict[Variable, Variable] = {}
     normals = []
     for mark, (solve, misses) in solves.items():
-        old, forward = mark.outputs[0], LearnedError(mark, solve, misses)
+        old, forward = mark.outputs[0], LearnedError(model, mark, solve, misses)
         if (rv := _only_normal_reader(model, old, [x.outputs[0] for x in solves])) is not None:
             replacements[old] = forward.solve()
             replacements[rv] = _inflated_normal(model, rv, old, forward)

@@ -162,7 +162,8 @@ def test_groups_with_levels_of_their_own_and_known_weights():
     model.set_data("weights", 0 * weights)
     priors = [stats.halfnorm(), stats.halfnorm(scale=2)]
     expected = linear_regression(DESIGN, DATA, priors, groups, weights)
-    assert_regression(problem.posterior_mean(), expected, expected.sigma)
+    with pytest.warns(UserWarning, match=r"changed \['weights'\]"):
+        assert_regression(problem.posterior_mean(), expected, expected.sigma)
 
 
 @pytest.mark.usefixtures("interpreted")

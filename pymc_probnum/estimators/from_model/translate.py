@@ -1,5 +1,6 @@
 """A model's priors, forward map, noise and data."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from pytensor.tensor.random.type import RandomType
 from pytensor.xtensor.type import XTensorVariable
 from scipy import linalg
 
+from pymc_probnum.callers import warn
 from pymc_probnum.estimators.unknown_noise import UnknownScale
 from pymc_probnum.forward import unlabelled
 from pymc_probnum.inputs import current_shape
@@ -20,6 +22,7 @@ from pymc_probnum.model_graph.coordinates import Coordinates
 from pymc_probnum.model_graph.labels import variable_labels
 from pymc_probnum.model_graph.minibatch import observes_minibatch
 from pymc_probnum.model_graph.rewrite import free_parents, lowered, random_parents, substituted
+from pymc_probnum.remainder.following import is_setting
 from pymc_probnum.workers import PerThread
 
 from .families import family, is_truncated, parameters, priors_of, value_of
@@ -30,6 +33,7 @@ class Translation(NamedTuple):
     arguments: dict[str, Any]  # of InverseProblem
     parameter_names: list[str]
     scales: list[UnknownScale]
+    warn_if_stale: Callable[[], None]
 
 
 class NormalData(NamedTuple):
@@ -78,6 +82,8 @@ def translate(model: pm.Model | None, qoi: Any) -> Translation:
     coordinates = Coordinates(model, variables, transformed=False)
     priors = [prior for rv in variables for prior in priors_of(model, rv)]
 
+    read = [*outputs, *model.observed_RVs, *map(model.rvs_to_values.get, model.observed_RVs)]
+    copies = {x: x.get_value() for x in ancestors(read) if is_setting(x)}
     if in_noise:
         sigma, scales, fixed = _unknown_noise(model, in_noise, observed, parts, coordinates, priors)
         outputs = substituted(outputs, fixed)
@@ -100,7 +106,18 @@ def translate(model: pm.Model | None, qoi: Any) -> Translation:
     else:
         blocks = [np.eye(each.data.size) if each.cov is None else each.cov for each in observed]
         arguments["cov"] = linalg.block_diag(*blocks) * np.outer(sigma, sigma)
-    return Translation(arguments, _labels(model, variables), scales)
+    return Translation(
+        arguments, _labels(model, variables), scales, partial(_warn_if_stale, copies)
+    )
+
+
+def _warn_if_stale(copies: dict[SharedVariable, np.ndarray]) -> None:
+    pairs = copies.items()
+    if names := [x.name for x, then in pairs if not np.array_equal(x.get_value(), then, True)]:
+        warn(
+            f"pm.set_data has changed {names} since from_model read them, and this problem keeps "
+            "the old values. For the new ones, call from_model again."
+        )
 
 
 def _checked(model: pm.Model | None) -> pm.Model:
