@@ -103,6 +103,11 @@ def test_chains_that_agree_on_a_minor_mode_are_caught(centre, cause, remark):
     assert remark in report.verdict if remark else "mode" not in report.verdict
 
 
+def test_a_verdict_says_if_no_other_mode_was_looked_for():
+    report = pmp.check_solver(normal_fit(0, 1), measured(lambda n, x: x), draws=50)
+    assert report.reliable and report.verdict.endswith("Other modes were not looked for.")
+
+
 def test_a_solver_that_converges_slower_than_it_claims_is_caught():
     """Doubling the resolution moves the mean by 0.15 sd, but the limit is 0.5 sd away."""
     model = measured(lambda n, x: x + 0.5 / np.sqrt(n), order=4)

@@ -75,7 +75,7 @@ def check_solver(
         report = Examination(fit, reference, draws, max(draws, MAX_DRAWS), True, seconds).report()
         if report.table["shift"].isna().all():
             return report
-        if report.reliable and fit.is_own and sampling_time:
+        if report.reliable and fit.is_own:
             report = _with_other_modes(report, fit, reference, sampling_time)
         chosen = fit.order[: min(draws, report.n_draws)]
         best = rows(fit.draws, chosen[[np.argmax(fit.logp(chosen))]])
@@ -86,9 +86,10 @@ def _with_other_modes(
     report: SolverCheck, fit: Fit, reference: Reference, sampling_time: float
 ) -> SolverCheck:
     seconds = float(np.clip(sampling_time / 2, *_SEARCH_SECONDS))
-    if _SOLVES_PER_CLIMB * reference.seconds.get(0, 0) > seconds:
-        return report
-    if (log_ratio := other_mass(fit, seconds)) > _RIVAL:
+    has_time = sampling_time and _SOLVES_PER_CLIMB * reference.seconds.get(0, 0) <= seconds
+    if not has_time or (log_ratio := other_mass(fit, seconds)) is None:
+        return replace(report, verdict=f"{report.verdict} {verdicts.NO_SEARCH}")
+    if log_ratio > _RIVAL:
         verdict = f"Not reliable. {verdicts.minor_mode(log_ratio)}"
         return replace(report, reliable=False, verdict=verdict, cause="chains", _corrected=None)
     if log_ratio > -_RIVAL:

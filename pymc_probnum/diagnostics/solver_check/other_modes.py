@@ -1,6 +1,7 @@
 """Chains that agree with one another may all have settled in a minor mode."""
 
 import numpy as np
+from pytensor.gradient import NullTypeGradError
 
 from pymc_probnum.inference.found import PosteriorMode
 from pymc_probnum.inference.start import BRIEF_SWEEP, search_modes
@@ -14,11 +15,12 @@ _N_MODES, _N_DRAWS = 3, 50
 
 
 @np.errstate(all="ignore")
-def other_mass(fit: Fit, seconds: float) -> float:
+def other_mass(fit: Fit, seconds: float) -> float | None:
     """A lower bound on the log of the mass of a mode that the draws miss, over that of theirs.
 
     Laplace's masses mislead at the tip of a funnel, so both are bounded instead: a log-mass is the
-    mean log-density plus the entropy, which is at most that of a Gaussian.
+    mean log-density plus the entropy, which is at most that of a Gaussian. It is None if no
+    search can be made.
     """
     points = fit.cloud.points
     if (
@@ -27,14 +29,14 @@ def other_mass(fit: Fit, seconds: float) -> float:
         or fit.cloud.discrete
         or len(fit.centre) > _MAX_DIMENSIONS
     ):
-        return -np.inf
+        return None
     try:
         seed = int(fit.rng.integers(2**31))
         start = search_modes(
             fit.model, max_seconds=seconds, random_seed=seed, mode=INTERPRETED, sweep=BRIEF_SWEEP
         )
-    except (ValueError, NotImplementedError):  # no gradient, or no density at the prior's draws
-        return -np.inf
+    except (ValueError, NotImplementedError, NullTypeGradError):
+        return None  # no gradient, or no density at the prior's draws
     logp, some = fit.cloud.logp(fit.density), fit.order[:_N_DRAWS]
     offsets = np.linalg.solve(fit.root.T, np.array([x.x - fit.centre for x in start.modes]).T)
     is_missed = np.linalg.norm(offsets, axis=0) > np.linalg.norm(fit.normals, axis=1).max()

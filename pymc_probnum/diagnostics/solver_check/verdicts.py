@@ -20,6 +20,7 @@ ANOTHER_MODEL = (
     "the model that was sampled, with the data, the solver and the noise that it had then."
 )
 ROUGH = "These figures are rough, since the draws could not be carried to the refined posterior."
+NO_SEARCH = "Other modes were not looked for."
 RIVAL_MODE = "But the chains miss another mode that may hold as much; pmp.sample weighs them all."
 
 
