@@ -46,7 +46,7 @@ class Simulator(MeasuredErrorModel):
         resolution: A count, such as of steps or cells. Refining doubles it.
         step: A length, such as a time step. Refining halves it.
         shape: That of a black box's outputs, which may read `pm.Data`. By default it is solved
-            once, to find out.
+            to find out, and once more to see that it is not random.
     """
 
     def __init__(

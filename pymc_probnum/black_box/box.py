@@ -29,13 +29,14 @@ from .solves import Guarded, Solves, Values, failure_message
 
 _TRIAL_DRAWS = 20  # of the prior, to learn the outputs' shape if the first solve fails
 _GUESSES = (0.5, 1.0)  # tried in turn for inputs that have no value
+_SCATTER = 1e-4  # between two solves, as a share of the outputs; threads or iterations leave less
 _AFFORDABLE = 200  # solves at its own resolution, of which a fit makes a thousand or two
 
 
 class BlackBox:
     """`function(fineness, *args)` as a function from a fineness to a tensor.
 
-    Unless it is given, the outputs' `shape` is learnt from one solve.
+    Unless it is given, the outputs' `shape` is learnt from one solve, which is then repeated.
     """
 
     def __init__(self, function: Callable[..., Any], args: Any, fineness: Any, shape: Any) -> None:
@@ -69,12 +70,12 @@ class BlackBox:
         if any(value is None for value in values):
             return self._guessed_shape(fineness)
         start = [np.asarray(value) for value in values]
+        if (shape := self._shape_at(fineness, start)) is not None:
+            return shape
         (first,) = self.solves.get(fineness, [start])
-        if first.outputs is not None:
-            return first.outputs.shape
         for drawn in self._prior_draws():
-            if (outputs := self.solves.get(fineness, [drawn])[0].outputs) is not None:
-                return outputs.shape
+            if (shape := self._shape_at(fineness, drawn)) is not None:
+                return shape
         raise ValueError(
             f"{failure_message(fineness, start, first.failure)} That is where sampling starts, and "
             "it fails at draws of the prior too. Mend it, or give the variables an `initval` where "
@@ -87,12 +88,28 @@ class BlackBox:
         for guess in _GUESSES if all(None not in x.type.shape for x in blanks) else ():
             filled = {x: pt.constant(np.full(x.type.shape, guess, x.dtype)) for x in blanks}
             values = [np.asarray(current_value(x)) for x in graph_replace(self.inputs, filled)]
-            if (outputs := self.solves.get(fineness, [values])[0].outputs) is not None:
-                return outputs.shape
+            if (shape := self._shape_at(fineness, values)) is not None:
+                return shape
         raise ValueError(
             "`args` depend on an input that has no value, so `function` cannot be tried to learn "
             "the shape of its outputs. Pass `shape`."
         )
+
+    def _shape_at(self, fineness: Any, values: Values) -> tuple[int, ...] | None:
+        """None if the solve fails. It raises if a second one gives other outputs."""
+        if (first := self.solves.get(fineness, [values])[0].outputs) is None:
+            return None
+        second = self.solves.afresh(fineness, values).outputs
+        tolerance = _SCATTER * np.abs(first).max(initial=0)
+        if second is not None and (
+            second.shape != first.shape or not np.allclose(first, second, 0, tolerance)
+        ):
+            raise ValueError(
+                f"{failure_message(fineness, values, 'gave other outputs when called again')} Its "
+                "result must depend on its arguments alone: fix the seed of anything random "
+                "inside it, and keep no state between calls."
+            )
+        return first.shape
 
     def _prior_draws(self) -> list[Values]:
         with suppress(NotImplementedError):  # an improper prior has none

@@ -112,6 +112,10 @@ class Solves:
             known.popitem(last=False)
         return results
 
+    def afresh(self, fineness: Any, values: Values) -> Result:
+        """A solve that is neither looked up nor remembered."""
+        return self._function(fineness, values)
+
     def least_seconds(self, fineness: Any) -> float | None:
         """That any solve has taken, among those that did not fail."""
         results = self._results[fineness].values()

@@ -183,3 +183,15 @@ def test_a_closure_runs_in_a_pool_of_fresh_processes():
         rates, processes = solve(RATES).T
     np.testing.assert_array_equal(rates, RATES)
     assert os.getpid() not in processes
+
+
+def test_a_random_function_is_refused_but_rounding_is_not():
+    rng = np.random.default_rng(0)
+
+    def build(scatter):
+        args = (pt.constant(1.0),)
+        return pmp.Simulator(lambda n, k: rng.normal(k, scatter, 2), args=args, resolution=1)
+
+    assert build(1e-9).diagnose() is None
+    with pytest.raises(ValueError, match="other outputs when called again"):
+        build(0.01)
