@@ -67,7 +67,7 @@ class Stair:
         shape = current_shape(self.level)
         if self.lengths and shape is not None and not set(shape) & set(self.lengths):
             return False
-        trial = _Trial(self, free)
+        trial = _TriedTerm(self, free)
         for ends in pairwise(_points(free)):
             # A trial may leave the term's domain.
             with np.errstate(all="ignore"), suppress(IndexError, ValueError):
@@ -159,7 +159,7 @@ def _points(free: Sequence[Variable]) -> Iterator[Point]:
         yield [value(*pair, reach) for pair in zip(free, starts, strict=True)]
 
 
-class _Trial:
+class _TriedTerm:
     """A term as a function of its `free` variables, with one stair's level left free or held."""
 
     def __init__(self, stair: Stair, free: list[Variable]) -> None:
