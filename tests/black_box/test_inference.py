@@ -58,7 +58,8 @@ def test_an_interrupted_fit_resumes_and_is_the_equations_own():
         pmp.sample(model=model, random_seed=0, **QUIET)
     fit = pmp.sample(model=model, random_seed=0, **QUIET)
     assert_exact(fit, grid_posterior())
-    assert len(set(function.calls)) == len(function.calls)
+    first, *calls = function.calls  # the first is repeated, to see that it is not random
+    assert first == calls[0] and len(set(calls)) == len(calls)
     assert len(function.finer_calls) <= 500
     rate, start, curve = (fit.posterior[x].values for x in ("rate", "start", "curve"))
     errors = curve - start[..., None] * np.exp(-rate[..., None] * TIMES)

@@ -60,7 +60,7 @@ def test_arguments_arrive_as_users_wrote_them_and_cannot_be_spoilt():
         args = a, [a, 1], n, pd.Series([1, 2]), "fast", pd.DataFrame({"a": [2, 3]})
         simulator = pmp.Simulator(function, args=args, step=0.5)
         assert current_value(simulator.at_level(1).solve()).tolist() == [3, 4]
-    for step, call in zip([0.5, 0.25], received, strict=True):
+    for step, call in zip([0.5, 0.5, 0.25], received, strict=True):
         np.testing.assert_equal(call, (step, 3, [3, 1], 4, [1, 2], "fast", 5))
         assert isinstance(call[1], float)
         assert range(call[3]) == range(4)
