@@ -1,4 +1,4 @@
-"""How a stiff gradient's time and memory grow with the number of states, under the default method.
+"""How a stiff gradient's time, its memory and its compiling grow with the number of states.
 
 Run `python -m benchmarks.method_of_lines`.
 """
@@ -11,14 +11,18 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pytensor.compile.mode import Mode
 
 import pymc_probnum as pmp
+from pymc_probnum.backends.kernel_op import KernelOp
 
 from .contestants import compiled
 from .processes import in_new_process, peak_megabytes
 from .timing import duration, print_table, race, ratio
 
 SIZES, TIMES = (1000, 10_000), (0.5, 1, 2)
+ONE_SOLVE = Mode("py", "fast_compile").including("ode_gradients")
+COMPILED_SIZES = 30, 100, 300, 1000, 4000
 
 
 def curvature(u, axis: int = 0):
@@ -84,6 +88,61 @@ def rows() -> Iterator[tuple]:
         yield name, *(f"{show(a)}, {show(b)} ({ratio(b / a)})" for show, a, b in columns)
 
 
+def sparse_arrays(n: int):
+    return lambda t, y, p: p[0] * (pt.roll(y, 1) - 2 * y + pt.roll(y, -1)) - p[1] * y * y
+
+
+def sparse_list(n: int):
+    return lambda t, y, p: [
+        p[0] * (y[i - 1] - 2 * y[i] + y[(i + 1) % n]) - p[1] * y[i] * y[i] for i in range(n)
+    ]
+
+
+def dense_arrays(n: int):
+    matrix = np.random.default_rng(0).normal(size=(n, n)) / n
+    return lambda t, y, p: p[0] * (matrix @ y) - p[1] * y * y
+
+
+def dense_list(n: int):
+    def rhs(t, y, p):
+        inflow = p[0] * y.mean()
+        return [inflow - p[1] * y[i] * y[i] for i in range(n)]
+
+    return rhs
+
+
+FORMS = {
+    "Sparse, in arrays": sparse_arrays,
+    "Sparse, as a list": sparse_list,
+    "Dense, by a matrix": dense_arrays,
+    "Dense, as a list": dense_list,
+}
+
+
+def compile_time(form: str, n: int) -> float:
+    """Processor time from building the model to having its solver's kernels, which are not run."""
+    rhs, start = FORMS[form](n), time.process_time()
+    with pm.Model() as model:
+        p = pm.LogNormal("p", 0, 0.1, shape=2)
+        ode = pmp.ODE(rhs, 1 + bump(n), TIMES, args=(p,), method=pmp.Rosenbrock())
+        pm.Normal("y", ode.solve()[:, 0], 0.1, observed=np.ones(len(TIMES)))
+    gradient = model.compile_fn([model.logp(), model.dlogp()], mode=ONE_SOLVE)
+    for node in gradient.f.maker.fgraph.apply_nodes:
+        if isinstance(node.op, KernelOp):
+            node.op.address([x.type.shape for x in node.inputs])
+    return time.process_time() - start
+
+
+def compile_rows() -> Iterator[tuple]:
+    def cold(form: str, n: int) -> str:
+        with TemporaryDirectory() as cache:
+            return duration(in_new_process(cache, compile_time, form, n))
+
+    for form in FORMS:
+        yield form, *(cold(form, n) for n in COMPILED_SIZES)
+
+
 if __name__ == "__main__":
     header = ("Gradient", "Cold compile", "Memory added", "Peak memory of the process")
     print_table(("1,000 and 10,000 states", *header), rows())
+    print_table(("Right-hand side", *(f"{n:,} states" for n in COMPILED_SIZES)), compile_rows())
