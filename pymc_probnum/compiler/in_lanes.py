@@ -22,7 +22,7 @@ def map_in_lanes(
     write: OfRows, arguments: Sequence[Array], shapes: Sequence[Shape], stacked: Sequence[bool]
 ) -> list[Array] | None:
     """Results of these `shapes`, stacked or else summed; None where lanes do not serve."""
-    is_short = all(math.prod(x.shape[1:]) <= _LONGEST for x in arguments)
+    is_short = all(math.prod(x) <= _LONGEST for x in [*shapes, *(x.shape[1:] for x in arguments)])
     if arguments[0].shape[0] < WIDTH or not is_short or ir.active().module.lanes > 1:
         return None
     return vectors.attempt(partial(_mapped, write, arguments, shapes, stacked))

@@ -78,8 +78,10 @@ def _sparse_product(a: sparse.coo_array, b: Array) -> Array:
 def _dense_product(a: Array, b: Array) -> Array:
     left, right = in_memory(resolved(a)), in_memory(resolved(b))
     (rows, inner), columns = left.shape, right.shape[1]
-    if active().module.lanes > 1 or 0 in (rows, inner, columns):
+    if 0 in (rows, inner, columns):
         return _by_entry(left, right)
+    if active().module.lanes > 1:
+        return snapshot(_in_lanes(left, right) if rows >= columns else _in_lanes(right.T, left.T).T)
     if inner <= _MOST_OUTER_PRODUCTS and columns >= WIDTH:
         return _outer_products(left, packed(right))
     # Wide instructions must run along memory, and for long enough.
@@ -97,6 +99,21 @@ def _dense_product(a: Array, b: Array) -> Array:
 def _by_entry(left: Block, right: Block) -> Array:
     factors = rearranged(left, lambda x: x[:, None]), _transposed(right)
     return reduced(operator.add, 0.0, elementwise(operator.mul, *factors), [2])
+
+
+def _in_lanes(left: Block, right: Block) -> Block:
+    """Each entry fills a vector already."""
+    result = Block.new((left.shape[0], right.shape[1]))
+    for j in count(right.shape[1]):
+        for some_rows in tiles(left.shape[0], _SUMS_AT_ONCE):
+            totals = [Variable(0.0, wide=True) for _ in some_rows]
+            for k in walk(left.shape[1]):
+                entry = right.at(k, j)
+                for i, total in zip(some_rows, totals, strict=True):
+                    total.value += left.at(i, k) * entry
+            for i, total in zip(some_rows, totals, strict=True):
+                result[i, j] = total.value
+    return result
 
 
 def _outer_products(left: Block, right: Block) -> Array:
@@ -150,10 +167,10 @@ def _inner_products(few: Block, many: Block) -> Block:
     return result
 
 
-def tiles(n: int) -> Iterator[list[Any]]:
+def tiles(n: int, size: int = _TILE) -> Iterator[list[Any]]:
     """Indices a few at a time, so that each number that is loaded is used several times."""
-    if n >= _TILE:
-        for tile in count(n // _TILE):
-            yield [tile * _TILE + i for i in range(_TILE)]
-    if n % _TILE:
-        yield list(range(n - n % _TILE, n))
+    if n >= size:
+        for tile in count(n // size):
+            yield [tile * size + i for i in range(size)]
+    if n % size:
+        yield list(range(n - n % size, n))

@@ -33,6 +33,14 @@ def test_products_of_any_shape_and_layout(seed):
         np.testing.assert_allclose(result, exact, atol=1e-12)
 
 
+def test_products_in_vector_lanes():
+    a, b, v = placeholder(19, 13), placeholder(13, 3), placeholder(19)
+    x, y, u = (np.random.default_rng(0).normal(size=(4, *k.type.shape)) for k in (a, b, v))
+    found = compiled([a, b, v], [pt.dot(a, b), pt.dot(v, a)], lanes=4)(x, y, u)
+    np.testing.assert_allclose(found[0], x @ y, atol=1e-12)
+    np.testing.assert_allclose(found[1], np.vecmat(u, x), atol=1e-12)
+
+
 @pytest.mark.parametrize("shape", [(8, 8), (9, 21), (32, 13), (3, 70), (70, 3)])
 def test_sums_of_matrices_rows_columns_and_transposes(shape):
     def formula(a, b, row, column):

@@ -27,14 +27,22 @@ DEFAULT = pmp.LocalErrorNoise()
 
 
 def embedded(n, theta, method, times=TIMES, **options):
-    """The oscillator on a plane in `n` dimensions, and what measures it."""
-    plane = np.linalg.qr(np.random.default_rng(n).normal(size=(n, 2))).Q if n > 2 else np.eye(2)
+    """The oscillator on a plane in `n` dimensions, and what measures it.
+
+    Its Jacobian is sparse: only three entries are read.
+    """
+    plane = np.random.default_rng(n).normal(size=(n, 2))
+    ends = [0, n // 2, n - 1]
+    inverse = np.linalg.pinv(plane[ends])
+
+    def observe(z):
+        return pt.dot(inverse, z[ends])
 
     def rhs(t, z, theta):
-        return pt.dot(plane, pt.stack(fitzhugh_nagumo(t, pt.dot(z, plane), *theta)))
+        return pt.dot(plane, pt.stack(fitzhugh_nagumo(t, observe(z), *theta)))
 
     ode = pmp.ODE(rhs, plane @ [-1, 1], times, args=(theta,), method=method, **options)
-    return ode, lambda z: pt.dot(z, plane)
+    return ode, observe
 
 
 def logp_and_gradient(n, method, noise=DEFAULT, moves_time=False):

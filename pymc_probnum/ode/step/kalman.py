@@ -17,11 +17,11 @@ from pymc_probnum.linalg.dense_lu import Factor
 from .equation import stabilised
 from .fixed import FixedStepGraphs
 from .halving import Graphs
-from .transition import Transition
+from .transition import Transition, n_nonzeros
 
 # An update keeps this share of the variance it removes, to outweigh its own rounding errors.
 _ROUNDING = 4e-15
-_MATRIX_FREE_FROM = 8  # states
+_MATRIX_FREE_FROM, _SPARSE_UP_TO = 8, 0.6  # states; a share of nonzeros
 
 
 class KalmanFilter(FixedStepGraphs):
@@ -83,11 +83,16 @@ class KalmanFilter(FixedStepGraphs):
         return [z, pt.dot(by_z, first[1]), pt.dot(by_z, first[2]) + by_noise]
 
     def advanced(self) -> list[TensorVariable]:
-        program = self.program
+        directly = self._predicted_directly if self._is_matrix_free() else None
+        return self.after_step(self._predicted, directly)
+
+    def _is_matrix_free(self) -> bool:
+        program, n = self.program, self.program.n_states
         assert program.noise is not None
-        forms_slopes = program.n_states < _MATRIX_FREE_FROM or program.smooth
-        forms_slopes |= program.formula.is_implicit or program.noise.reads_state
-        return self.after_step(self._predicted, None if forms_slopes else self._predicted_directly)
+        if program.smooth or program.formula.is_implicit or program.noise.reads_state:
+            return False
+        # With a full Jacobian, each stage would cost as much as a product of matrices.
+        return n >= _MATRIX_FREE_FROM and n_nonzeros(self.field.function) <= _SPARSE_UP_TO * n**2
 
     def _predicted(self, motion: Graphs) -> Graphs:
         (z, by_z, by_noise), (_, _, zz, nz, nn) = self._anchored(*motion), self.state

@@ -3,6 +3,7 @@
 Each row costs about one step, so a covariance moves in quadratic time if `f` takes linear time.
 """
 
+import math
 from typing import Any
 
 from pytensor.graph import Constant, Variable, graph_replace
@@ -11,8 +12,10 @@ from pytensor.tensor import TensorVariable
 
 from pymc_probnum.compiler.functions import Function, Map, like, shaped
 from pymc_probnum.compiler.scalar_function import as_scalars
+from pymc_probnum.compiler.sparsity import TooDense
 from pymc_probnum.ode.methods.formula import Formula
 
+from .jacobian import SparseJacobian
 from .pushforward import pushforward
 from .tangent import Dual
 from .vector_field import VectorField
@@ -45,6 +48,14 @@ class Transition:
     def of_covariance(self, matrix: TensorVariable) -> TensorVariable:
         """`A @ matrix @ A.T`. Its gradient holds only if the result is then symmetrised."""
         return _Congruence(self._of_row)(*self._shared, matrix)
+
+
+def n_nonzeros(f: Function) -> float:
+    """In its Jacobian."""
+    try:
+        return len(SparseJacobian(f).places)
+    except TooDense:
+        return math.inf
 
 
 def _constant_in(output: TensorVariable, v: TensorVariable) -> list[Variable]:
