@@ -120,7 +120,7 @@ def _short_data(graph: FunctionGraph) -> list[Variable]:
     ]
 
 
-class _Call(GeneratedOp):
+class _Replacement(GeneratedOp):
     """Takes the place of a node that no rule lowers."""
 
     def __init__(self, node: Apply) -> None:
@@ -130,7 +130,7 @@ class _Call(GeneratedOp):
         return Apply(self, inputs, [kind() for kind in self.types])
 
 
-class _KernelCall(_Call):
+class _KernelCall(_Replacement):
     def lower(self, arguments: list[Array], used: list[bool]) -> list[Array]:
         shapes = [tuple(map(int, x.shape)) for x in arguments]
         inputs = [arrays.packed(arrays.in_memory(x)) for x in arguments]
@@ -143,7 +143,7 @@ class _KernelCall(_Call):
         return [*map(arrays.snapshot, outputs)]
 
 
-class _SpecialCall(_Call):
+class _SpecialCall(_Replacement):
     def lower(self, arguments: list[Array], used: list[bool]) -> list[Array]:
         scalar_op = getattr(self.op, "scalar_op", self.op)
         return [arrays.elementwise(lambda *x: call_special(scalar_op, x), *arguments)]
@@ -154,7 +154,7 @@ def _with_calls(graph: FunctionGraph) -> FunctionGraph:
     for node in graph.toposort():
         op = node.op.scalar_op if isinstance(node.op, Elemwise) else node.op
         if isinstance(op, KernelOp):
-            call: _Call = _KernelCall(node)
+            call: _Replacement = _KernelCall(node)
         elif isinstance(op, ps.ScalarOp) and is_special(op):
             call = _SpecialCall(node)
         else:

@@ -13,7 +13,7 @@ from . import foreign, ir
 from .scalar_rules import has_rule
 
 
-class _Function(NamedTuple):
+class _CFunction(NamedTuple):
     address: int
 
 
@@ -30,7 +30,7 @@ def call_special(op: ps.ScalarOp, operands: Sequence[Any]) -> Any:
 
 
 @cache
-def _function_for(op: ps.ScalarOp) -> _Function | None:
+def _function_for(op: ps.ScalarOp) -> _CFunction | None:
     """Of the versions that Cython made for each dtype, the one that takes and gives doubles."""
     path, n_inputs, _ = getattr(op, "nfunc_spec", None) or ("", 0, 0)
     module, _, name = path.rpartition(".")
@@ -39,5 +39,5 @@ def _function_for(op: ps.ScalarOp) -> _Function | None:
     signature = f'"double ({"double, " * n_inputs}int __pyx_skip_dispatch)"'
     for symbol, capsule in cython_special.__pyx_capi__.items():
         if re.fullmatch(rf"(__pyx_fuse[_\d]+)?{name}", symbol) and signature in repr(capsule):
-            return _Function(get_cython_function_address(cython_special.__name__, symbol))
+            return _CFunction(get_cython_function_address(cython_special.__name__, symbol))
     return None

@@ -15,7 +15,7 @@ from pymc_probnum.compiler.memory import Block
 from pymc_probnum.compiler.scalars import larger
 from pymc_probnum.ode.methods.controls import MAX_STEPS
 from pymc_probnum.ode.status import Status
-from pymc_probnum.ode.step.fixed import FixedStepGraphs, Reading
+from pymc_probnum.ode.step.fixed import FixedStepGraphs, Readout
 
 from .crossing import CrossingSweep, Sighting
 from .subject import GridView, flat
@@ -126,7 +126,7 @@ class FixedSweep(CrossingSweep):
             flags = 1.0 * (np.arange(self.equation.n_modes) < n_switches)
             self.update_modes(self["t"] + self["grace"], self.state[0], flags)
 
-    def _read_with(self, reading: Reading, h: Any) -> None:
+    def _read_with(self, reading: Readout, h: Any) -> None:
         position, n = self.position("row"), len(self.state)
         results = reading.function.inline([*self._arguments(h), *self.view.row_inputs(position)])
         state, (value, *stages) = results[:n], map(arrays.snapshot, results[n:])
@@ -139,7 +139,7 @@ class FixedSweep(CrossingSweep):
             arrays.update(self.state, state)
             self.pop("row")
 
-    def _taped(self, reading: Reading) -> Sequence[Block | None]:
+    def _taped(self, reading: Readout) -> Sequence[Block | None]:
         """The parts of the state that the gradient will read. A filter's covariance is large."""
         if moves_times(self.graphs, self.wanted):
             return self.state

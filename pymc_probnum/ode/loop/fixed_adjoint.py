@@ -8,7 +8,7 @@ from pymc_probnum.compiler.arrays import Array, elementwise
 from pymc_probnum.compiler.flow import Variable, when
 from pymc_probnum.compiler.functions import Function
 from pymc_probnum.compiler.ir import Value, compare
-from pymc_probnum.ode.step.fixed import Reading
+from pymc_probnum.ode.step.fixed import Readout
 
 from .adjoint import Reverse
 from .subject import GridView
@@ -81,7 +81,7 @@ class FixedReverse(Reverse):
         self.is_live.value = True
         position, h = self.view.position("row", self["index"]), self["h"]
 
-        def pull(reading: Reading, h: Any, only_time: bool = False) -> None:
+        def pull(reading: Readout, h: Any, only_time: bool = False) -> None:
             row = [*self.view.row_inputs(position), *self.blocks("reading")]
             row += [*self.state_bar, self.row_bar(position)]
             self.add(

@@ -26,7 +26,7 @@ _TAPE_STAGES_UP_TO = 12  # states
 type Finish = Callable[[Graphs], Graphs]
 
 
-class Reading(NamedTuple):
+class Readout(NamedTuple):
     """How an output is read.
 
     Attributes:
@@ -169,21 +169,21 @@ class FixedStepGraphs(StepGraphs):
         return _pullback(self.advance, len(self.state))
 
     @cached_property
-    def on_node(self) -> Reading:
+    def on_node(self) -> Readout:
         return self._reading(between=False)
 
     @cached_property
-    def between(self) -> Reading:
+    def between(self) -> Readout:
         return self._reading(between=True)
 
-    def _reading(self, between: bool) -> Reading:
+    def _reading(self, between: bool) -> Readout:
         models = [*self.state, self.z if self.program.observe is None else self.t]
         results = self.read(between)
         outputs = [*self._typed(results[: len(models)], models), *results[len(models) :]]
         function = Function([*self.inputs, *self.row], outputs)
         vjp = _pullback(function, len(models))
         read = read_by(vjp.outputs, vjp.inputs)
-        return Reading(function, vjp, [part in read for part in self.state])
+        return Readout(function, vjp, [part in read for part in self.state])
 
     @staticmethod
     def _typed(values: Sequence[Any], models: Sequence[Variable]) -> list[TensorVariable]:
