@@ -73,7 +73,9 @@ def as_mass(value: Any, shape: tuple[int, ...], method: Method) -> Mass:
     if not constraints and matrix.ndim == 1:
         return Mass(combination=1 / matrix)
     if not constraints and (is_small or not takes_mass(method)):
-        return Mass(combination=_folded(pt.linalg.inv(_dense(matrix, "to invert it"))))
+        # Where parameters make it singular, `solve` gives NaN, and `inv` would raise.
+        inverse = pt.linalg.solve(_dense(matrix, "to invert it"), np.eye(today.shape[0]))
+        return Mass(combination=_folded(inverse))
     combination = None
     if dependent or (is_small and matrix.ndim == 2):
         matrix = _dense(matrix, "to find its constraints")

@@ -26,6 +26,7 @@ class Status(IntEnum):
     INCONSISTENT = 11
     NO_PERIODIC_STATE = 12
     BAD_DOSE = 13
+    BAD_RESET = 14
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,8 @@ def _reason(status: Status, method: Method, index: float, length: float) -> str:
         case Status.INCONSISTENT:
             return (
                 "The algebraic constraints could not be met. Guess their states better in `y0`. If "
-                "a constraint holds none of those, its index is above 1: differentiate it in time."
+                "a constraint holds none of those, its index is above 1: differentiate it in time. "
+                "Or else a parameter changed the rank of `mass`."
             )
         case Status.NO_PERIODIC_STATE:
             return (
@@ -96,8 +98,13 @@ def _reason(status: Status, method: Method, index: float, length: float) -> str:
             return "The step shrank to nothing: the solution probably blows up here."
         case Status.BAD_INDEX:
             return (
-                f"The index {index:.0f} is out of range for a table of length {length:.0f} in rhs. "
-                "Extend the table, or clip the index."
+                f"The index {index:.0f} is out of range for a table of length {length:.0f} in rhs "
+                "or an event. Extend the table, or clip the index."
+            )
+        case Status.BAD_RESET:
+            return (
+                "An event's reset is not finite: check its domain, and that its indices lie within "
+                "their tables."
             )
         case Status.CHATTERING:
             return (
@@ -117,7 +124,10 @@ def _reason(status: Status, method: Method, index: float, length: float) -> str:
         case Status.REGROWTH:
             return "A state fell below the range of float64 and then grew back. Solve for its log."
     if not isinstance(method, FixedStep):
-        return "The state or its derivative is not finite: check y0, args and the domain of rhs."
+        return (
+            "The state or its derivative is not finite: check y0, args, the domain of rhs, and the "
+            "rank of any `mass`."
+        )
     if method.formula.is_implicit:
         return "Newton's method did not converge, or the state is not finite. Try a shorter step."
     return f"The state is not finite: it blows up, or the step is too long to be stable.{stiff}"

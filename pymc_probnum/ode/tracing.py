@@ -28,6 +28,7 @@ from pymc_probnum.noise import Noise, Step
 from pymc_probnum.ode.rhs.graph import operation
 from pymc_probnum.ode.rhs.indices import without_padding
 from pymc_probnum.ode.rhs.matrices import with_products_first
+from pymc_probnum.ode.rhs.overruns import guarded
 from pymc_probnum.per_row import RowFunction, one_row
 
 from .event import Event
@@ -158,9 +159,11 @@ def trace_equation(
             f"`events` is {events!r}, but must be a list of pmp.Event(condition, reset, direction)."
         )
     tracer = _Tracer(shape, args)
-    outputs = [mass.combined(tracer.state_like(rhs, "rhs"))]
-    outputs += [tracer.number(event.condition, "condition") for event in events]
-    outputs += [tracer.state_like(event.reset, "reset") for event in events if event.reset]
+    derivative = mass.combined(tracer.state_like(rhs, "rhs"))
+    conditions = [tracer.number(event.condition, "condition") for event in events]
+    resets = [tracer.state_like(event.reset, "reset") for event in events if event.reset]
+    outputs = [guarded(derivative, conditions, tracer.t, tracer.z), *conditions]
+    outputs += [guarded(reset, [], tracer.t, tracer.z) for reset in resets]
     if has_mass := mass.matrix is not None:
         outputs.append(mass.times(tracer.z))
     if replacements := without_padding(outputs):

@@ -181,3 +181,15 @@ def test_the_transistor_amplifier_from_any_start():
 def test_misuse_is_refused(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         pmp.ODE(lambda t, y: -y, [1, 1], [1], **options)
+
+
+@pytest.mark.parametrize("mode", [ONE_SOLVE, pytest.param(None, marks=pytest.mark.slow)])
+def test_a_matrix_that_becomes_singular_fails_the_solve(mode):
+    corner = pytensor.shared(2.0)
+    ode = pmp.ODE(lambda t, y: -y, [1, 1], [1], mass=[[1, 1], [1, corner]])
+    solve = pytensor.function([], ode.solve()[0], mode=mode)
+    exact = linalg.expm(-np.linalg.inv([[1, 1], [1, 2]])).sum(axis=1)
+    np.testing.assert_allclose(solve(), exact, rtol=1e-5)
+    corner.set_value(1.0)
+    assert np.isnan(solve()).all()
+    assert "rank of any `mass`" in ode.diagnose().reason

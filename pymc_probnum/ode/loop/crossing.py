@@ -218,7 +218,7 @@ class CrossingSweep(Sweep):
             self._count_flip()
         if self.equation.has_resets:
             with when(has_reset.value):
-                self.fail_unless(all_finite(z), Status.NOT_FINITE)
+                self.fail_unless(all_finite(z), Status.BAD_RESET)
                 self.after_jump()
 
     def _transform(self, after: Block, gap: Any) -> Any:

@@ -189,7 +189,10 @@ class Sweep(ABC):
             if (stray_index := self.equation.stray_index) is not None:
                 index, length = map(arrays.scalar, stray_index.lower(self.point, [True, True]))
                 found["index"].value, found["length"].value = index, length
-                is_cause = compare("eq", self["status"], Status.NOT_FINITE) & (length > 0)
+                is_nan = compare("eq", self["status"], Status.NOT_FINITE)
+                is_cause = (is_nan | compare("eq", self["status"], Status.INCONSISTENT)) & (
+                    length > 0
+                )
                 self["status"] = select(is_cause, int(Status.BAD_INDEX), self["status"])
         report = self.report[self["subject"]] if self.program.is_batch else self.report
         for column, name in enumerate(REPORT_COLUMNS):

@@ -228,5 +228,5 @@ class HybridEquation:
 
     @cached_property
     def stray_index(self) -> Function | None:
-        found = stray_index(self._pieces.smooth)
+        found = stray_index([self._pieces.smooth, *(x.level for x in self._staircases)])
         return found and self._function([shaped(x, ()) for x in found])  # type: ignore[return-value]
