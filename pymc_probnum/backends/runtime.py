@@ -15,7 +15,8 @@ from pymc_probnum.compiler.ir import INDEX, POINTER, Module, Routine, Value
 
 REFUSAL = (
     "A solver's inputs disagree in length, or its memory ran out. After pm.set_data, check that "
-    "times, subjects, data and doses still match one another."
+    "times, subjects, data and doses still match one another. Another shape of state, or under "
+    "sampled noise another number of subjects, needs a new model."
 )
 
 

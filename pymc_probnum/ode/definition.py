@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.forward import Observe
-from pymc_probnum.inputs import current_shape
+from pymc_probnum.inputs import current_shape, current_value, is_fixed
 from pymc_probnum.ode.methods import Method, Rosenbrock
 from pymc_probnum.ode.methods.controls import FixedGrid
 from pymc_probnum.per_row import RowFunction
@@ -180,7 +181,11 @@ class Definition:
         # JAX may round even a constant time to 32 bits.
         if rows.today is None or not rows.is_fixed or pytensor.config.floatX != "float64":
             return True
-        return not grid.are_nodes(*rows.today)
+        starts, times = rows.today
+        if rows.t0.ndim and not is_fixed(rows.subjects):  # a row may pass to any subject
+            starts, times = np.unique(current_value(rows.t0)), np.unique(times)
+            return not all(grid.are_nodes(start, times) for start in starts)
+        return not grid.are_nodes(starts, times)
 
     def _tape_size(self, rows: Schedule, is_filtered: bool) -> int:
         """Several of the largest in one model would slow malloc, so a small solve asks less."""

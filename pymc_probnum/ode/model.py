@@ -30,7 +30,14 @@ from .event import Event
 from .mass import as_mass
 from .program import INPUTS, EquationGraph
 from .randomised import Randomised
-from .schedule import Schedule, as_accumulators, as_subjects, as_vector, gather_jumps
+from .schedule import (
+    Schedule,
+    as_accumulators,
+    as_subjects,
+    as_vector,
+    gather_jumps,
+    with_subjects_checked,
+)
 from .status import SolveReport
 from .steady import SteadyRows, split_off_steady
 from .table.definition import define_table
@@ -213,6 +220,10 @@ class ODE(Randomisable):
         """`stand_ins` maps what `rhs` saw of one subject to the values of all."""
         doses, stops = gather_jumps(jumps, breakpoints, y0, shape)
         times = schedule.times
+        if y0.ndim > len(shape):
+            y0 = with_subjects_checked(y0, schedule.subjects, "subject")
+            if doses is not None and len(jumps) == 3:
+                y0 = with_subjects_checked(y0, doses.subjects, "jumps")
         schedule, steady = split_off_steady(schedule)
         schedule.check(method.control, doses)
         graph, parameters = equation

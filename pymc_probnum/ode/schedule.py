@@ -17,12 +17,16 @@ from pymc_probnum.inputs import (
     frozen,
     is_fixed,
     is_symbolic,
+    random_variables,
     with_whole_data,
 )
 from pymc_probnum.ode.methods.controls import TIME_RESOLUTION, StepControl
 
+from .checks import checked
+
 NO_SUBJECT = -1.0  # the loop never reaches such an entry
 _SHORTEST_SPAN = 1e-300  # for data that all lie at t0
+_NUMBERING = "Number the subjects from 0, as pandas.factorize does."
 
 
 def as_vector(value: Any, name: str) -> TensorVariable:
@@ -38,22 +42,35 @@ def as_subjects(
     value: Any, name: str, times: TensorVariable, n_subjects: int | None
 ) -> TensorVariable:
     """The subject of each time, as float64."""
-    advice = "Number the subjects from 0, as pandas.factorize does."
     if not is_symbolic(value) and any(isinstance(x, str) for x in np.asarray(value, object).flat):
-        raise TypeError(f"`{name}` holds labels, but indices are needed. {advice}")
+        raise TypeError(f"`{name}` holds labels, but indices are needed. {_NUMBERING}")
     subjects = as_vector(value, name)
     if (known := current_value(subjects)) is not None:
         is_valid = (known == np.floor(known)) & (known >= 0) & (known < (n_subjects or np.inf))
         if not is_valid.all():
             raise ValueError(
                 f"`{name}` holds {known[~is_valid][0]:g}, but `y0` has {n_subjects} subjects. "
-                + advice
+                + _NUMBERING
             )
         if current_shape(times) not in (None, known.shape):
             raise ValueError(
                 f"`{name}` has {len(known)} entries, but there are {current_shape(times)} times."
             )
     return subjects
+
+
+def with_subjects_checked(
+    y0: TensorVariable, subjects: TensorVariable, name: str
+) -> TensorVariable:
+    """`y0`, which raises if new data name a subject that it lacks."""
+    subjects, n_subjects = with_whole_data(subjects), y0.type.shape[0]
+    # A sampler may propose any value for a random subject, and leaves its prior to reject that.
+    if (is_fixed(subjects) and n_subjects is not None) or random_variables(subjects):
+        return y0
+    is_index = (pt.eq(subjects, pt.floor(subjects)) & (subjects >= 0)).all()
+    last = pt.concatenate([subjects, [-1.0]]).max()
+    message = f"`{name}` now holds a subject that `y0` lacks. {_NUMBERING}"
+    return checked(y0, is_index & (last < (n_subjects or y0.shape[0])), message)
 
 
 def as_accumulators(value: Any, n_states: int) -> tuple[int, ...]:

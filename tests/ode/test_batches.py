@@ -204,3 +204,32 @@ def test_an_ensemble_over_two_axes_runs_in_lanes():
     assert any(isinstance(node.op, Ensemble) for node in f.maker.fgraph.toposort())
     exact = np.multiply.outer([1, 2], np.exp(-np.outer([0.1, 0.5, 1], [1, 2])))
     np.testing.assert_allclose(f([[1], [2]], [0.1, 0.5, 1]), exact, rtol=1e-9)
+
+
+def test_rows_that_pass_to_a_subject_with_another_start_are_read_between_nodes():
+    subject = pytensor.shared(np.array([0, 1]))
+    options = {"subject": subject, "t0": [0, 0.25], "method": pmp.Euler(step=0.5)}
+    solution = pmp.ODE.batch(lambda t, y: 1.0, [0, 0], [1, 1.25], **options).solve()
+    subject.set_value(np.array([1, 0]))
+    np.testing.assert_allclose(value(solution), [0.75, 1.25])
+
+
+@pytest.mark.parametrize(
+    ("name", "new", "named"),
+    [
+        ("dosed", [1, 2], "jumps"),
+        ("dosed", [-1, 0], "jumps"),
+        ("dosed", [0, 0.5], "jumps"),
+        ("read", [0, 2], "subject"),
+        ("y0", [0], "jumps"),
+    ],
+)
+def test_new_data_may_not_name_a_subject_that_is_lacking(name, new, named):
+    given = {"y0": [0.0, 0], "read": [0.0, 0], "dosed": [0.0, 1]}
+    data = {key: pytensor.shared(np.array(x)) for key, x in given.items()}
+    options = {"subject": data["read"], "jumps": ([0, 0], [1, 2], data["dosed"])}
+    solution = pmp.ODE.batch(lambda t, y: 0.0, data["y0"], [1, 1], **options).solve()
+    np.testing.assert_allclose(value(solution), [1, 1])
+    data[name].set_value(np.array(new, float))
+    with pytest.raises(ValueError, match=f"`{named}` now holds a subject that `y0` lacks"):
+        value(solution)
