@@ -121,10 +121,7 @@ class Doses:
     def _parameter(self, name: str, is_used: np.ndarray, default: Any) -> TensorVariable:
         records, given = self.records, self._modelled[name]
         if name in ("rate", "duration"):
-            is_lacking = is_used & ~np.isin(records.compartment, [*given])
-            number = records.compartment[is_lacking.argmax()] + 1
-            problem = f"That asks for a modelled {name}. Pass {name}={{{number}: value}}."
-            records.cells.refuse(is_lacking, "rate", problem)
+            self._require_agreement(name, is_used)
         values = pt.constant(default + np.zeros(len(self.rows) + 1), dtype="float64")
         for compartment, varying in given.items():
             if (applies := is_used & (records.compartment == compartment)).any():
@@ -142,6 +139,22 @@ class Doses:
                     "finite and not negative. A rate or a duration cannot be 0 either."
                 )
         return values
+
+    def _require_agreement(self, name: str, is_asked: np.ndarray) -> None:
+        """The table must ask for a modelled rate or duration where it is given, and only there."""
+        records, given = self.records, [*self._modelled[name]]
+        is_lacking = is_asked & ~np.isin(records.compartment, given)
+        number = records.compartment[is_lacking.argmax()] + 1
+        problem = f"That asks for a modelled {name}. Pass {name}={{{number}: value}}."
+        records.cells.refuse(is_lacking, "rate", problem)
+        dosed = np.intersect1d(given, records.compartment[records.is_dose])
+        if (unused := np.setdiff1d(dosed, records.compartment[is_asked])).size:
+            code = MODELLED_RATE if name == "rate" else MODELLED_DURATION
+            raise ValueError(
+                f"`{name}` is given for compartment {unused[0] + 1}, but applies only to doses "
+                f"whose column `rate` is {code}, and that compartment has none. Set that column, "
+                f"or leave the compartment out of `{name}`."
+            )
 
     # The lists of jumps.
 

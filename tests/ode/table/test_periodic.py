@@ -67,7 +67,7 @@ def test_a_steady_state_is_where_the_doses_lead(rhs, y0, args, length, lag):
     table, n = table_of(dose, *observed(8.5, 30)), len(args)
 
     def states(x, **options):
-        options |= {"lag": {1: lag * x[-1]}, "duration": {1: (length or 1) * x[-2]}}
+        options |= {"lag": {1: lag * x[-1]}, "duration": {1: length * x[-2]} if length else None}
         shared, start = [x[i] * arg for i, arg in enumerate(args)], x[n:-2] * np.array(y0)
         return pmp.ODE.from_table(rhs, table, start, shared=shared, **options).solve()
 

@@ -161,6 +161,8 @@ def test_a_table_that_cannot_be_read_says_why(change, message):
         ({"lag": 0.5}, "must map compartments"),
         ({"lag": {1: -1}}, "`lag` is -1.0 for the dose in row 0"),
         ({"bioavailability": {2: [1, np.nan]}}, "is nan for the dose in row 3"),
+        ({"duration": {1: 5}}, "`duration` is given for compartment 1, but .* is -2"),
+        ({"rate": {1: 5}}, "`rate` is given for compartment 1, but .* is -1"),
         ({"unsteady": [0]}, "numbered from 1"),
         ({"carry": "locf"}, "'forward' or 'backward'"),
         ({"covariates": [read(CLEAN).wt.sort_values()]}, "rows, in another order"),
