@@ -45,6 +45,7 @@ class Noise:
             cell of the grid; None stands for a quarter of the span of the data.
         limit: If set, `zeta` is squashed smoothly to lie within this bound.
         centred: Whether the noise corrects the solution, so that its mean is not the method's.
+        is_diffusion: Whether it stays as the step shrinks, and so makes the equation stochastic.
     """
 
     correlation_time: Any = 0
@@ -70,7 +71,6 @@ class Noise:
 
     @property
     def is_diffusion(self) -> bool:
-        """Whether it stays as the step shrinks, so that the equation is a stochastic one."""
         return False
 
     @property

@@ -7,7 +7,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
-from pymc_probnum.inputs import as_tensor, is_symbolic
+from pymc_probnum.inputs import as_tensor, current_value, is_symbolic, random_variables
 
 from .base import Noise, Step, require_non_negative
 
@@ -76,6 +76,7 @@ class AdditiveNoise(Noise):
         scale: One number, or one for each state. May be a random variable.
         exponent: By default the smallest that keeps the method's order: order + 1/2 for
             independent noise (Conrad et al.), order + 1 for correlated (Lie, Stahn and Sullivan).
+            With 1/2, or 1 if it is correlated, the noise is part of the equation.
         cov: A covariance matrix over the flattened state, or its diagonal. Fixed matrices may be
             singular. By default the identity.
         correlation_time: 0 for noise that is independent between steps.
@@ -90,15 +91,29 @@ class AdditiveNoise(Noise):
         require_non_negative(
             scale=self.scale, exponent=self.exponent, correlation_time=self.correlation_time
         )
+        if not self.independent and self._least_exponent < 1:
+            raise ValueError(
+                f"`exponent` is {self._least_exponent:g}, but correlated noise needs at least 1, "
+                "or it grows without bound as the step shrinks. Pass 1 for coloured noise in the "
+                "equation, or correlation_time=0 for white noise."
+            )
 
     def size(self, n_states: int) -> int:
         return n_states
 
     @property
+    def _least_exponent(self) -> float:
+        """Infinite for the default, and for one that is sampled."""
+        if self.exponent is None or random_variables(
+            tensor := as_tensor(self.exponent, "exponent")
+        ):
+            return np.inf
+        known = current_value(tensor)
+        return np.inf if known is None else float(known.min())
+
+    @property
     def is_diffusion(self) -> bool:
-        if self.exponent is None or not self.independent:
-            return False
-        return not is_symbolic(self.exponent) and bool(np.any(np.less(self.exponent, 1)))
+        return self._least_exponent < 1 if self.independent else self._least_exponent <= 1
 
     def increment(self, step: Step, zeta: TensorVariable) -> TensorVariable:
         default = step.order + (0.5 if self.independent else 1.0)

@@ -12,12 +12,14 @@ from pytensor.tensor import TensorVariable
 
 from pymc_probnum.compiler.capture import Captured
 from pymc_probnum.forward import Observe, SigmaFunction
-from pymc_probnum.inputs import as_tensor, current_value, frozen
+from pymc_probnum.inputs import as_tensor, current_value, frozen, random_variables, with_whole_data
 from pymc_probnum.noise import Noise
 from pymc_probnum.noise.process import DEFAULT_MEMORY, Process
+from pymc_probnum.ode.methods.controls import FixedGrid
 from pymc_probnum.ode.methods.named import Adaptive, FixedStep
 from pymc_probnum.per_row import RowFunction
 
+from .checks import checked
 from .definition import Definition, Inputs
 from .program import NoiseGraph, ObserveGraph
 from .schedule import NO_SUBJECT, Schedule
@@ -30,6 +32,12 @@ MAX_FILTER_STATES = 200  # past these, secants are quicker
 _LONGEST_MEMORY = 1e100  # in spans; it stays finite where all data lie at t0
 _FEWEST_CELLS = 16  # in a span
 _MOST_SPANS = 64  # outputs that lie further on make the cells wider
+_ROUNDING = 1e-9  # of a span
+_PAST_THE_NOISE = (
+    "A time lies past the last one for which this stochastic equation has noise variables. Build "
+    "the model with the forecast's times, or use pmp.sample_solution. If the times are random "
+    "variables, let them start at more than half of their largest value."
+)
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,11 @@ class Randomised:
             raise ValueError(
                 f"This noise makes the equation stochastic, and {method} cannot tell how short the "
                 f"steps of that must be. Pass method=pmp.{suggestion}(step=...)."
+            )
+        if self.noise.is_diffusion and self.noise.correlation_time is None:
+            raise ValueError(
+                "This noise makes the equation stochastic, so its `correlation_time` cannot be "
+                "None, which follows the span of the data. Pass a time."
             )
 
     @cached_property
@@ -115,16 +128,35 @@ class Randomised:
     def _as_built(self) -> Self:
         return replace(self, span=frozen(self.span))
 
-    def process(self, forecasts: bool = False) -> Process:
-        schedule, built = self.problem.schedule, self._as_built
-        # Rows can lie past the span if times may change, or if the last rows have no data.
-        extended = forecasts or not (schedule.is_fixed and built.span.equals(schedule.whole_span))
+    def _sampling(self, rows: Schedule) -> Self:
+        """With the span that sampled noise keeps. A stochastic equation's holds all `rows`."""
+        if not self.noise.is_diffusion:
+            return self._as_built
+        return replace(self, span=frozen(_room(rows) * rows.whole_span.max()))
+
+    def process(self, rows: Schedule | None = None, forecasts: bool = False) -> Process:
+        """For `rows` that include the problem's own, and by default are those."""
+        own = self.problem.schedule
+        built = self._sampling(rows := rows or own)
+        # Rows can lie past the span if times may change, or if the last rows have no data. The
+        # knots there are too far apart for noise that is part of the equation.
+        is_within = not forecasts and own.is_fixed and built.span.equals(own.whole_span)
+        extended = not (is_within or self.noise.is_diffusion)
         if not self.noise.independent:
             memory = current_value(built._memory)
             return Process.correlated(DEFAULT_MEMORY if memory is None else memory.min(), extended)
-        if (n_cells := self._n_cells(schedule)) is None:
+        if (n_cells := self._n_cells(rows) or self._n_cells(own)) is None:
             raise ValueError("Independent noise needs `times` with a value: an array or pm.Data.")
-        return Process(n_cells, True, extended)
+        return Process(n_cells * (_room(rows) if self.noise.is_diffusion else 1), True, extended)
+
+    def _reaches(self, process: Process, rows: Schedule) -> TensorVariable:
+        """Whether no row lies past the last knot of a process that is not extended."""
+        owners, grid = rows.subjects.astype("int64"), self.problem.method.control
+        starts, reach = (x[owners] if x.ndim else x for x in (rows.t0, self.span))
+        if process.independent and isinstance(grid, FixedGrid):
+            reach = grid.reach(process.intervals, starts)
+        is_past = rows.times - starts > reach * (1 + _ROUNDING)
+        return ~(is_past & pt.neq(rows.subjects, NO_SUBJECT)).any()
 
     def shape(self, process: Process) -> tuple[int, ...]:
         """That of the standard normal variables behind `process`."""
@@ -145,10 +177,13 @@ class Randomised:
             inputs["memory"] = self._memory
         if process is not None:
             inputs["knots"] = process.at_knots(normals, inputs.get("memory"))
+            if self.noise.is_diffusion:
+                is_reached = self._reaches(process, rows or self.problem.schedule)
+                inputs["span"] = checked(self.span, is_reached, _PAST_THE_NOISE)
         return NoiseGraph(traced.graph, self.noise.limit, process), inputs
 
     def perturbed(self, normals: TensorVariable) -> TensorVariable:
-        graph, inputs = self._as_built._noise(self.process(), normals)
+        graph, inputs = self._sampling(self.problem.schedule)._noise(self.process(), normals)
         return self.problem.solve(self._solved.integrate(inputs=inputs, noise=graph))[0]
 
     def report(self) -> TensorVariable:
@@ -255,22 +290,24 @@ class Randomised:
         `P tilt`. So the smoothed state is the filtered one plus `d log p(later data) / d tilt`.
         """
         own, n_states = self.problem.schedule, self.problem.n_states
-        process = self.process(forecasts=asked is not own)
         rows = own.joined(asked)
-        if self.noise.independent and (n_cells := self._n_cells(rows)) is not None:
-            # Knots shared between cells would smooth a stochastic equation's forecast.
-            process = replace(process, intervals=n_cells)
+        process, built = self.process(rows, forecasts=asked is not own), self._sampling(rows)
         if not self._is_filtered:
-            return self._as_built._secants(process).conditioned(data, sigma, observe, asked)
+            return built._secants(process).conditioned(data, sigma, observe, asked)
         rng = pt.random.shared_rng(seed=None)
         rng, normals = rng.normal(size=self.shape(process), dtype="float64")
         blurred = data + sigma * rng.normal(size=data.shape, dtype="float64")[1]
         tilts = pt.zeros((asked.times.shape[0], n_states), "float64").copy()
         entries = self._entries(blurred, sigma, observe).with_probes(asked, tilts)
-        values = self._filter(self._as_built._noise(process, normals, rows), entries, smooth=True)
+        values = self._filter(built._noise(process, normals, rows), entries, smooth=True)
         logp, filtered = values[: data.size], values[data.size :].reshape(tilts.shape)
         total = pt.switch(pt.eq(entries.rows.subjects[: data.size], NO_SUBJECT), 0.0, logp).sum()
         return (filtered + pt.grad(total, tilts)).reshape((-1, *self.problem.state_shape))
+
+
+def _room(rows: Schedule) -> int:
+    """For how many of today's spans a stochastic equation gets noise. Sampling may move times."""
+    return 2 if any(random_variables(with_whole_data(x)) for x in (rows.t0, rows.times)) else 1
 
 
 @dataclass(frozen=True)

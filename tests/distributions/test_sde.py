@@ -86,3 +86,55 @@ def test_tools_that_would_drop_the_noise_refuse(is_sampled):
         ):
             with pytest.raises(ValueError, match="stochastic"):
                 tool()
+
+
+COLOURED = pmp.AdditiveNoise(SCALE, exponent=1, correlation_time=0.5)
+
+
+@pytest.mark.parametrize(
+    ("noise", "method"),
+    [
+        (BROWNIAN, pmp.Euler(0.1)),
+        (BROWNIAN, pmp.Euler(grid=np.arange(100) / 10)),
+        (COLOURED, pmp.Euler(0.1)),
+    ],
+    ids=["step", "grid", "coloured"],
+)
+def test_new_times_may_not_pass_the_last_noise_variable(noise, method):
+    with pm.Model():
+        paths = pmp.RandomSolution.dist(process(method, pm.Data("t", [0.3, 0.7])), noise=noise)
+        pm.set_data({"t": [0.7, 0.1]})
+        assert np.isfinite(pm.draw(paths, mode=PYTHON)).all()
+        pm.set_data({"t": [0.3, 0.75]})
+        with pytest.raises(ValueError, match="forecast's times"):
+            pm.draw(paths, mode=PYTHON)
+
+
+@pytest.mark.slow
+def test_a_sampled_time_may_lie_later_than_it_starts():
+    with pm.Model():
+        time = pm.Uniform("time", 0, 8, shape=1)
+        paths = pmp.RandomSolution.dist(process(pmp.Euler(0.02), time), noise=BROWNIAN, size=4000)
+    drawn = paths.eval({time: [7.9]}, mode=PYTHON)
+    assert drawn.var() == pytest.approx(moments(np.array([7.9]))[1].item(), rel=0.1)
+
+
+@pytest.mark.slow
+def test_a_forecast_under_coloured_noise_has_the_stationary_spread():
+    with pm.Model() as model:
+        forward = process(pmp.Euler(0.02), rate=pm.LogNormal("rate"))
+        pmp.InflatedNormal("y", forward, sigma=SIGMA, noise=COLOURED, observed=DATA)
+    fit = fit_of(rate=[RATE] * 1000)
+    drawn = pmp.sample_solution(fit, model, times=[20.0, 40.0], random_seed=0, mode=PYTHON)
+    variances = drawn.solution["y"].var(("chain", "draw"))
+    np.testing.assert_allclose(variances, SCALE**2 / (RATE * (RATE + 2)), rtol=0.15)
+
+
+def test_noise_that_does_not_vanish_with_the_step_is_known_as_such():
+    with pm.Model():
+        assert pmp.AdditiveNoise(1, pm.Data("exponent", 0.5)).is_diffusion
+    assert COLOURED.is_diffusion
+    assert not pmp.AdditiveNoise(1, 1).is_diffusion
+    assert not pmp.AdditiveNoise(1, 1.5, correlation_time=1).is_diffusion
+    with pytest.raises(ValueError, match="grows without bound"):
+        pmp.AdditiveNoise(1, 0.5, correlation_time=1)

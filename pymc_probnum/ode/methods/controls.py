@@ -100,6 +100,12 @@ class FixedGrid(StepControl):
             return max(int(np.searchsorted(self.nodes, times.max(initial=-np.inf))), 1)
         return max(math.ceil((times - starts).max(initial=0) / self.step - 1e-9), 1)
 
+    def reach(self, n_cells: int, starts: Any) -> Any:
+        """The time from each start to the end of that many cells."""
+        if self.nodes is None:
+            return n_cells * self.step  # type: ignore[operator]
+        return self.nodes[min(n_cells, len(self.nodes) - 1)] - starts
+
     def are_nodes(self, starts: np.ndarray, times: np.ndarray) -> bool:
         if self.nodes is None:
             nearest = starts + np.round((times - starts) / self.step) * self.step
