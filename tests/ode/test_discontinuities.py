@@ -8,6 +8,7 @@ import pytest
 from pytensor.gradient import NullTypeGradError
 
 import pymc_probnum as pmp
+from pymc_probnum.ode.rhs.enclosure import Enclosure
 from tests.support import (
     TIGHT,
     assert_gradient_matches_differences,
@@ -307,3 +308,20 @@ def test_a_jump_that_cannot_be_seen_has_no_gradient():
 def test_a_random_variable_made_inside_is_refused():
     with pm.Model(), pytest.raises(TypeError, match=r"AdditiveNoise\(scale, exponent=0.5\)"):
         pmp.ODE(lambda t, y: -y + pm.Normal.dist(), 1, [1])
+
+
+@pytest.mark.parametrize(
+    ("exponent", "ends", "expected"),
+    [
+        (-1, (-1, 1), (-np.inf, np.inf)),
+        (-3, (-1, 0), (-np.inf, np.inf)),
+        (-2, (-1, 2), (0.25, np.inf)),
+        (-1, (-2, -1), (-1, -0.5)),
+        (3, (-1, 2), (-1, 8)),
+    ],
+)
+def test_the_bounds_on_a_power_hold_across_its_pole(exponent, ends, expected):
+    x = pt.dscalar()
+    enclosure = Enclosure([x], [[pt.constant(end, dtype="float64")] for end in ends])
+    with np.errstate(divide="ignore"):
+        np.testing.assert_equal(value(pt.stack(enclosure.bounds(x**exponent))), expected)

@@ -38,3 +38,9 @@ def test_a_pulse_that_the_state_sets_off_is_found():
 def test_min_steps_must_be_positive():
     with pytest.raises(ValueError, match="min_steps"):
         pmp.Auto(min_steps=0)
+
+
+def test_each_member_is_allowed_the_steps_that_it_must_take():
+    ode = pmp.ODE(decay, 1, [1], args=(1,), method=pmp.Auto(max_steps=40))
+    for member in sequence(ode)[1:3]:
+        np.testing.assert_allclose(value(member.solve()), np.exp(-1))

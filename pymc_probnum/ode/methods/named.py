@@ -62,7 +62,7 @@ class Method(ABC):
         for rtol, min_steps in _REFERENCES:
             if min_steps > own.min_steps:
                 rtol = max(min(rtol, np.min(own.rtol) / 10), _TIGHTEST_LEVEL)
-                max_steps = min(10 * own.max_steps, MAX_STEPS)
+                max_steps = min(10 * own.max_steps + min_steps, MAX_STEPS)
                 return kind(rtol=rtol, max_steps=max_steps, min_steps=min_steps)
         return self
 

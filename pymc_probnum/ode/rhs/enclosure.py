@@ -133,7 +133,9 @@ def _power(base: Interval, exponent: Interval) -> Interval:
     at_zero = pt.switch(exponent[0] < 0, np.inf, 0.0)
     passes_zero = (low < 0) & (high > 0)
     inside = pt.switch(passes_zero, at_zero, at_ends[0])
-    return smaller(at_ends[0], inside), larger(at_ends[1], inside)
+    # An odd negative power falls without bound as its base rises to zero.
+    falls = (exponent[0] < 0) & pt.eq(exponent[0] % 2, 1) & (low < 0) & (high >= 0)
+    return pt.switch(falls, -np.inf, smaller(at_ends[0], inside)), larger(at_ends[1], inside)
 
 
 def _wave(node: Apply, low: Any, high: Any) -> Interval:
