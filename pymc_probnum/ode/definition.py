@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from pytensor.graph import Constant
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.forward import Observe
@@ -23,6 +24,7 @@ from .ops import Integrate
 from .program import INPUTS, EquationGraph, Input, NoiseGraph, ObserveGraph, Program
 from .queue import queue_of
 from .schedule import Jumps, Schedule, as_subjects
+from .status import STATUS, STEPS
 from .steady import SteadyRows, settling_method
 from .step.resolvent import MAX_DENSE_STATES, linear_system
 from .tracing import in_float64
@@ -41,7 +43,12 @@ _LARGE_SYSTEM_MOST = 2**26
 _TAPE_PER_STATE, _LONG_GRID = 2**19, 5_000
 
 
-def require_fit(method: Any, n_states: int) -> None:
+def require_finite_start(y0: TensorVariable) -> None:
+    if isinstance(y0, Constant) and not np.isfinite(y0.data).all():
+        raise ValueError(f"`y0` is {y0.data}, but every entry must be finite.")
+
+
+def require_method(method: Any, n_states: int) -> None:
     if not isinstance(method, Method):
         raise TypeError(
             f"`method` is {method!r}, but a method object is needed, such as pmp.Tsit5(), "
@@ -116,14 +123,15 @@ class Definition:
         if self.steady.are_all and transient is None:
             return settled
         values, report = transient or self.integrate()
-        has_failed, has_run = report[..., :1] > 0, steady_report[..., :3:2].any(-1, keepdims=True)
-        report = pt.switch(has_run & ~has_failed, steady_report, report)
+        has_failed = report[..., STATUS] > 0
+        has_run = (steady_report[..., STATUS] > 0) | (steady_report[..., STEPS] > 0)
+        report = pt.switch((has_run & ~has_failed)[..., None], steady_report, report)
         return [self.steady.merged(steady, values), report]
 
     def settle(self, rows: SteadyRows) -> list[TensorVariable]:
         """The outputs and the report of the solve that gives these rows."""
         problem = replace(self, method=settling_method(self.method))
-        require_fit(problem.method, self.n_states)
+        require_method(problem.method, self.n_states)
         return problem.integrate(rows.schedule, settles=True)
 
     def integrate(
@@ -188,7 +196,7 @@ class Definition:
         return not grid.are_nodes(starts, times)
 
     def _tape_size(self, rows: Schedule, is_filtered: bool) -> int:
-        """Several of the largest in one model would slow malloc, so a small solve asks less."""
+        """In doubles. A small solve asks less, as several of the largest would slow malloc."""
         is_long = isinstance(grid := self.method.control, FixedGrid) and (
             rows.today is None or not rows.is_fixed or grid.n_cells(*rows.today) > _LONG_GRID
         )

@@ -22,8 +22,9 @@ def diagnosed(problem: Definition, evaluate: Evaluate, is_split: bool) -> list[S
         solved = replace(problem, method=method)
         if is_noisy:
             report = Randomised(solved, LocalErrorNoise(), problem.schedule.whole_span).report()
-        rows = evaluate(report if is_noisy else solved.solve()[1])
-        return [explain(row, method) for row in np.atleast_2d(rows)]
+        else:
+            report = solved.solve()[1]
+        return [explain(row, method) for row in np.atleast_2d(evaluate(report))]
 
     method = problem.method
     if not is_split or _all_ok(found := reports(method, is_noisy=True)):

@@ -7,9 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self
 
-import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph import Constant, ancestors, vectorize_graph
+from pytensor.graph import ancestors, vectorize_graph
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.forward import (
@@ -24,11 +23,11 @@ from pymc_probnum.inputs import as_tensor, current_shape, value_at
 from pymc_probnum.noise import Noise
 from pymc_probnum.ode.methods import Auto, FixedStep, Method
 
-from .definition import Definition, require_fit
+from .definition import Definition, require_finite_start, require_method
 from .diagnosis import diagnosed
 from .event import Event
 from .mass import as_mass
-from .program import INPUTS, EquationGraph
+from .program import EquationGraph, parameter_name
 from .randomised import Randomised
 from .schedule import (
     Schedule,
@@ -38,7 +37,7 @@ from .schedule import (
     gather_jumps,
     with_subjects_checked,
 )
-from .status import SolveReport
+from .status import STATUS, SolveReport
 from .steady import SteadyRows, split_off_steady
 from .table.definition import define_table
 from .tracing import as_argument, as_tuple, in_float64, stand_in, state_length, trace_equation
@@ -93,13 +92,12 @@ class ODE(Randomisable):
         arguments, y0 = [*map(as_argument, as_tuple(args))], as_tensor(y0, "y0")
         if (shape := current_shape(y0)) is None:
             shape = (state_length(rhs, arguments),)
-        if isinstance(y0, Constant) and not np.isfinite(y0.data).all():
-            raise ValueError(f"`y0` is {y0.data}, but every entry must be finite.")
+        require_finite_start(y0)
         times, t0 = as_vector(times, "times"), as_tensor(t0, "t0")
         if t0.ndim:
             raise ValueError(f"`t0` has shape {t0.type.shape}, but must be one number.")
         schedule = Schedule(t0, times, pt.zeros_like(times), None)
-        require_fit(method, math.prod(shape))
+        require_method(method, math.prod(shape))
         equation = trace_equation(rhs, events, shape, arguments, as_mass(mass, shape, method))
         self._define(equation, y0, shape, schedule, {}, method, breakpoints, jumps, accumulators)
 
@@ -151,7 +149,7 @@ class ODE(Randomisable):
             stand_in(t0, "t0", shape[0])
         own = dict(stand_in(x, f"args[{i}]", shape[0]) for i, x in enumerate(as_tuple(args)))
         arguments = [*own, *map(as_argument, as_tuple(shared))]
-        require_fit(method, math.prod(shape[1:]))
+        require_method(method, math.prod(shape[1:]))
         mass = as_mass(mass, shape[1:], method)
         equation = trace_equation(rhs, events, shape[1:], arguments, mass)
         self._define(
@@ -232,7 +230,7 @@ class ODE(Randomisable):
         for i, parameter in enumerate(parameters):
             if own := {x: stand_ins[x] for x in ancestors([parameter]) if x in stand_ins}:
                 parameters[i] = vectorize_graph(parameter, own)
-                per_subject.add(replace(INPUTS["equation"], position=i).name)
+                per_subject.add(parameter_name(i))
         problem = Definition(
             method=method,
             equation=graph,
@@ -250,7 +248,8 @@ class ODE(Randomisable):
     def _hold(self, problem: Definition, times: TensorVariable) -> None:
         self._problem, self._times = problem, times
         self._fitted_span: TensorVariable | None = None
-        self._splits: set[bool] = set()  # for each noise that it or a copy has been given
+        # Whether each noise that it was given splits steps. A set, so that its copies add to it.
+        self._splits: set[bool] = set()
 
     def __repr__(self) -> str:
         return f"ODE(state_shape={self.state_shape}, method={self.method})"
@@ -269,7 +268,7 @@ class ODE(Randomisable):
 
     def with_method(self, method: Method) -> Self:
         """The same problem, solved by another method."""
-        require_fit(method, self._problem.n_states)
+        require_method(method, self._problem.n_states)
         self._problem.schedule.check(method.control)
         other = copy.copy(self)
         other._problem = replace(self._problem, method=method)
@@ -301,7 +300,7 @@ class ODE(Randomisable):
 
     def status(self) -> TensorVariable:
         """0 if the solve succeeds and a positive code if not; for a batch, one for each subject."""
-        return self._problem.solve()[1][..., 0].astype("int64")
+        return self._problem.solve()[1][..., STATUS].astype("int64")
 
     def diagnose(self, point: Mapping[str, Any] | None = None) -> SolveReport | list[SolveReport]:
         """Solve once, and say whether that failed, at what time, and why.

@@ -93,6 +93,11 @@ INPUTS = {
 }
 
 
+def parameter_name(position: int) -> str:
+    """That of the input which holds one of the equation's parameters."""
+    return replace(INPUTS["equation"], position=position).name
+
+
 @dataclass(frozen=True)
 class EquationGraph:
     """The right-hand side and the events.
@@ -213,6 +218,11 @@ class Program:
     @cached_property
     def parameters(self) -> list[Input]:
         return [entry for entry in self.inputs if entry.use is Use.STEP]
+
+    @cached_property
+    def equation_inputs(self) -> list[Input]:
+        """The parameters of the right-hand side and the events."""
+        return [entry for entry in self.inputs if entry.kind == "equation"]
 
     @cached_property
     def held(self) -> list[Input]:

@@ -46,7 +46,8 @@ def _precedes(a: np.ndarray, b: np.ndarray, ranks: Block | None) -> Any:
 
 
 def _shell_sort(times: Block, subjects: Block, *others: Block) -> None:
-    ranks, queue = [None, *others][-2], others[-1]
+    *given, queue = others
+    ranks = given[0] if given else None
     n, gap = times.shape[0], flow.Variable(0)
     for i in flow.count(n):
         queue[i, 0], queue[i, 1], queue[i, 2] = i, subjects.at(i), times.at(i)

@@ -24,7 +24,7 @@ from .definition import Definition, Inputs
 from .program import NoiseGraph, ObserveGraph
 from .schedule import NO_SUBJECT, Schedule
 from .secants import MAX_RANK, Secants
-from .status import REPORT_COLUMNS
+from .status import STATUS, STEPS
 from .steady import SteadyRows
 from .tracing import in_float64, trace_noise, trace_observe
 
@@ -92,13 +92,13 @@ class Randomised:
         if not NoiseGraph(self._traced.graph, None, None).reads_cell:
             return _FEWEST_CELLS
         report = current_value(self.problem.integrate()[1])
-        if report is None or report[..., 0].any():
+        if report is None or report[..., STATUS].any():
             raise ValueError(
                 f"{type(self.noise).__name__} is sized by the steps that {self.problem.method} "
                 "takes where sampling starts, but the solve fails there or lacks an input. See "
                 "diagnose(), or pass a fixed-step method."
             )
-        return max(int(report[..., REPORT_COLUMNS.index("steps")].max()), _FEWEST_CELLS)
+        return max(int(report[..., STEPS].max()), _FEWEST_CELLS)
 
     def _n_cells(self, rows: Schedule) -> int | None:
         """How many cells `rows` touch today, if that is known."""

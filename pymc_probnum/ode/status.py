@@ -9,6 +9,7 @@ from pymc_probnum.ode.methods import FixedStep, Method
 
 # What the loop reports of each subject. The last two are those of a table that was overrun.
 REPORT_COLUMNS = ("status", "t", "steps", "index", "length")
+STATUS, STEPS = map(REPORT_COLUMNS.index, ("status", "steps"))
 
 
 class Status(IntEnum):

@@ -52,6 +52,7 @@ def split_off_steady(rows: Schedule) -> tuple[Schedule, SteadyRows | None]:
         return frozen(tensor) if is_fixed(tensor) else tensor
 
     mask = folded(pt.eq(rows.times, np.inf))
+    # As an index, NO_SUBJECT picks the last subject, whose start such a row is checked against.
     start = rows.t0[int(NO_SUBJECT)] if rows.t0.ndim else rows.t0
     finite = replace(
         rows,

@@ -44,7 +44,7 @@ class Reverse(ABC):
         self.graphs, self.program, self.equation = graphs, graphs.program, graphs.equation
         self.records, self.inputs, self.cotangent = records, inputs, cotangent
         self.all_gradients = gradients
-        self.equation_names = [x.name for x in self.program.parameters if x.kind == "equation"]
+        self.equation_names = [x.name for x in self.program.equation_inputs]
         self.moves_crossings = moves_crossings(graphs, gradients)
         self.is_timed = moves_times(graphs, gradients)
         self.state_bar = [arrays.copied(np.zeros(shape)) for shape in graphs.state_shapes]

@@ -12,7 +12,6 @@ from pymc_probnum.compiler.flow import Variable, when
 from pymc_probnum.compiler.ir import compare, select
 from pymc_probnum.compiler.memory import Block
 from pymc_probnum.compiler.scalars import is_finite, larger, smaller
-from pymc_probnum.ode.program import Input
 from pymc_probnum.ode.status import Status
 from pymc_probnum.ode.step.adaptive import AdaptiveStepGraphs, Trial
 from pymc_probnum.ode.step.graphs import Shapes
@@ -28,7 +27,8 @@ from .tolerance import tolerance_class
 from .vectors import all_finite, apply_masks
 
 _SHORTEST = 2.0**-60  # of the time since the last discontinuity
-_MAX_PASSES = _MODE_ROUNDS = 4
+_MAX_PASSES = 4  # solves of one subject, each with tighter default tolerances
+_MODE_ROUNDS = 4  # of meeting the constraints and reading the modes, as each may change the other
 
 
 class ControlledSweep(CrossingSweep):
@@ -90,16 +90,14 @@ class ControlledSweep(CrossingSweep):
 
     def _enter_subject(self) -> None:
         super()._enter_subject()
-        found = zip(self._equation_inputs, directions(self.view.equation_parameters), strict=True)
+        found = zip(
+            self.program.equation_inputs, directions(self.view.equation_parameters), strict=True
+        )
         self._directions: list[Any] = [Block.new(v.shape) if x.per_jump else v for x, v in found]
-
-    @property
-    def _equation_inputs(self) -> list[Input]:
-        return [x for x in self.program.parameters if x.kind == "equation"]
 
     def hold_parameters(self) -> None:
         super().hold_parameters()
-        for seed, entry in enumerate(self._equation_inputs, 1):
+        for seed, entry in enumerate(self.program.equation_inputs, 1):
             if entry.per_jump:  # while an infusion is off, nothing depends on its rate
                 change = perturbation(self.view.parameters[entry], np.zeros(()), seed)
                 arrays.assign(self._directions[seed - 1], change)

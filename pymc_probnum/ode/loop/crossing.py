@@ -5,6 +5,7 @@ the rounding around a root, and makes crossings that close together coincide.
 """
 
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
 from enum import IntEnum
 from functools import cached_property
@@ -66,9 +67,9 @@ class CrossingSweep(Sweep):
         self._behind, self._ahead = (Block.new(self.state[0].shape) for _ in range(2))
 
     @property
+    @abstractmethod
     def step_scale(self) -> Any:
         """The length of a step that nothing cuts short."""
-        raise NotImplementedError
 
     def _resolution(self, share: float = _GRACE) -> Any:
         return share * self.step_scale + self.view.slack(self["t"])
@@ -155,7 +156,7 @@ class CrossingSweep(Sweep):
             first = shared_block(*self._closing.shape)
             arrays.assign(self._allowance, np.zeros(()))
             arrays.assign(first, gaps(start))
-            is_stale = select(start > 0, 1.0, 0.0) * ir.real(any_closed(first)) > 0
+            is_stale = (start > 0) & any_closed(first)
             is_stale |= holds_anywhere(lambda gap: gap <= -math.inf, first)
             with when(flow.rarely(is_stale)):
                 self.update_modes(t + start, state_at(start), self._flags(first))

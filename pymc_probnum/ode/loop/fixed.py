@@ -85,7 +85,7 @@ class FixedSweep(CrossingSweep):
                 end, kind = select(is_first, time, end), select(is_first, stop, kind)
         if self.has_ranks:  # a step of length zero makes the jump, once the output has been read
             waits = compare("eq", kind, Record.TO_JUMP) & self.row_precedes_jump()
-            kind = select(waits, Record.TO_TOLERANCE, kind)
+            kind = select(waits, Record.INSIDE_CELL, kind)
         return end, kind
 
     def _proceed(self) -> None:

@@ -43,14 +43,14 @@ class PacedSweep(ControlledSweep, FixedSweep):
         t, (stop, kind) = self["t"], self._next_stop()
         is_output = self["row_time"] < stop - self.view.slack(stop)
         stop = select(is_output, self["row_time"], stop)
-        end, kind = Variable(stop), Variable(select(is_output, Record.TO_TOLERANCE, kind))
+        end, kind = Variable(stop), Variable(select(is_output, Record.INSIDE_CELL, kind))
         h, stands = Variable(larger(stop - t, 0.0)), Variable(stop <= t + self.view.slack(t))
         self._error, self._is_brief = arrays.copied(np.zeros(self.z.shape)), Variable(False)
 
         def accept(step: StepAssessment, until: Any, arrives: Any, proposal: Any) -> None:
             stands.value, h.value, self["proposal"] = True, step.h, proposal
             end.value = select(arrives, stop, until)
-            kind.value = select(arrives, kind.value, Record.TO_TOLERANCE)
+            kind.value = select(arrives, kind.value, Record.INSIDE_CELL)
             arrays.assign(self._error, step.trial.error)
             self._is_brief.value = step.is_instant
             reached = step.path.points[-1]

@@ -37,7 +37,7 @@ class SubjectView:
             for x in self.program.parameters
             for block in [self.inputs[x.name]]
         }
-        self.equation_parameters = [v for x, v in self.parameters.items() if x.kind == "equation"]
+        self.equation_parameters = [self.parameters[x] for x in self.program.equation_inputs]
 
     def share(self, blocks: Mapping[str, Block]) -> dict[str, Block]:
         """This subject's part of the inputs, or of their gradients."""

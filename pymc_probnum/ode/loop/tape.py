@@ -23,7 +23,7 @@ class Record(IntEnum):
     TO_CROSSING = 1
     TO_JUMP = 2
     TO_RESTART = 3
-    TO_TOLERANCE = 4  # inside a cell
+    INSIDE_CELL = 4  # where the error control, an output or a rank ended it
     READ = 5
     JUMP = 6
     RESTART = 7
@@ -41,7 +41,7 @@ def moves_crossings(graphs: StepGraphs, wanted: Collection[str]) -> bool:
     # The smoother sees crossings only through the filter's own saltation matrix.
     if not equation.n_modes or program.smooth:
         return False
-    names = [x.name for x in program.parameters if x.kind == "equation"]
+    names = [x.name for x in program.equation_inputs]
     return equation.watches_state or any(
         name in wanted and equation.gaps.reads(position) for position, name in enumerate(names, 3)
     )

@@ -152,8 +152,8 @@ class Adaptive(Method):
         rtol: One number, or one for each state.
         atol: Likewise. By default each state gets its own, far below its size, in any units.
         max_steps: After this many attempts, not counting those that reach a dose, it fails.
-        min_steps: No step is longer than the span divided by this: a net under any pulse that
-            cannot be read from the right-hand side's graph.
+        min_steps: No step is longer than the span divided by this, so that none passes over a
+            pulse that cannot be read from the right-hand side's graph.
     """
 
     rtol: Any = _RTOL
@@ -193,7 +193,7 @@ class Adaptive(Method):
 class Tsit5(Adaptive):
     """Tsitouras's explicit pair of orders 5 and 4, for problems that are not stiff.
 
-    Takes `rtol`, `atol` and `max_steps`.
+    Takes `rtol`, `atol`, `max_steps` and `min_steps`.
     """
 
     formula = EmbeddedRungeKutta(tableaus.TSIT5, order=5)
@@ -202,7 +202,7 @@ class Tsit5(Adaptive):
 class Vern9(Adaptive):
     """Verner's explicit pair of orders 9 and 8, for smooth problems at an `rtol` of 1e-9 or less.
 
-    Takes `rtol`, `atol` and `max_steps`.
+    Takes `rtol`, `atol`, `max_steps` and `min_steps`.
     """
 
     formula = EmbeddedRungeKutta(tableaus.VERN9, order=9)
@@ -211,7 +211,7 @@ class Vern9(Adaptive):
 class Rosenbrock(Adaptive):
     """Steinebach's Rodas5P, for stiff problems: order 5, L-stable, one factorisation a step.
 
-    Takes `rtol`, `atol` and `max_steps`.
+    Takes `rtol`, `atol`, `max_steps` and `min_steps`.
     """
 
     formula = Rodas5P()
@@ -221,7 +221,7 @@ class Auto(Adaptive):
     """The default: `Tsit5`, and `Rosenbrock` for any solve that turns out to be stiff.
 
     The choice is made afresh for each set of parameters. At an `rtol` of 1e-9 or less, `Vern9`
-    takes the place of `Tsit5`. Takes `rtol`, `atol` and `max_steps`.
+    takes the place of `Tsit5`. Takes `rtol`, `atol`, `max_steps` and `min_steps`.
     """
 
     formula, stiff_formula = Tsit5.formula, Rodas5P()

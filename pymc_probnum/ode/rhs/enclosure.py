@@ -33,7 +33,7 @@ def smaller(*entries: Any) -> TensorVariable:
     return reduce(lambda a, b: pt.switch(b < a, b, a), entries)
 
 
-def absolute(interval: Interval) -> Interval:
+def abs_bounds(interval: Interval) -> Interval:
     low, high = interval
     return larger(low, -high, 0.0), larger(-low, high)
 
@@ -81,7 +81,7 @@ class Enclosure:
         if isinstance(op, ps.Neg | ps.Erfc):
             return node.op(*highs), node.op(*lows)
         if isinstance(op, _EVEN):
-            least, most = absolute(intervals[0])
+            least, most = abs_bounds(intervals[0])
             return node.op(least), node.op(most)
         if isinstance(op, ps.Sub):
             return lows[0] - highs[1], highs[0] - lows[1]

@@ -16,7 +16,7 @@ from pytensor.graph import Apply, Constant, Variable
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.math import Dot
 
-from .enclosure import Enclosure, absolute, larger, smaller
+from .enclosure import Enclosure, abs_bounds, larger, smaller
 from .gates import Gates
 from .graph import SATURATING, Moving, operation
 
@@ -79,7 +79,7 @@ def _share(node: Apply, enclosure: Enclosure, with_state: Moving) -> Any:
     if isinstance(op, ps.Exp | ps.Expm1 | ps.Exp2) and (x not in with_state or _turns(x, moving)):
         return _exponential(*enclosure.bounds(x))
     if isinstance(op, ps.TrueDiv | ps.Reciprocal) and _turns(node.inputs[-1], moving):
-        least, most = absolute(enclosure.bounds(node.inputs[-1]))
+        least, most = abs_bounds(enclosure.bounds(node.inputs[-1]))
         return pt.switch(least > 0, pt.log(most / least), 0.0)
     if isinstance(op, ps.Pow) and _is_steep(node.inputs[1]) and _turns(x, moving):
         return _hidden_peak(x, enclosure.bounds(node.inputs[1])[1], enclosure)
@@ -106,7 +106,7 @@ def _saturating(low: Any, high: Any) -> TensorVariable:
     """Close in on the turn by steps that shrink in proportion, and cross it 2 units at a time."""
     is_bounded = (low > -np.inf) | (high < np.inf)
     low, high = (smaller(larger(x, -_SATURATED), _SATURATED) for x in (low, high))
-    return pt.switch(is_bounded, (high - low) / (2 + absolute((low, high))[0]), 0.0)
+    return pt.switch(is_bounded, (high - low) / (2 + abs_bounds((low, high))[0]), 0.0)
 
 
 def _exponential(low: Any, high: Any) -> TensorVariable:
@@ -123,7 +123,7 @@ def _is_steep(exponent: Variable) -> bool:
 
 def _hidden_peak(base: TensorVariable, exponent: Any, enclosure: Enclosure) -> TensorVariable:
     """Half the e-folds by which the power can exceed its values at the step's ends."""
-    least, most = absolute(enclosure.bounds(base))
+    least, most = abs_bounds(enclosure.bounds(base))
     ends = [abs(x) for x in enclosure.at_ends(base)]
     above = exponent * (1 - larger(*ends) / most)
     below = pt.switch(least > 0, -exponent * pt.log(smaller(*ends) / least), 0.0)

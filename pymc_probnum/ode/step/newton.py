@@ -19,7 +19,7 @@ _NEWTON_TOLERANCE = 1e-7  # on the last correction, which leaves an error of abo
 # A constraint may start from a poor guess, and an iteration takes only 1 off an exponent.
 _CONSTRAINT_ITERATIONS = 1000
 _STRICT_ITERATIONS = 30  # until then, a small state is not measured against the large ones
-# From then on its misfit may grow by that factor in a step, to get round a bend in a valley.
+# After that many, a constraint's misfit may grow by `_DETOUR` in a step, to round a valley's bend.
 _MONOTONE_ITERATIONS, _DETOUR = 100, 1e3
 
 

@@ -8,16 +8,15 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph import Constant
 from pytensor.tensor import TensorVariable
 
 from pymc_probnum.inputs import current_value
-from pymc_probnum.ode.definition import Definition, require_fit
+from pymc_probnum.ode.definition import Definition, require_finite_start, require_method
 from pymc_probnum.ode.methods import Method
-from pymc_probnum.ode.program import INPUTS
+from pymc_probnum.ode.program import parameter_name
 from pymc_probnum.ode.queue import queue_of
 from pymc_probnum.ode.schedule import Schedule, as_subjects
-from pymc_probnum.ode.status import REPORT_COLUMNS, Status
+from pymc_probnum.ode.status import STATUS, STEPS, Status
 from pymc_probnum.ode.tracing import in_float64
 
 from .arguments import (
@@ -73,7 +72,7 @@ class EventTable:
         parameters: list[TensorVariable] = []
         per_subject, per_jump = {"y0", "t0"}, set()
         for x in equation.parameters:
-            name = _parameter_name(len(parameters))
+            name = parameter_name(len(parameters))
             if x.axis == "row" and held is not None:
                 parameters.append(x.values[held])
                 per_jump.add(name)
@@ -82,7 +81,7 @@ class EventTable:
                 per_subject |= {name} if x.axis else set()
         if dosing.rates is not None:
             graph = equation.infused(self.doses.infused)
-            per_jump.add(_parameter_name(len(parameters)))
+            per_jump.add(parameter_name(len(parameters)))
             parameters.append(dosing.rates)
         return Definition(
             method=method,
@@ -169,13 +168,12 @@ class EventTable:
         counts = np.bincount(records.subject[rows])[:, None]
         column = np.arange(counts.max())
         own = order[np.cumsum(counts)[:, None] - counts + np.minimum(column, counts - 1)]
-        is_final = (report[own, 0] > 0) | (column == counts - 1)
+        is_final = (report[own, STATUS] > 0) | (column == counts - 1)
         chosen = report[pt.constant(own)[np.arange(len(own)), is_final.argmax(axis=1)]]
-        steps = REPORT_COLUMNS.index("steps")
-        chosen = chosen[:, steps].set((report[own, steps] * (column < counts)).sum(axis=1))
+        chosen = chosen[:, STEPS].set((report[own, STEPS] * (column < counts)).sum(axis=1))
         # The table's own times have been checked, so a bad one comes from a dose's parameters.
-        status = pt.switch(pt.eq(chosen[:, 0], Status.BAD_TIME), int(Status.BAD_DOSE), chosen[:, 0])
-        return chosen[:, 0].set(status)
+        status = chosen[:, STATUS]
+        return status.set(pt.switch(pt.eq(status, Status.BAD_TIME), int(Status.BAD_DOSE), status))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -205,10 +203,6 @@ class TableDefinition(Definition):
         return _schedule(records.time[records.first], known, occasions, ranks)
 
 
-def _parameter_name(position: int) -> str:
-    return replace(INPUTS["equation"], position=position).name
-
-
 def _schedule(
     starts: np.ndarray, times: np.ndarray, owners: np.ndarray, ranks: np.ndarray | None = None
 ) -> Schedule:
@@ -234,7 +228,7 @@ def define_table(
     if carry not in ("forward", "backward"):
         raise ValueError(f"`carry` is {carry!r}, but must be 'forward' or 'backward'.")
     shape = _state_shape(y0)
-    require_fit(method, n := math.prod(shape))
+    require_method(method, n := math.prod(shape))
     records = Records(table, n, [x for x in covariates if isinstance(x, str)])
     if n > MAX_PERIODIC_STATES:
         problem = f"A steady state can have {MAX_PERIODIC_STATES} entries, not {n}. Use `addl`."
@@ -274,8 +268,7 @@ def define_table(
 
 def _state_shape(y0: Any) -> tuple[int, ...]:
     state = as_initial_state(y0)
-    if isinstance(state, Constant) and not np.isfinite(state.data).all():
-        raise ValueError(f"`y0` is {state.data}, but every entry must be finite.")
+    require_finite_start(state)
     if None in (shape := shape_today(state)[-1:]):
         raise ValueError(
             "The number of compartments in `y0` is unknown, but must be fixed when the model is "
