@@ -125,7 +125,7 @@ def test_a_forecast_under_coloured_noise_has_the_stationary_spread():
         forward = process(pmp.Euler(0.02), rate=pm.LogNormal("rate"))
         pmp.InflatedNormal("y", forward, sigma=SIGMA, noise=COLOURED, observed=DATA)
     fit = fit_of(rate=[RATE] * 1000)
-    drawn = pmp.sample_solution(fit, model, times=[20.0, 40.0], random_seed=0, mode=PYTHON)
+    drawn = pmp.sample_solution(fit, model, times=[12.0, 14.0], random_seed=0, mode=PYTHON)
     variances = drawn.solution["y"].var(("chain", "draw"))
     np.testing.assert_allclose(variances, SCALE**2 / (RATE * (RATE + 2)), rtol=0.15)
 
