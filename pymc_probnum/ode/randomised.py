@@ -151,8 +151,8 @@ class Randomised:
 
     def _reaches(self, process: Process, rows: Schedule) -> TensorVariable:
         """Whether no row lies past the last knot of a process that is not extended."""
-        owners, grid = rows.subjects.astype("int64"), self.problem.method.control
-        starts, reach = (x[owners] if x.ndim else x for x in (rows.t0, self.span))
+        starts, reach = rows.by_row(rows.t0), rows.by_row(self.span)
+        grid = self.problem.method.control
         if process.independent and isinstance(grid, FixedGrid):
             reach = grid.reach(process.intervals, starts)
         is_past = rows.times - starts > reach * (1 + _ROUNDING)

@@ -213,7 +213,7 @@ class Schedule:
         if (asked := rows.forecast) is None:
             return own
         last = own.t0 + own.span(pt.constant(True))
-        is_later = asked.times > (last[asked.subjects.astype("int64")] if last.ndim else last)
+        is_later = asked.times > asked.by_row(last)
         subjects = pt.switch(is_later, asked.subjects, NO_SUBJECT)
         return own.joined(replace(asked, subjects=subjects))
 
@@ -224,20 +224,26 @@ class Schedule:
             self, times=pt.concatenate(times), subjects=pt.concatenate(subjects), ranks=ranks
         )
 
+    def by_row(self, values: TensorVariable) -> TensorVariable:
+        """For each row, its subject's value. One number serves them all."""
+        return values[self._owners(values.shape[0])] if values.ndim else values
+
+    def _owners(self, n_subjects: TensorVariable) -> TensorVariable:
+        """Numba checks no index, and may read these before the solve has checked new data."""
+        return pt.clip(self.subjects.astype("int64"), int(NO_SUBJECT), n_subjects - 1)
+
     @cached_property
     def whole_span(self) -> TensorVariable:
         return frozen(self.span(pt.constant(True)))
 
     def span(self, has_data: TensorVariable) -> TensorVariable:
         """From each subject's start to its last row with data."""
-        owners = self.subjects.astype("int64")
-        elapsed = self.times - (self.t0[owners] if self.t0.ndim else self.t0)
-        elapsed = pt.switch(has_data, elapsed, 0.0)
+        elapsed = pt.switch(has_data, self.times - self.by_row(self.t0), 0.0)
         if self.n_subjects is None:
             span = pt.max(pt.concatenate([elapsed, [0.0]]))
         else:
             # The last write wins, so write in order of time.
-            order = pt.argsort(elapsed)
+            order, owners = pt.argsort(elapsed), self._owners(self.n_subjects)
             span = pt.zeros((self.n_subjects,), "float64")[owners[order]].set(elapsed[order])
         return pt.maximum(span, _SHORTEST_SPAN)
 

@@ -233,3 +233,15 @@ def test_new_data_may_not_name_a_subject_that_is_lacking(name, new, named):
     data[name].set_value(np.array(new, float))
     with pytest.raises(ValueError, match=f"`{named}` now holds a subject that `y0` lacks"):
         value(solution)
+
+
+@pytest.mark.slow
+def test_a_subject_that_is_lacking_is_never_used_as_an_index():
+    with pm.Model() as model:
+        options = {"subject": pm.Data("subject", [0, 1]), "t0": [0, 0], "method": pmp.Euler(0.25)}
+        ode = pmp.ODE.batch(decay, [1, 1], [1, 1], shared=(pm.Normal("k"),), **options)
+        pmp.InflatedNormal("y", ode, sigma=0.1, observed=[0.3, 0.3])
+        logp = model.compile_logp()
+        pm.set_data({"subject": [0, 200_000_000]})
+    with pytest.raises(ValueError, match="now holds a subject"):
+        logp({"k": 1.0})
