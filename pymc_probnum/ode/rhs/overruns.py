@@ -39,7 +39,7 @@ def guarded(
     for node in nodes:
         masks = [_strays(node)] if node in at_risk else []
         if not unknown.keys().isdisjoint(node.inputs):
-            masks.append(_passed_on(node, [unknown.get(x) for x in node.inputs], moving))
+            masks.append(_passed_on(node, [unknown.get(x) for x in node.inputs], moving, varying))
         if masks:
             unknown.update(dict.fromkeys(node.outputs, _either(masks)))
     if not (flags := [unknown[x].any() for x in outputs if x in unknown]):
@@ -72,10 +72,15 @@ def _either(masks: Sequence[Any]) -> TensorVariable:
     return reduce(pt.or_, [mask for mask in masks if mask is not None])
 
 
+def _length(x: TensorVariable, axis: int) -> Any:
+    """A number if it can be, so that a mask that does not vary stays outside the solver."""
+    return x.type.shape[axis] or x.shape[axis]
+
+
 def _strays(node: Apply) -> TensorVariable:
     """Which entries of the result the node's own indices leave unknown."""
     indices = computed_indices(node)
-    masks = [is_outside(index, node.inputs[0].shape[axis]) for axis, index in indices.items()]
+    masks = [is_outside(index, _length(node.inputs[0], axis)) for axis, index in indices.items()]
     if isinstance(operation(node), PUTS):
         return _either([mask.any() for mask in masks])
     return _by_position(node, masks)
@@ -95,7 +100,9 @@ def _by_position(node: Apply, masks: Sequence[TensorVariable]) -> TensorVariable
     return pt.shape_padright(mask, node.out.ndim - mask.ndim)
 
 
-def _passed_on(node: Apply, masks: list[Any], moving: Moving) -> TensorVariable:
+def _passed_on(
+    node: Apply, masks: list[Any], moving: Moving, varying: set[Variable]
+) -> TensorVariable:
     """Which entries of the result are unknown, from the inputs' masks. None is a known input."""
     op = operation(node)
     if isinstance(op, ps.Switch):
@@ -111,7 +118,9 @@ def _passed_on(node: Apply, masks: list[Any], moving: Moving) -> TensorVariable:
         n_moved = len(masks)
     else:
         n_moved = 2 if isinstance(op, PUTS) else 1
-    if isinstance(op, ADDITIVE) and all(mask is None for mask in masks[n_moved:]):
+    # Masks that stay outside the solver must not meet a computed index, as none is checked there.
+    is_safe = all(x in varying for x in node.inputs[n_moved:]) or not computed_indices(node)
+    if isinstance(op, ADDITIVE) and is_safe and all(mask is None for mask in masks[n_moved:]):
         return _moved(node, masks[:n_moved])
     return _either([mask.any() for mask in masks if mask is not None])
 
@@ -131,8 +140,13 @@ def _moved(node: Apply, masks: list[Any]) -> TensorVariable:
     """The masks of the first inputs, picked, joined or summed as those inputs are."""
     if all(mask is not None and not mask.ndim for mask in masks):
         return _either(masks)
-    counts = [
-        pt.zeros_like(x) if mask is None else pt.second(x, mask).astype(x.dtype)
-        for x, mask in zip(node.inputs, masks, strict=False)
-    ]
+    counts = [_spread(mask, x) for x, mask in zip(node.inputs, masks, strict=False)]
     return pt.neq(node.op.make_node(*counts, *node.inputs[len(masks) :]).out, 0)
+
+
+def _spread(mask: Any, x: TensorVariable) -> TensorVariable:
+    """The mask, with the type of `x`."""
+    mask = pt.as_tensor(np.False_ if mask is None else mask).astype(x.dtype)
+    if mask.broadcastable == x.broadcastable:
+        return mask
+    return pt.broadcast_to(mask, [_length(x, axis) for axis in range(x.ndim)])
