@@ -191,7 +191,7 @@ class Definition:
             return True
         starts, times = rows.today
         if rows.t0.ndim and not is_fixed(rows.subjects):  # a row may pass to any subject
-            starts, times = np.unique(current_value(rows.t0)), np.unique(times)
+            starts, times = np.unique(np.asarray(current_value(rows.t0))), np.unique(times)
             return not all(grid.are_nodes(start, times) for start in starts)
         return not grid.are_nodes(starts, times)
 

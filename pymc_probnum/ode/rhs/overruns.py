@@ -37,7 +37,7 @@ def guarded(
     at_risk, moving = _at_risk(nodes, conditions), Moving(t, z)
     unknown: dict[Variable, TensorVariable] = {}  # each mask broadcasts to its variable
     for node in nodes:
-        masks = [_strays(node)] if node in at_risk else []
+        masks = [_strays(node, varying)] if node in at_risk else []
         if not unknown.keys().isdisjoint(node.inputs):
             masks.append(_passed_on(node, [unknown.get(x) for x in node.inputs], moving, varying))
         if masks:
@@ -77,10 +77,13 @@ def _length(x: TensorVariable, axis: int) -> Any:
     return x.type.shape[axis] or x.shape[axis]
 
 
-def _strays(node: Apply) -> TensorVariable:
+def _strays(node: Apply, varying: set[Variable]) -> TensorVariable:
     """Which entries of the result the node's own indices leave unknown."""
-    indices = computed_indices(node)
-    masks = [is_outside(index, _length(node.inputs[0], axis)) for axis, index in indices.items()]
+    table, masks = node.inputs[0], []
+    for axis, index in computed_indices(node).items():
+        # A table of data may grow, whatever its type says.
+        is_of_state = table in varying and varying.isdisjoint(ancestors([index]))
+        masks.append(is_outside(index, _length(table, axis) if is_of_state else table.shape[axis]))
     if isinstance(operation(node), PUTS):
         return _either([mask.any() for mask in masks])
     return _by_position(node, masks)
