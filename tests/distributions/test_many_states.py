@@ -29,14 +29,13 @@ DEFAULT = pmp.LocalErrorNoise()
 def embedded(n, theta, method, times=TIMES, **options):
     """The oscillator on a plane in `n` dimensions, and what measures it.
 
-    Its Jacobian is sparse: only three entries are read.
+    Lengths are kept, so steps are split alike. A third of the entries rest, for a sparse Jacobian.
     """
-    plane = np.random.default_rng(n).normal(size=(n, 2))
-    ends = [0, n // 2, n - 1]
-    inverse = np.linalg.pinv(plane[ends])
+    plane, moves = np.zeros((n, 2)), np.arange(n) % 3 < 2
+    plane[moves] = np.linalg.qr(np.random.default_rng(n).normal(size=(moves.sum(), 2))).Q
 
     def observe(z):
-        return pt.dot(inverse, z[ends])
+        return pt.dot(z, plane)
 
     def rhs(t, z, theta):
         return pt.dot(plane, pt.stack(fitzhugh_nagumo(t, observe(z), *theta)))
