@@ -92,7 +92,8 @@ def calls_of_every_kernel():
 def test_kernels_refuse_an_array_of_another_length():
     for op, arrays in calls_of_every_kernel():
         assert np.isfinite(op.run(*arrays)).all()
-        for position in range(len(arrays) - op.n_differentiable, len(arrays)):
+        n_fixed = 0 if op.n_differentiable is None else len(arrays) - op.n_differentiable
+        for position in range(n_fixed, len(arrays)):
             array = arrays[position]
             for wrong in array[..., 1:], np.concatenate([array, array], axis=-1):
                 with pytest.raises(ValueError, match="no longer has the length"):
