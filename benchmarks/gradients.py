@@ -101,6 +101,7 @@ def inflated() -> Iterator[tuple]:
     for problem, step in ((problems.NETWORK, 0.025), (problems.SEIR, 0.5)):
         for space in ("dense", "isotropic"):
             yield against_probdiffeq(problem, pmp.Euler(step), [space])
+    yield against_probdiffeq(problems.lorenz96(1000, end=1), pmp.Euler(0.005), ["isotropic"])
 
 
 def stiff() -> Iterator[tuple]:
